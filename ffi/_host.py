@@ -1,0 +1,32 @@
+"""A host is a process that has functions and devices: this one, or a worker on a board."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from packcall.ffi._function import Function
+
+
+class DeviceInfo(NamedTuple):
+    kind: str
+    index: int  # type: ignore[assignment]  # It hides tuple.index, which nobody wants here.
+    name: str
+    driver_version: str | None
+
+
+class Host(abc.ABC):
+    name: str
+    """What messages call it."""
+
+    @abc.abstractmethod
+    def get_function(self, name: str) -> Function:
+        """Return a global function, or raise ValueError."""
+
+    @abc.abstractmethod
+    def devices(self) -> Iterable[DeviceInfo]: ...
+
+    def fetching(self, function: Function) -> Function:
+        """Return `function` in a form whose tensor results arrive in this process."""
+        return function

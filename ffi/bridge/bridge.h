@@ -1,0 +1,61 @@
+/* The bridge is every way in which native code enters Python, written once for both bindings. It
+ * is a library of its own so that libpackcall knows nothing of Python. */
+#ifndef PACKCALL_BRIDGE_H
+#define PACKCALL_BRIDGE_H
+
+#include "../core/core.h"
+
+typedef struct _object PyObject;
+
+typedef struct {
+    PCObject header;
+    PyObject *object;
+} PCOpaque;
+
+/* ---- For the bindings ------------------------------------------------------------------------ */
+
+/* Converts the arguments, calls, and converts the result. It runs with the GIL, and fails by
+ * returning -1 with a Python exception set. */
+typedef int (*PCPyInvoke)(PyObject *callable, const PCValue *args, int32_t count, PCValue *result);
+
+/* A binding says once how it calls Python: with a C function, or with a Python one that takes the
+ * same arguments, the pointers as integers. */
+PC_API void pc_py_set_invoke(PCPyInvoke invoke);
+PC_API void pc_py_set_invoke_object(PyObject *invoke);
+
+/* These two need the GIL, and take their own reference to the Python object. */
+PC_API int pc_py_opaque(PyObject *object, PCValue *out);
+PC_API int pc_py_function(PyObject *callable, PCValue *out);
+
+/* Drops a reference to a PyObject, from any thread at any time; after exit, by leaking it. */
+PC_API void pc_py_release(void *object);
+
+/* A map of the bridge's packed functions. */
+PC_API int pc_py_builtins(PCValue *out);
+
+/* ---- Within the bridge ----------------------------------------------------------------------- */
+
+/* Runs `body` with the GIL, and returns whether it could: it cannot once Python is exiting. With
+ * `keep_state`, a thread that Python did not start keeps its thread state until it ends. */
+bool pc_py_run(void (*body)(void *), void *context, bool keep_state);
+
+/* Admits no more threads to Python, and gives those inside a moment to leave. Call without the GIL.
+ */
+void pc_py_close(void);
+
+/* Runs a packed function with the GIL, or raises an error if Python is exiting. */
+int pc_py_call(PCPackedCall call, void *context, const PCValue *args, int32_t count,
+               PCValue *result);
+
+/* Moves the current Python exception to the core's error slot, and returns -1. Needs the GIL. */
+int pc_py_raise(void);
+
+/* Makes a result of a new reference, or an error of NULL. Needs the GIL. */
+int pc_py_return(PyObject *object, PCValue *result);
+
+/* Packed functions that need the GIL: (capsule) to a tensor, and (tensor, versioned, copied) back.
+ */
+int pc_py_from_dlpack(void *unused, const PCValue *args, int32_t count, PCValue *result);
+int pc_py_to_dlpack(void *unused, const PCValue *args, int32_t count, PCValue *result);
+
+#endif

@@ -1,0 +1,58 @@
+/* The few functions of CPython's stable ABI that the bridge calls. They are declared here so that
+ * it builds without Python's headers, and one binary serves every version. The interpreter supplies
+ * them when the bridge is loaded, as it does for any extension module. */
+#ifndef PACKCALL_CPYTHON_H
+#define PACKCALL_CPYTHON_H
+
+#include "bridge.h"
+
+#pragma GCC visibility push(default)
+
+int Py_IsInitialized(void);
+void Py_IncRef(PyObject *object);
+void Py_DecRef(PyObject *object);
+
+int PyGILState_Ensure(void);
+void PyGILState_Release(int state);
+void *PyGILState_GetThisThreadState(void);
+void *PyEval_SaveThread(void);
+void PyEval_RestoreThread(void *thread_state);
+
+void PyErr_Clear(void);
+void PyErr_Fetch(PyObject **type, PyObject **value, PyObject **traceback);
+void PyErr_Restore(PyObject *type, PyObject *value, PyObject *traceback);
+void PyErr_NormalizeException(PyObject **type, PyObject **value, PyObject **traceback);
+int PyException_SetTraceback(PyObject *exception, PyObject *traceback);
+
+PyObject *PyObject_Str(PyObject *object);
+PyObject *PyObject_GetAttrString(PyObject *object, const char *name);
+PyObject *PyObject_CallFunction(PyObject *callable, const char *format, ...);
+PyObject *PyObject_CallMethod(PyObject *object, const char *name, const char *format, ...);
+int PyObject_GetBuffer(PyObject *object, void *buffer, int flags);
+PyObject *PyUnicode_AsEncodedString(PyObject *text, const char *encoding, const char *errors);
+char *PyBytes_AsString(PyObject *bytes);
+
+PyObject *PyCapsule_New(void *pointer, const char *name, void (*destructor)(PyObject *));
+int PyCapsule_IsValid(PyObject *capsule, const char *name);
+void *PyCapsule_GetPointer(PyObject *capsule, const char *name);
+int PyCapsule_SetName(PyObject *capsule, const char *name);
+
+enum { Py_bf_getbuffer = 1, Py_TPFLAGS_BASETYPE = 1 << 10, Py_TPFLAGS_DEFAULT = 1 << 18 };
+
+typedef struct {
+    int slot;
+    void *function;
+} PyType_Slot;
+
+typedef struct {
+    const char *name;
+    int basic_size, item_size;
+    unsigned flags;
+    PyType_Slot *slots;
+} PyType_Spec;
+
+PyObject *PyType_FromSpec(PyType_Spec *spec);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,121 @@
+/* Shared libraries as modules.
+ *
+ * A library is never unloaded. Its code may live on in a closure, a tensor's destructor, a global
+ * function or a thread, and no reference count sees all of those. Every load is remembered, so
+ * that a library which was rebuilt since is loaded afresh and not mistaken for the old one. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "core.h"
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+typedef struct Library {
+    struct Library *next;
+    struct stat file;
+    void *handle;
+    PCError *failure; /* what its constructors raised */
+    char path[];
+} Library;
+
+static Library *libraries; /* only ever pushed onto, so it needs no lock */
+
+static const struct {
+    const char *prefix;
+    uint32_t flags;
+} spellings[] = {{"packcall_export_", 0}, {"packcall_leaf_", PC_FUNCTION_LEAF}, {"__tvm_ffi_", 0}};
+
+static int find_function(void *handle, const PCValue *args, int32_t count, PCValue *result) {
+    (void)count; /* only pc_module_find can reach this */
+    for (size_t i = 0; i < sizeof spellings / sizeof *spellings; i++) {
+        char *symbol;
+        if (asprintf(&symbol, "%s%s", spellings[i].prefix, pc_value_span(args).data) < 0)
+            return pc_error_no_memory();
+        PCPackedCall call = (PCPackedCall)dlsym(handle, symbol);
+        free(symbol);
+        if (!call) continue;
+        PCObject *function;
+        if (pc_function_create(call, NULL, NULL, spellings[i].flags, &function)) return -1;
+        *result = pc_object(function);
+        break;
+    }
+    return 0;
+}
+
+static int refuse_path(const char *path, int error) {
+    const char *kind = error == ENOENT   ? "FileNotFoundError"
+                       : error == EACCES ? "PermissionError"
+                       : error == EISDIR ? "IsADirectoryError"
+                                         : "OSError";
+    return pc_error_raise(kind, "cannot load %s: %s", path, strerror(error));
+}
+
+static int examine(const char *path, struct stat *file) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0) return refuse_path(path, errno);
+    int status = fstat(descriptor, file)  ? refuse_path(path, errno)
+                 : S_ISDIR(file->st_mode) ? refuse_path(path, EISDIR)
+                                          : pc_library_check(path, descriptor, file->st_size);
+    close(descriptor);
+    return status;
+}
+
+/* The dynamic loader knows a library by its path's spelling, so each new file at one path is given
+ * one more leading slash. */
+static Library *load(const char *path, const struct stat *file, size_t earlier_files) {
+    Library *library = malloc(sizeof *library + earlier_files + strlen(path) + 1);
+    if (!library) {
+        pc_error_no_memory();
+        return NULL;
+    }
+    memset(library->path, '/', earlier_files);
+    strcpy(library->path + earlier_files, path);
+    pc_release((PCObject *)pc_error_take_if_any());
+    library->handle = dlopen(library->path, RTLD_NOW | RTLD_LOCAL);
+    if (!library->handle) {
+        pc_error_raise("OSError", "cannot load %s: %s", path, dlerror());
+        free(library);
+        return NULL;
+    }
+    strcpy(library->path, path);
+    library->file = *file;
+    library->failure = pc_error_take_if_any();
+    library->next = __atomic_load_n(&libraries, __ATOMIC_RELAXED);
+    while (!__atomic_compare_exchange_n(&libraries, &library->next, library, true, __ATOMIC_RELEASE,
+                                        __ATOMIC_RELAXED)) {}
+    return library;
+}
+
+int pc_library_open(const char *path, PCObject **out) {
+    struct stat file;
+    char absolute[PATH_MAX];
+    if (examine(path, &file)) return -1;
+    if (!realpath(path, absolute)) return refuse_path(path, errno);
+
+    size_t earlier_files = 0;
+    Library *library = __atomic_load_n(&libraries, __ATOMIC_ACQUIRE);
+    for (; library; library = library->next) {
+        if (library->file.st_dev == file.st_dev && library->file.st_ino == file.st_ino) break;
+        earlier_files += strcmp(library->path, absolute) == 0;
+    }
+    if (!library && !(library = load(absolute, &file, earlier_files))) return -1;
+
+    if (memcmp(&library->file.st_mtim, &file.st_mtim, sizeof file.st_mtim))
+        return pc_error_raise("OSError",
+                              "%s was overwritten in place while loaded; restart the process, and "
+                              "next time delete the old file first",
+                              path);
+    if (library->failure)
+        return pc_error_raise(library->failure->kind, "while loading %s: %s", path,
+                              library->failure->message);
+    return pc_function_create(find_function, library->handle, NULL, 0, out);
+}

@@ -1,0 +1,115 @@
+"""Builds the native parts. Everything else is in pyproject.toml.
+
+The Cython binding is built if Python's headers are present. Without it, nothing in the wheel depends
+on a version of Python, and it is tagged so. PACKCALL_BUILD=ctypes asks for such a wheel.
+"""
+
+import os
+import sys
+import sysconfig
+from glob import glob
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+MACOS = sys.platform == "darwin"
+ORIGIN = "@loader_path" if MACOS else "$ORIGIN"
+CFLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden", "-D_GNU_SOURCE"]
+HEADERS = sorted(glob("ffi/**/*.h", recursive=True))
+
+
+class Library(Extension):
+    """A plain shared library in packcall/ffi/lib, named libNAME.so."""
+
+    def __init__(self, name, folder, libraries, cflags=()):
+        file = f"lib{name}.so"
+        own_name = f"-Wl,-install_name,@rpath/{file}" if MACOS else f"-Wl,-soname,{file}"
+        super().__init__(
+            f"packcall.ffi.lib.lib{name}",
+            sorted(glob(f"{folder}/*.c")),
+            depends=HEADERS + sorted(glob(f"{folder}/*.h")),
+            include_dirs=["ffi/include"],
+            libraries=libraries,
+            extra_compile_args=[*CFLAGS, *cflags],
+            extra_link_args=[own_name, f"-Wl,-rpath,{ORIGIN}", "-pthread"],
+        )
+
+
+LIBRARIES = [  # Each comes after those that it links to.
+    Library("packcall", "ffi/core", ["dl"]),
+    Library("packcall_python", "ffi/bridge", ["packcall"], ["-fexceptions"]),
+]
+
+
+def cython_binding():
+    wanted = os.environ.get("PACKCALL_BUILD") or "auto"
+    if wanted not in ("auto", "ctypes"):
+        sys.exit(f"PACKCALL_BUILD must be auto or ctypes, not {wanted!r}")
+    if wanted == "ctypes" or not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return []
+
+    import numpy
+
+    extension = Extension(
+        "packcall.ffi._cython_binding",
+        ["ffi/_cython_binding.pyx"],
+        depends=[*HEADERS, "ffi/_core.pxd"],
+        include_dirs=["ffi", "ffi/include", numpy.get_include()],
+        libraries=["packcall_python", "packcall"],
+        extra_compile_args=[flag for flag in CFLAGS if flag != "-D_GNU_SOURCE"],
+        extra_link_args=[f"-Wl,-rpath,{ORIGIN}/lib"],
+    )
+    return [extension]
+
+
+class BuildNative(build_ext):
+    def finalize_options(self):
+        super().finalize_options()
+        self.parallel = None
+        self.library_dirs.insert(0, os.path.join(self.build_lib, "packcall", "ffi", "lib"))
+
+    def get_ext_filename(self, fullname):
+        if fullname.rpartition(".")[2].startswith("lib"):
+            return os.path.join(*fullname.split(".")) + ".so"
+        return super().get_ext_filename(fullname)
+
+    def build_extensions(self):
+        # Python's own link command may name this machine's folders, which a wheel must not.
+        linker = [word for word in self.compiler.linker_so if not word.startswith("-Wl,-rpath")]
+        for extension in self.extensions:
+            is_library = isinstance(extension, Library)
+            self.compiler.linker_so = [
+                "-dynamiclib" if word == "-bundle" and is_library else word for word in linker
+            ]
+            self.build_extension(extension if is_library else self.translate(extension))
+
+    def translate(self, extension):
+        from Cython.Compiler.Main import compile_single
+        from Cython.Compiler.Options import CompilationOptions, default_options
+
+        output = Path(self.build_temp, "_cython_binding.c")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        options = CompilationOptions(default_options, output_file=str(output), include_path=["ffi"])
+        if compile_single(extension.sources[0], options, extension.name).num_errors:
+            sys.exit(f"Cython could not translate {extension.sources[0]}")
+        extension.sources = [str(output)]
+        return extension
+
+    def copy_extensions_to_source(self):
+        Path("ffi", "lib").mkdir(exist_ok=True)
+        super().copy_extensions_to_source()
+
+
+class BuildWheel(bdist_wheel):
+    def get_tag(self):
+        python, abi, platform = super().get_tag()
+        portable = all(isinstance(each, Library) for each in self.distribution.ext_modules)
+        return ("py3", "none", platform) if portable else (python, abi, platform)
+
+
+setup(
+    ext_modules=LIBRARIES + cython_binding(),
+    cmdclass={"build_ext": BuildNative, "bdist_wheel": BuildWheel},
+)

@@ -1,0 +1,150 @@
+"""Turning a picture into the input that a model expects.
+
+The picture is turned upright, reduced to 8 bits a channel, laid over white where it is
+transparent, and stretched to the input's size with the Lanczos filter. `Normalization` then says
+what number each pixel becomes. Pillow is imported at first use.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from PIL.Image import Image
+
+    from packcall.runtime.tflite import TensorInfo
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class NotAnImageError(ValueError):
+    """The file is in no format that Pillow knows."""
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """A pixel from 0 to 255 stands for the real number `(pixel - mean) / std`.
+
+    Each field has one value, or one for each channel. The default maps pixels to -1..1.
+    """
+
+    mean: tuple[float, ...] = (127.5,)
+    std: tuple[float, ...] = (127.5,)
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.mean + self.std).all() or min(self.std) <= 0:
+            raise ValueError("the mean must be finite, and the std finite and above zero")
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{v:g}" for v in values) for values in (self.mean, self.std))
+        return f"(pixel - {mean}) / {std}"
+
+    def apply(self, pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
+        channels = pixels.shape[-1]
+        for name, values in ("mean", self.mean), ("std", self.std):
+            if len(values) not in (1, channels):
+                raise ValueError(
+                    f"the {name} has {len(values)} values, for a {channels}-channel input. "
+                    "Give one value, or one for each channel."
+                )
+        return (pixels.astype(np.float64) - np.array(self.mean)) / np.array(self.std)
+
+
+class _Layout(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    channels_first: bool = False
+
+
+def read_image(
+    stream: IO[bytes], info: TensorInfo, normalization: Normalization | None
+) -> tuple[NDArray[Any], str]:
+    """Return the picture as an array for the input `info`, and a note of what was done to it."""
+    picture = _decode(stream)
+    layout = _layout_of(info)
+    values, formula = _encode(_pixels(picture, layout), info, normalization)
+    if layout.channels_first:
+        values = values.transpose(2, 0, 1)
+    note = f"{picture.width}x{picture.height} image at {layout.width}x{layout.height}, {formula}"
+    return np.ascontiguousarray(values).reshape(info.shape), note
+
+
+def _decode(stream: IO[bytes]) -> Image:
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    try:
+        picture: Image.Image = Image.open(stream)
+        picture.load()
+        ImageOps.exif_transpose(picture, in_place=True)
+    except UnidentifiedImageError:
+        raise NotAnImageError from None
+    except Exception as error:  # Pillow's decoders raise many types for damaged data.
+        raise ValueError(f"the image cannot be decoded: {error}") from error
+    return picture
+
+
+def _layout_of(info: TensorInfo) -> _Layout:
+    batched = len(info.shape) > 2 and info.shape[0] == 1
+    shape = info.shape[1:] if batched else info.shape
+    if len(shape) == 3 and shape[2] in _MODES:
+        return _Layout(shape[0], shape[1], shape[2])
+    if len(shape) == 3 and shape[0] in _MODES:
+        return _Layout(shape[1], shape[2], shape[0], channels_first=True)
+    if len(shape) == 2 and min(shape) > 1:
+        return _Layout(shape[0], shape[1], 1)
+    raise ValueError(
+        f"it is an image, but input {info.name!r} has shape {info.shape}, which is not that of "
+        "one image. Give a .npy file."
+    )
+
+
+def _pixels(picture: Image, layout: _Layout) -> NDArray[np.uint8]:
+    """The picture as height x width x channels."""
+    from PIL import Image
+
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        picture = Image.fromarray(_to_8_bits(np.asarray(picture)))
+    if picture.has_transparency_data and layout.channels != 4:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    picture = picture.convert(_MODES[layout.channels])
+    picture = picture.resize((layout.width, layout.height), Image.Resampling.LANCZOS)
+    return np.asarray(picture).reshape(layout.height, layout.width, layout.channels)
+
+
+def _to_8_bits(grey: NDArray[Any]) -> NDArray[np.uint8]:
+    """Scale 16-bit grey, which Pillow's own conversion would clip to white."""
+    if grey.dtype.kind == "f" or grey.min() < 0 or grey.max() > 0xFFFF:
+        raise ValueError(
+            f"its {grey.dtype.name} pixels have no agreed range. "
+            "Save it with 8 or 16 bits a channel, or as a .npy file."
+        )
+    scaled: NDArray[np.uint8] = np.rint(grey / 257).astype(np.uint8)
+    return scaled
+
+
+def _encode(
+    pixels: NDArray[np.uint8], info: TensorInfo, normalization: Normalization | None
+) -> tuple[NDArray[Any], str]:
+    """The pixels in the input's type, and the formula that made them."""
+    if info.dtype.kind == "f":
+        normalization = normalization or Normalization()
+        return normalization.apply(pixels).astype(info.dtype), f"as {normalization}"
+    if normalization is None and info.dtype == np.uint8:
+        return pixels, "pixels unchanged"
+    if normalization is None and info.dtype == np.int8:
+        return (pixels.astype(np.int16) - 128).astype(np.int8), "as pixel - 128"
+    if not info.scale:
+        raise ValueError(
+            f"input {info.name!r} is {info.dtype} and not quantised, so "
+            + ("a mean and std do not apply." if normalization else "it needs a .npy file.")
+        )
+    normalization = normalization or Normalization()
+    limits = np.iinfo(info.dtype)
+    steps = np.rint(normalization.apply(pixels) / info.scale) + info.zero_point
+    return steps.clip(limits.min, limits.max).astype(info.dtype), f"as {normalization}, quantised"

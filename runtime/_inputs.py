@@ -1,0 +1,213 @@
+"""A model's inputs, from files or from a seeded generator.
+
+Every array returned has exactly its input's shape and type. Stored numbers are never cast and
+nothing is unpickled. An array's header is checked before its data is read, so a wrong file costs
+no memory.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from packcall.runtime._images import Normalization, NotAnImageError, read_image
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from packcall.runtime.tflite import TensorInfo
+
+# Some image formats have no magic number, so these are never offered to Pillow.
+_RAW_SUFFIXES = (".raw", ".bin")
+
+
+class Input(NamedTuple):
+    """The value for one of a model's inputs, and in words where it came from."""
+
+    array: NDArray[Any]
+    source: str
+    from_image: bool = False
+
+
+def load_inputs(
+    infos: Sequence[TensorInfo], files: Sequence[str], normalization: Normalization | None = None
+) -> list[Input]:
+    """Read a value for each of `infos`.
+
+    `files` is one .npz archive for the whole model, or a file for each input: in the model's
+    order, or written as NAME=FILE.
+    """
+    if len(files) == 1 and _is_archive(files[0]) and _split_name(files[0], infos)[0] is None:
+        with _blame(files[0]):
+            inputs = _read_npz(files[0], infos)
+    else:
+        inputs = []
+        for info, path in zip(infos, _assign(files, infos)):
+            with _blame(path):
+                inputs.append(_read_file(path, info, normalization))
+    if normalization and not any(each.from_image for each in inputs):
+        raise ValueError("a mean and std apply only to images, and no input is an image")
+    return inputs
+
+
+def random_inputs(infos: Sequence[TensorInfo], seed: int = 0) -> list[Input]:
+    """Repeatable random values for each of `infos`.
+
+    Quantised and 8-bit types cover their whole range, and floats -1..1. Other integers are
+    usually indices, lengths or masks, which fail the run when out of range, so they are 0 or 1.
+    """
+    rng = np.random.default_rng(seed)
+    return [Input(_random(info, rng), f"random, seed {seed}") for info in infos]
+
+
+def _random(info: TensorInfo, rng: np.random.Generator) -> NDArray[Any]:
+    if info.dtype.kind in "fc":
+        return rng.uniform(-1, 1, info.shape).astype(info.dtype)
+    low, high = 0, 1
+    if info.dtype.kind in "iu" and (info.scale or info.dtype.itemsize == 1):
+        low, high = np.iinfo(info.dtype).min, np.iinfo(info.dtype).max
+    return np.asarray(rng.integers(low, high, info.shape, info.dtype, endpoint=True))
+
+
+@contextmanager
+def _blame(path: str) -> Iterator[None]:
+    """Put the file's name on whatever is wrong with its content."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _is_archive(path: str) -> bool:
+    return Path(path).suffix.lower() == ".npz"
+
+
+def _describe(info: TensorInfo) -> str:
+    return f"{info.name!r} ({info.dtype} {info.shape})"
+
+
+def _split_name(argument: str, infos: Sequence[TensorInfo]) -> tuple[int | None, str]:
+    """Split NAME=FILE into the input's position and the file. A plain FILE has no position."""
+    if "=" not in argument or os.path.exists(argument):
+        return None, argument
+    for position, info in enumerate(infos):
+        if argument.startswith(f"{info.name}="):
+            return position, os.path.expanduser(argument[len(info.name) + 1 :])
+    names = ", ".join(repr(info.name) for info in infos)
+    raise ValueError(f"{argument} is neither a file nor NAME=FILE. The inputs are {names}.")
+
+
+def _assign(files: Sequence[str], infos: Sequence[TensorInfo]) -> list[str]:
+    """Put the files in the model's order: the named where they say, the rest in the gaps."""
+    if len(files) != len(infos):
+        raise ValueError(
+            f"the model needs one file for each input, or one .npz with all of them; got "
+            f"{len(files)} for {len(infos)}: {', '.join(map(_describe, infos))}"
+        )
+    named: dict[int, str] = {}
+    unnamed = []
+    for argument in files:
+        position, path = _split_name(argument, infos)
+        if position is None:
+            unnamed.append(path)
+        elif position in named:
+            raise ValueError(f"input {infos[position].name!r} is given twice")
+        else:
+            named[position] = path
+    return [named[i] if i in named else unnamed.pop(0) for i in range(len(infos))]
+
+
+def _read_file(path: str, info: TensorInfo, normalization: Normalization | None) -> Input:
+    if _is_archive(path):
+        return _read_npz(path, [info])[0]
+    suffix = Path(path).suffix.lower()
+    with open(path, "rb") as stream:
+        if not stream.peek(1):
+            raise ValueError("the file is empty")
+        if suffix == ".npy" or stream.peek().startswith(npy.MAGIC_PREFIX):
+            return Input(_read_npy(stream, info), path)
+        if suffix in _RAW_SUFFIXES:
+            return Input(_read_raw(stream, info), f"{path}, raw bytes")
+        try:
+            array, note = read_image(stream, info, normalization)
+        except NotAnImageError:
+            if os.path.getsize(path) != _size_in_bytes(info):
+                raise ValueError(
+                    f"it is not an image, a .npy or .npz file, or the {_size_in_bytes(info)} raw "
+                    f"bytes of input {_describe(info)}"
+                ) from None
+            stream.seek(0)
+            return Input(_read_raw(stream, info), f"{path}, raw bytes")
+        return Input(array, f"{path}, {note}", from_image=True)
+
+
+def _size_in_bytes(info: TensorInfo) -> int:
+    return math.prod(info.shape) * info.dtype.itemsize
+
+
+def _read_raw(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
+    size = _size_in_bytes(info)
+    data = stream.read(size + 1)
+    if len(data) != size:
+        found = "more" if len(data) > size else len(data)
+        raise ValueError(f"input {_describe(info)} takes {size} bytes, but the file has {found}")
+    return np.frombuffer(data, info.dtype).reshape(info.shape)
+
+
+def _read_npy(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
+    try:
+        first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+    except Exception as error:  # NumPy lets the errors of Python's own parser through.
+        raise ValueError("it is not an array written by numpy.save") from error
+    # Neither byte order nor a missing batch dimension of one changes a value.
+    if dtype.newbyteorder("=") != info.dtype or info.shape not in (shape, (1, *shape)):
+        raise ValueError(
+            f"it holds {dtype} {shape}, but input {info.name!r} takes {info.dtype} {info.shape}. "
+            "Nothing is cast or resized: save the array with that type and shape."
+        )
+    stream.seek(0)
+    try:
+        array: NDArray[Any] = npy.read_array(stream, allow_pickle=False)
+    except ValueError as error:
+        raise ValueError("the array is cut short. Save or copy it again.") from error
+    return np.ascontiguousarray(array, info.dtype).reshape(info.shape)
+
+
+def _read_npz(path: str, infos: Sequence[TensorInfo]) -> list[Input]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+            inputs = []
+            for info, key in zip(infos, _choose_keys(list(members), infos)):
+                with archive.open(members[key]) as stream, _blame(f"array {key!r}"):
+                    inputs.append(Input(_read_npy(stream, info), f"{path}, array {key}"))
+            return inputs
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise ValueError(f"it is not an archive written by numpy.savez ({error})") from error
+
+
+def _choose_keys(keys: list[str], infos: Sequence[TensorInfo]) -> list[str]:
+    """Match arrays to inputs. Other names are not matched by order, which could swap two."""
+    by_name = [info.name for info in infos]
+    by_order = [f"arr_{position}" for position in range(len(infos))]
+    if set(by_name) <= set(keys):
+        return by_name
+    if set(by_order) == set(keys):
+        return by_order
+    if len(keys) == len(infos) == 1:
+        return keys
+    raise ValueError(
+        f"it holds the arrays {keys}, but the inputs are {by_name}. "
+        "Save them under those names, or without names in that order."
+    )

@@ -1,0 +1,77 @@
+import io
+import zipfile
+
+import pytest
+
+from packcall.runtime._labels import MAX_LABEL_BYTES, Labels, embedded_labels
+
+
+def labels(text, encoding="utf-8"):
+    return Labels("labels.txt", io.BytesIO(text.encode(encoding)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat\nhot dog\ncafé",
+        "\ufeffcat\r\nhot dog\r\ncafé\r\n",
+        "cat\rhot dog\rcafé\r",
+        "\ncat \n\n hot dog\ncafé\n\n\n",
+        "0 cat\n1 hot dog\n2 café\n",
+        "   0  cat\n\n   2  café\n   1  hot dog\n",
+        "0: cat\n1:hot dog\n2 : café\n",
+        "0\tcat\n1\thot dog\n2\tcafé\n",
+        "0,cat\n1,hot dog\n2, café\n",
+    ],
+)
+def test_the_forms_that_people_have(text):
+    assert labels(text).for_classes(3) == ({0: "cat", 1: "hot dog", 2: "café"}, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("cat\n\ndog\n", {0: "cat", 2: "dog"}),
+        ("\ncat\ndog\n", {1: "cat", 2: "dog"}),
+        ("0 cat\n2 dog\n", {0: "cat", 2: "dog"}),
+        ("1 cent\n2 cents\n5 cents\n", {0: "1 cent", 1: "2 cents", 2: "5 cents"}),
+        ("2\n1\n0\n", {0: "2", 1: "1", 2: "0"}),
+    ],
+)
+def test_the_class_count_settles_what_is_ambiguous(text, expected):
+    assert labels(text).for_classes(3) == (expected, True)
+
+
+@pytest.mark.parametrize("text", ["a\nb\n", "a\nb\nc\nd\n", "0 a\n7 b\n"])
+def test_another_models_labels_do_not_fit(text):
+    assert not labels(text).for_classes(3).fits
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "message"),
+    [
+        (" \n\n", "utf-8", "no labels"),
+        ("cat", "utf-16", "Save the labels as UTF-8"),
+        ("id name\n0 a\n1 b\n2 c\n", "utf-8", "line 1, 'id name', has no index"),
+        ("0 a\n1 b\n\n1 c\n2 d\n", "utf-8", "line 4, '1 c', repeats an index"),
+    ],
+)
+def test_refusals(text, encoding, message):
+    with pytest.raises(ValueError, match=f"labels.txt: .*{message}"):
+        labels(text, encoding).for_classes(3)
+
+
+def test_size_is_limited():
+    with pytest.raises(ValueError, match="at most 16 MiB"):
+        labels("a" * (MAX_LABEL_BYTES + 1))
+
+
+def test_labels_at_the_end_of_a_model():
+    model = io.BytesIO(b"the flatbuffer")
+    assert embedded_labels(model.getvalue()) == []
+    with zipfile.ZipFile(model, "a") as archive:
+        archive.writestr("vocab.txt", "the\nof\n")
+        archive.writestr("notes.txt", b"\xff")
+        archive.writestr("labels.txt", "cat\ndog\n")
+    found = embedded_labels(model.getvalue())
+    assert [each.for_classes(2).names[0] for each in found] == ["cat", "the"]

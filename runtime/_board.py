@@ -1,0 +1,55 @@
+"""Facts about the machine and process that a model runs in.
+
+They are gathered by a global function, so asking a remote host is the same as asking this one.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from packcall.ffi import backend, register_func
+
+
+@register_func("packcall.board_facts")
+def _board_facts() -> dict[str, Any]:
+    from importlib.metadata import version
+
+    return {
+        "name": platform.node(),
+        "machine": platform.machine(),
+        "system": f"{platform.system()} {platform.release()}",
+        "cores": _usable_cores(),
+        "backend": backend,
+        "versions": {
+            "packcall": version("packcall"),
+            "python": platform.python_version(),
+            "numpy": np.__version__,
+        },
+        "peak_rss_mb": _peak_rss_bytes() / 2**20,
+    }
+
+
+if sys.platform == "linux":
+
+    def _usable_cores() -> int:
+        return len(os.sched_getaffinity(0))
+
+    def _peak_rss_bytes() -> int:
+        # getrusage would report the parent's peak if that was higher: it survives exec.
+        status = Path("/proc/self/status").read_bytes()
+        return int(status.partition(b"VmHWM:")[2].split()[0]) * 1024
+
+else:
+    import resource
+
+    def _usable_cores() -> int:
+        return os.cpu_count() or 1
+
+    def _peak_rss_bytes() -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

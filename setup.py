@@ -1,7 +1,7 @@
 """Builds the native parts. Everything else is in pyproject.toml.
 
-The Cython binding is built if Python's headers are present. Without it, nothing in the wheel depends
-on a version of Python, and it is tagged so. PACKCALL_BUILD=ctypes asks for such a wheel.
+The Cython binding is built if Python's headers are present. Without it, nothing in the wheel
+depends on a version of Python, and it is tagged so. PACKCALL_BUILD=ctypes asks for such a wheel.
 """
 
 import os

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from packcall.ffi import _abi
 from packcall.ffi import _libraries as c
 from packcall.ffi._errors import exception_for
 
+_Owner = TypeVar("_Owner", bound="Object")
 _policy: _abi.Policy
 _pack_value, _unpack_value = c.VALUE.pack, c.VALUE.unpack
 _NONE = bytes(c.VALUE.size)
@@ -80,8 +81,7 @@ def opaque(value: object) -> Object:
 
 
 def callback(function: Callable[..., Any]) -> Function:
-    handle: Function = _adopt(Function, _create(c.py_function, function))
-    return handle
+    return _adopt(Function, _create(c.py_function, function))
 
 
 def as_array(tensor: Object) -> Any:
@@ -141,10 +141,10 @@ def _create(function: Callable[..., int], *args: Any) -> bytes:
     return bytes(result)
 
 
-def _adopt(cls: type, value: bytes) -> Any:
+def _adopt(cls: type[_Owner], value: bytes) -> _Owner:
     """Hand an owned reference over to a new instance of `cls`."""
     handle = ctypes.c_void_p(_unpack_value(value)[2])
-    owner: Object = object.__new__(cls)
+    owner = object.__new__(cls)
     owner._handle, owner._value = handle, value
     return owner
 

@@ -1,0 +1,22 @@
+"""Compiling C and C++ against the installed packcall."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from packcall.ffi import _paths
+
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+
+
+def compiler_for(source):
+    if Path(source).suffix == ".c":
+        return [*shlex.split(os.environ.get("CC", "cc")), "-std=gnu11", *WARNINGS]
+    return [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", *WARNINGS]
+
+
+def compile_library(source, output, *flags):
+    command = [*compiler_for(source), "-shared", "-fPIC", *flags, *_paths.cflags()]
+    subprocess.run([*command, source, "-o", output, *_paths.ldflags(), "-ldl"], check=True)
+    return output

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from packcall.ffi._function import Function
 
@@ -30,3 +31,11 @@ class Host(abc.ABC):
     def fetching(self, function: Function) -> Function:
         """Return `function` in a form whose tensor results arrive in this process."""
         return function
+
+    def map(self, function: Function, calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
+        """Yield `function(*args)` for each of `calls`, in order. A remote host may work ahead."""
+        return itertools.starmap(function, calls)
+
+    def cached(self, data: bytes) -> object:
+        """Return an argument that arrives as `data`. It is sent only if the host lacks it."""
+        return data

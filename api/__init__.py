@@ -3,6 +3,7 @@
 `packcall.runtime.tflite` has the models, and `packcall.rpc` the boards.
 """
 
+from packcall import runtime
 from packcall.ffi import (
     DataType,
     Device,
@@ -50,5 +51,6 @@ __all__ = [
     "load_module",
     "register_func",
     "remove_global_func",
+    "runtime",
     "tensor",
 ]

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 def to_tensor(array: NDArray[Any]) -> NativeTensor:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask. Pass its filled() or its data.")
     dtype = DataType(array.dtype)
     # NumPy gives any stride at all to an axis that is never stepped along.
     steps = [

@@ -16,14 +16,10 @@ def test_a_callbacks_exception_arrives_as_itself(in_child, caller, kind):
             lib["{caller}"](lambda: lib["{caller}"](culprit))
         except BaseException as caught:
             print(caught is sent)
-            print(*(frame.name for frame in traceback.extract_tb(caught.__traceback__)))
+            frames = traceback.extract_tb(caught.__traceback__)
+            print(*(frame.name for frame in frames if frame.filename == "<string>"))
     """)
-    assert lines[0] == "True"
-    assert [name for name in lines[1].split() if name not in ("__call__", "_invoke")] == [
-        "<module>",
-        "<lambda>",
-        "culprit",
-    ]
+    assert lines == ["True", "<module> <lambda> culprit"]
 
 
 def test_native_code_can_read_and_handle_a_python_exception(lib):

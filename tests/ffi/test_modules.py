@@ -1,0 +1,75 @@
+import pytest
+
+import packcall
+from support.native import compile_library
+
+ANSWER = """
+#include <packcall/packcall.h>
+int %s(void *context, const PCValue *args, int32_t count, PCValue *result) {
+    (void)context, (void)args, (void)count;
+    *result = pc_int(%d);
+    return 0;
+}
+"""
+
+
+def library_of(text, path, suffix=".c"):
+    path.with_suffix(suffix).write_text(text)
+    return compile_library(path.with_suffix(suffix), path)
+
+
+def test_a_missing_function_names_the_module(lib):
+    assert "add" in lib
+    assert "subtract" not in lib
+    with pytest.raises(ValueError, match=r"testing\.so has no function 'subtract'"):
+        lib["subtract"]
+
+
+@pytest.mark.parametrize("prefix", ["packcall_export_", "packcall_leaf_", "__tvm_ffi_"])
+def test_each_spelling_of_an_export_is_found(tmp_path, monkeypatch, prefix):
+    library_of(ANSWER % (f"{prefix}answer", 42), tmp_path / "é 1.so")
+    monkeypatch.chdir(tmp_path)
+    assert packcall.load_module("é 1.so")["answer"]() == 42
+
+
+def test_a_rebuilt_library_is_loaded_afresh(tmp_path):
+    answers = []
+    for version in range(3):
+        path = library_of(ANSWER % ("packcall_export_answer", version), tmp_path / "lib.so")
+        answers.append(packcall.load_module(path)["answer"])
+    assert [answer() for answer in answers] == [0, 1, 2]
+
+
+def test_a_missing_file_or_a_folder_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent\.so"):
+        packcall.load_module(tmp_path / "absent.so")
+    with pytest.raises(IsADirectoryError):
+        packcall.load_module(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "not a shared library"),
+        (lambda data: b"just some text" * 20, "not a shared library"),
+        (lambda data: data[: len(data) // 4], "truncated"),
+        (lambda data: data[:18] + b"\xf3\0" + data[20:], "built for"),
+    ],
+    ids=["empty", "text", "truncated", "another processor"],
+)
+def test_a_damaged_library_is_refused_by_name(tmp_path, testing_library, damage, words):
+    (tmp_path / "lib.so").write_bytes(damage(testing_library.read_bytes()))
+    with pytest.raises(OSError, match=words):
+        packcall.load_module(tmp_path / "lib.so")
+
+
+def test_an_undefined_symbol_is_an_error_at_load(tmp_path):
+    path = library_of("int nowhere(void); int f(void) { return nowhere(); }", tmp_path / "lib.so")
+    with pytest.raises(OSError, match="nowhere"):
+        packcall.load_module(path)
+
+
+def test_registering_a_taken_name_fails_the_load(lib, tmp_path):
+    source = '#include <packcall/packcall.hpp>\nPACKCALL_REGISTER_GLOBAL("testing.add", [] {});'
+    with pytest.raises(ValueError, match=r"while loading .*testing\.add.* already registered"):
+        packcall.load_module(library_of(source, tmp_path / "lib.so", ".cpp"))

@@ -1,0 +1,43 @@
+"""The fixtures that the tests and the benchmarks share."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import pytest
+
+from packcall.ffi import _paths
+from support.native import compile_library
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def real_models():
+    """The folder of real public models and images."""
+    folder = os.environ.get("PACKCALL_TEST_MODELS") or ROOT.parent / "shared" / "models"
+    if not Path(folder).is_dir():
+        pytest.skip("set PACKCALL_TEST_MODELS to a folder of real models")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def build_library(request):
+    """Compile a C or C++ file to a shared library, once for each version of it and of packcall."""
+    cache = request.config.cache.mkdir("libraries")
+    headers = b"".join(path.read_bytes() for path in sorted(_paths.INCLUDE_DIR.rglob("*.h*")))
+
+    def build(source):
+        inputs = Path(source).read_bytes() + headers + bytes(_paths.LIB_DIR)
+        library = cache / hashlib.sha256(inputs).hexdigest()[:16] / f"{Path(source).stem}.so"
+        if not library.exists():
+            library.parent.mkdir(exist_ok=True)
+            compile_library(source, library.with_suffix(f".{os.getpid()}")).rename(library)
+        return library
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def testing_library(build_library):
+    return build_library(ROOT / "tests" / "ffi" / "testing.cpp")

@@ -40,6 +40,7 @@ class Library(Extension):
 LIBRARIES = [  # Each comes after those that it links to.
     Library("packcall", "ffi/core", ["dl"]),
     Library("packcall_python", "ffi/bridge", ["packcall"], ["-fexceptions"]),
+    Library("packcall_tflite", "runtime/tflite/core", ["packcall", "dl"]),
 ]
 
 

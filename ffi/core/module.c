@@ -1,4 +1,6 @@
 /* Modules: a name, and a function that looks other functions up. */
+#include <dlfcn.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -48,8 +50,31 @@ static PCObject *find_loader(const char *path) {
     return (size_t)length < sizeof name ? pc_global_get(name) : NULL;
 }
 
+/* The loader of models is in a library beside this one, which registers it on being loaded. */
+static int load_model_support(void) {
+    Dl_info self;
+    const char *file = dladdr((void *)find_loader, &self) ? self.dli_fname : "";
+    const char *slash = strrchr(file, '/');
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%.*slibpackcall_tflite.so", slash ? (int)(slash + 1 - file) : 0,
+             file);
+    PCObject *lookup;
+    if (pc_library_open(path, &lookup)) return -1;
+    pc_release(lookup);
+    return 0;
+}
+
+static bool is_model(const char *path) {
+    const char *extension = strrchr(path, '.');
+    return extension && !strcmp(extension, ".tflite");
+}
+
 int pc_module_load(const char *path, PCObject **out) {
     PCObject *function = find_loader(path);
+    if (!function && is_model(path)) {
+        if (load_model_support()) return -1;
+        function = find_loader(path);
+    }
     int status;
     if (function) {
         status = call_for(PC_MODULE, false, function, path, out);

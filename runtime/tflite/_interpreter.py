@@ -1,7 +1,7 @@
 """The `interpreter` engine: the Python `Interpreter` of ai-edge-litert or of tflite-runtime.
 
-This is the only file that touches either package, and it imports one at the first load. Every
-failure of theirs leaves here as a `ModelError`.
+core/interpreter.c calls this, as the `Engine` of core/model.h describes, with arguments that it has
+checked. This is the only file that imports either package, and it does so at the first load.
 """
 
 from __future__ import annotations
@@ -9,130 +9,129 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-import re
-import time
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from packcall.ffi import Error, ModelError
-from packcall.runtime.tflite._file import ModelFile
-from packcall.runtime.tflite._ports import TensorInfo
+from packcall.ffi import ModelError, Tensor, register_func
 
-_PACKAGES = ("ai_edge_litert", "tflite_runtime")  # in order of preference
-_BUNDLED_CUSTOM_OPS = {"AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detection_PostProcess"}
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_PACKAGES = ("ai_edge_litert", "tflite_runtime")  # In order of preference.
 _FAILURES = (RuntimeError, ValueError)
-_UNRESOLVED = re.compile(r"unresolved custom op: (.+?)\.\n|(Select TensorFlow op)")
-
-
-class Engine:
-    """A loaded model. It makes any number of interpreters, which share the model's bytes."""
-
-    name = "interpreter"
-
-    def __init__(self, file: ModelFile, num_threads: int) -> None:
-        self.file = file
-        self._num_threads = num_threads
-        self._interpreter_class, self.version = _runtime()
-
-        start = time.perf_counter()
-        first = self._build()
-        self.load_ms = (time.perf_counter() - start) * 1e3
-
-        # A detection model knows the shapes of its outputs only now that it is prepared.
-        inputs, outputs = first.get_input_details(), first.get_output_details()
-        self.inputs = [_info(details) for details in inputs]
-        self.outputs = [_info(details) for details in outputs]
-        self.input_ids = [int(details["index"]) for details in inputs]
-        self.output_ids = [int(details["index"]) for details in outputs]
-        self._unused = [first]
-        if file.custom_ops - _BUNDLED_CUSTOM_OPS:
-            self._check_custom_ops()
-
-    def interpreter(self) -> Any:
-        """An interpreter that has never run. The first caller gets the one built at load."""
-        try:
-            return self._unused.pop()
-        except IndexError:
-            return self._build()
-
-    def invoke(self, interpreter: Any) -> None:
-        try:
-            interpreter.invoke()
-        except _FAILURES as error:
-            raise self._explain(error, "failed to run") from None
-
-    def read(self, interpreter: Any, tensor_id: int) -> NDArray[Any]:
-        """A copy of a tensor."""
-        try:
-            array: NDArray[Any] = interpreter.get_tensor(tensor_id)
-        except ValueError as error:
-            # A tensor with no elements has no storage, which `get_tensor` takes for a mistake.
-            for details in interpreter.get_input_details() + interpreter.get_output_details():
-                if details["index"] == tensor_id and 0 in details["shape"]:
-                    return np.empty(details["shape"], details["dtype"])
-            raise self._explain(error, "left a tensor unwritten") from None
-        return array
-
-    def _build(self) -> Any:
-        try:
-            interpreter = self._interpreter_class(
-                model_content=self.file.data, num_threads=self._num_threads
-            )
-            interpreter.allocate_tensors()
-        except _FAILURES as error:
-            raise self._explain(error, "cannot be loaded") from None
-        return interpreter
-
-    def _check_custom_ops(self) -> None:
-        """Run once: operators that follow a tensor of unknown shape are resolved only by a run."""
-        trial = self._build()
-        for tensor_id, info in zip(self.input_ids, self.inputs):
-            trial.set_tensor(tensor_id, np.zeros(info.shape, info.dtype))
-        try:
-            trial.invoke()
-        except _FAILURES as error:
-            if _UNRESOLVED.search(str(error)):  # any other failure may be down to the zeros
-                raise self._explain(error, "cannot be loaded") from None
-
-    def _explain(self, error: Exception, what: str) -> ModelError:
-        name = self.file.name
-        unresolved = _UNRESOLVED.search(str(error))
-        if not unresolved:
-            return ModelError(f"{name} {what} on {self.version}: {' '.join(str(error).split())}")
-        if unresolved[1] == "edgetpu-custom-op":
-            return ModelError(
-                f"{name} is compiled for the Edge TPU ('edgetpu-custom-op') and cannot run on the "
-                "CPU. Use the model that it was compiled from."
-            )
-        needed = f"the custom op {unresolved[1]!r}" if unresolved[1] else "TensorFlow (Flex) ops"
-        return ModelError(
-            f"{name} needs {needed}, which {self.version} does not have. "
-            "Convert the model with built-in operators only."
-        )
-
-
-def _info(details: dict[str, Any]) -> TensorInfo:
-    scale, zero_point = details["quantization"]
-    shape = tuple(details["shape"].tolist())
-    return TensorInfo(details["name"], shape, np.dtype(details["dtype"]), scale, zero_point)
 
 
 @functools.cache
 def _runtime() -> tuple[Any, str]:
-    """The `Interpreter` class, and the name and version of the package that it is from."""
+    """Return the `Interpreter` class, and the name and version of its package."""
     package = next(filter(importlib.util.find_spec, _PACKAGES), None)
     if package is None:
-        raise Error(
+        raise ModelError(
             "no TFLite runtime is installed. Run `pip install ai-edge-litert`, "
             "or `pip install tflite-runtime 'numpy<2'` on an older board."
         )
     if package == "tflite_runtime" and not np.__version__.startswith("1."):
-        raise Error(
+        raise ModelError(
             f"tflite-runtime does not work with NumPy {np.__version__}. "
             "Run `pip install 'numpy<2'` or `pip install ai-edge-litert`."
         )
     interpreter = importlib.import_module(f"{package}.interpreter")
     version = importlib.import_module(package).__version__
     return interpreter.Interpreter, f"{package.replace('_', '-')} {version}"
+
+
+@register_func("packcall.tflite.interpreter.version")
+def _version() -> str:
+    return _runtime()[1]
+
+
+@register_func("packcall.tflite.interpreter.load")
+def _load(data: bytes, num_threads: int) -> Callable[[], Callable[..., Any]]:
+    def start() -> Callable[..., Any]:
+        try:
+            interpreter = _runtime()[0](model_content=data, num_threads=num_threads)
+        except _FAILURES as error:
+            raise ModelError(str(error)) from None
+        return functools.partial(_prepare, interpreter)
+
+    return start
+
+
+def _prepare(
+    interpreter: Any,
+    subgraph: int,
+    inputs: Sequence[tuple[int, Tensor]],
+    outputs: Sequence[tuple[int, str]],
+) -> tuple[list[list[int]], Callable[[bool], None], Callable[[int], NDArray[Any]]]:
+    """Return a plan. Each input is a tensor's id and its memory; each output an id and a type."""
+    graph = _Subgraph(interpreter, subgraph) if subgraph else interpreter
+    arrays = {tensor_id: np.asarray(tensor) for tensor_id, tensor in inputs}
+
+    def shape(tensor_id: int) -> list[int]:
+        if isinstance(graph, _Subgraph):
+            return graph.shape(tensor_id)
+        ports = graph.get_input_details() + graph.get_output_details()
+        return next(port["shape"].tolist() for port in ports if port["index"] == tensor_id)
+
+    def run(inputs_changed: bool) -> None:
+        try:
+            if inputs_changed:
+                for tensor_id, array in arrays.items():
+                    if array.size:
+                        graph.set_tensor(tensor_id, array)
+            graph.invoke()
+        except _FAILURES as error:
+            raise ModelError(str(error)) from None
+
+    def read(output: int) -> NDArray[Any]:
+        tensor_id, dtype = outputs[output]
+        try:
+            return np.asarray(graph.get_tensor(tensor_id))
+        except ValueError as error:
+            if 0 not in shape(tensor_id):
+                raise ModelError(str(error)) from None
+        return np.empty(shape(tensor_id), dtype)  # It has no storage, which counts as a mistake.
+
+    try:
+        for tensor_id, array in arrays.items():
+            if list(array.shape) != shape(tensor_id):
+                graph.resize_tensor_input(tensor_id, np.array(array.shape, np.int32))
+        graph.allocate_tensors()
+    except _FAILURES as error:
+        raise ModelError(str(error)) from None
+    return [shape(tensor_id) for tensor_id, _ in outputs], run, read
+
+
+class _Subgraph:
+    """The methods of `Interpreter`, which reach only the first subgraph, for any other.
+
+    The public way there, a signature runner, cannot set, run and read in separate steps, and bars
+    all other use of its interpreter.
+    """
+
+    def __init__(self, interpreter: Any, index: int) -> None:
+        self._interpreter = interpreter
+        self._index = index
+
+    def _call(self, method: str, *args: Any) -> Any:
+        return getattr(self._interpreter._interpreter, method)(*args, self._index)
+
+    def shape(self, tensor_id: int) -> list[int]:
+        return list(map(int, self._call("TensorSize", tensor_id)))
+
+    def resize_tensor_input(self, tensor_id: int, shape: NDArray[np.int32]) -> None:
+        self._call("ResizeInputTensor", tensor_id, shape, False)
+
+    def allocate_tensors(self) -> None:
+        self._call("AllocateTensors")
+
+    def set_tensor(self, tensor_id: int, array: NDArray[Any]) -> None:
+        self._call("SetTensor", tensor_id, array)
+
+    def invoke(self) -> None:
+        self._call("Invoke")
+
+    def get_tensor(self, tensor_id: int) -> Any:
+        return self._call("GetTensor", tensor_id)

@@ -1,118 +1,130 @@
-"""`create` and `Model`: the Python face of the module contract in `_module`.
+"""`create` and `Model`: the Python face of the module contract in core/module.h.
 
 Nothing here knows which engine runs the model, or in which process: it only passes FFI values.
 """
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from packcall.ffi import Device, Module, Tensor, cpu
-from packcall.runtime.tflite._file import HEADER_SIZE, check_header
-from packcall.runtime.tflite._module import CREATE, UNNAMED
-from packcall.runtime.tflite._ports import TensorInfo, from_value, positions
+from packcall.ffi._device import check_device
+from packcall.ffi._local import LOCAL
+from packcall.ffi._native import as_array
+from packcall.runtime.tflite import _profile, _source
+from packcall.runtime.tflite._library import CREATE
+from packcall.runtime.tflite._tensors import Outputs, TensorInfo, infos, outputs_class, positions
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _LOCAL_CPU = cpu(0)
 
 
 def create(
-    path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview,
+    path_or_bytes: _source.Source,
     dev: Device = _LOCAL_CPU,
     runtime_target: str = "cpu",
     num_threads: int = 1,
     engine: str = "auto",
+    *,
+    signature: str | None = None,
+    shapes: Mapping[int | str, Iterable[int]] | None = None,
 ) -> Model:
     """Load a TFLite model on `dev`, which may be remote. A path names a file on this machine.
 
+    `engine` is "native", "interpreter", or "auto" for the first of those that can serve the model.
+    `signature` is by default "serving_default", or else the first. `shapes` fixes the shapes of
+    inputs, by index or name.
+
     Raises `ModelError` if the file is not a whole model, or needs an operator that is missing.
     """
-    if not isinstance(dev, Device):
-        raise TypeError(f"dev must be a device, such as packcall.cpu(0), not {type(dev).__name__}")
-    dev._require()
-    name, data = _read(path_or_bytes)
+    host = check_device(dev)._host
+    name, data = _source.read(path_or_bytes)
     options = {
+        "name": name,
         "runtime_target": runtime_target,
         "num_threads": num_threads,
         "engine": engine,
-        "name": name,
+        "signature": signature,
+        "shapes": None if shapes is None else _plain_shapes(shapes),
     }
-    return Model(dev._host.get_function(CREATE)(data, dev, options))
+    return Model(host.get_function(CREATE)(host.cached(data), dev, options))
 
 
-def _read(source: object) -> tuple[str, bytes]:
-    """A model's name and bytes. A file of another kind is refused before it is read or sent."""
-    if isinstance(source, (bytes, bytearray, memoryview)):
-        return UNNAMED, bytes(source)
-    if not isinstance(source, (str, os.PathLike)):
-        raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
-    name = os.fsencode(source).decode(errors="replace")
-    with open(source, "rb") as file:
-        header = file.read(HEADER_SIZE)
-        check_header(header, name)
-        return name, header + file.read()
-
-
-class Outputs(tuple[NDArray[Any], ...]):
-    """The outputs of one run: a tuple of NumPy arrays that can also be indexed by name."""
-
-    _positions: dict[str, int]
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            if key not in self._positions:
-                raise KeyError(f"no output {key!r}: the model has {sorted(self._positions)}")
-            key = self._positions[key]
-        return super().__getitem__(key)
+def _plain_shapes(shapes: Mapping[int | str, Iterable[int]]) -> dict[int | str, list[int]]:
+    try:
+        return {key: list(map(operator.index, shape)) for key, shape in shapes.items()}
+    except (AttributeError, TypeError):
+        raise TypeError(
+            f"shapes must map inputs to shapes, like {{0: (1, 224, 224, 3)}}, not {shapes!r}"
+        ) from None
 
 
 class Model:
     """A loaded model. Each thread that uses it has its own inputs and outputs.
 
+    `create` makes one. `Model(module)` wraps the module that a factory gave.
+
     Attributes:
         module: The model's functions, for `time_evaluator` or to pass to native code.
         inputs, outputs: A `TensorInfo` for each, in the model's order.
-        engine: The name of the engine that runs it.
+        signatures: The keys of all the model's signatures.
+        signature_key: The one that this object runs, or None if the model names none.
+        stateful: Whether a run may depend on the runs before it.
+        engine: "native" or "interpreter".
         engine_version: The runtime behind that engine, such as "ai-edge-litert 2.4.1".
+        engine_note: Why "auto" passed over the native engine, or "".
         load_ms: How long the runtime took to prepare the model, measured where it lives.
     """
 
     def __init__(self, module: Module) -> None:
         description = module["describe"]()
         self.module = module
-        self.inputs: tuple[TensorInfo, ...] = tuple(map(from_value, description["inputs"]))
-        self.outputs: tuple[TensorInfo, ...] = tuple(map(from_value, description["outputs"]))
+        self.inputs: tuple[TensorInfo, ...] = infos(description["inputs"])
+        self.outputs: tuple[TensorInfo, ...] = infos(description["outputs"])
+        self.signatures: tuple[str, ...] = description["signatures"]
+        self.signature_key: str | None = description["signature"]
+        self.stateful: bool = description["stateful"]
         self.engine: str = description["engine"]
         self.engine_version: str = description["engine_version"]
+        self.engine_note: str = description["engine_note"]
         self.load_ms: float = description["load_ms"]
-        self._output_positions = positions(self.outputs)
+
         self._set_input = module["set_input"]
         self._invoke = module["invoke"]
-        self._get_input = module["get_input"]
         self._get_output = module["get_output"]
-        self._infer = module["infer"]
+        self._infer = module._host.fetching(module["infer"])
+        self._input_positions = positions(self.inputs)
+        self._outputs = outputs_class(self.outputs)
+        self._as_array: Callable[[Any], Any] = as_array if module._host is LOCAL else np.asarray
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
+        inputs, outputs = (", ".join(map(str, each)) for each in (self.inputs, self.outputs))
         return f"<Model {inputs} -> {outputs}>"
 
-    def __call__(self, *inputs: NDArray[Any] | Tensor) -> Outputs:
+    def __call__(
+        self, /, *inputs: NDArray[Any] | Tensor, **named: NDArray[Any] | Tensor
+    ) -> Outputs:
         """Set every input, run, and fetch every output, in one call."""
-        outputs = Outputs(map(np.asarray, self._infer(*inputs)))
-        outputs._positions = self._output_positions
-        return outputs
+        if named:
+            inputs = self._in_order(inputs, named)
+        return self._outputs(map(self._as_array, self._infer(*inputs)))
 
     def map(self, frames: Iterable[Any]) -> Iterator[Outputs]:
-        """Yield `model(frame)` for each frame, in order. A frame of several inputs is a tuple."""
-        for frame in frames:
-            yield self(*frame) if isinstance(frame, tuple) else self(frame)
+        """Yield `model(frame)` for each frame, in order. A remote model has several on the way.
+
+        A frame of several inputs is a tuple, or a dict by name.
+        """
+        for tensors in self.module._host.map(self._infer, map(self._unpack_frame, frames)):
+            yield self._outputs(map(self._as_array, tensors))
 
     def set_input(self, index: int | str, value: NDArray[Any] | Tensor) -> None:
-        """Copy in an input, by index or name. Its type and shape must be the model's."""
+        """Copy in an input, by index or name. Nothing is cast, and its shape must fit."""
         self._set_input(index, value)
 
     def invoke(self) -> None:
@@ -120,19 +132,51 @@ class Model:
         self._invoke()
 
     def get_input(self, index: int | str) -> Tensor:
-        """A copy of an input, by index or name, on the model's device."""
-        tensor: Tensor = self._get_input(index)
+        """Return a copy of an input, by index or name, on the model's device."""
+        tensor: Tensor = self.module["get_input"](index)
         return tensor
 
     def get_output(self, index: int | str) -> Tensor:
-        """A copy of an output of this thread's last run, by index or name, on the model's device."""
+        """Return a copy of an output of this thread's last run, on the model's device."""
         tensor: Tensor = self._get_output(index)
         return tensor
-
-    def instance(self) -> Model:
-        """The same model with one new state, which any thread may use, one at a time."""
-        return Model(self.module["instance"]())
 
     def reset_state(self) -> None:
         """Forget earlier runs, in a model that keeps state. The inputs stay set."""
         self.module["reset_state"]()
+
+    def instance(self) -> Model:
+        """Return the same model with one new state, which any thread may use, one at a time."""
+        return Model(self.module["instance"]())
+
+    def signature(self, key: str) -> Model:
+        """Return another of the model's signatures. It shares variables with this one."""
+        return Model(self.module["signature"](key))
+
+    def profile(self, runs: int = 50, max_secs: float = 10) -> _profile.Profile:
+        """Time each operator, on a copy of the inputs that this thread has set.
+
+        It stops after `runs` runs or `max_secs` seconds (0 for no limit). Only the native engine
+        has a profiler.
+        """
+        return _profile.profile(self.module, runs, max_secs)
+
+    def _unpack_frame(self, frame: Any) -> tuple[Any, ...]:
+        if isinstance(frame, dict):
+            return self._in_order((), frame)
+        return frame if isinstance(frame, tuple) else (frame,)
+
+    def _in_order(self, leading: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        values = dict(enumerate(leading))
+        for name, value in named.items():
+            position = self._input_positions.get(name)
+            if position is None:
+                listed = ", ".join(map(str, self.inputs))
+                raise ValueError(f"the model has no input {name!r}. Its inputs are {listed}.")
+            if position in values:
+                raise TypeError(f"input {self.inputs[position]} was given twice")
+            values[position] = value
+        for position, info in enumerate(self.inputs):
+            if position not in values:
+                raise TypeError(f"input {info} was not given")
+        return tuple(values[position] for position in range(len(values)))

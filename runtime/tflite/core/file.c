@@ -1,0 +1,301 @@
+/* No engine sees bytes that file_read has not accepted, because tflite-runtime trusts a model and
+ * crashes on a truncated one. The check covers the file's structure and the indices in it; whether
+ * the operators make sense is for the engine to say. Slots and codes are those of LiteRT's schema.
+ */
+#include "file.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "flatbuffer.h"
+
+enum { MODEL_CODES = 1, MODEL_GRAPHS, MODEL_DESCRIPTION, MODEL_BUFFERS };
+enum { MODEL_METADATA = 6, MODEL_SIGNATURES };
+enum { BUFFER_DATA, BUFFER_OFFSET, BUFFER_SIZE };
+enum { CODE_OLD, CODE_CUSTOM_NAME, CODE_BUILTIN = 3 };
+enum { GRAPH_TENSORS, GRAPH_INPUTS, GRAPH_OUTPUTS, GRAPH_OPERATORS, GRAPH_NAME };
+enum { TENSOR_SHAPE, TENSOR_TYPE, TENSOR_BUFFER, TENSOR_NAME, TENSOR_QUANTIZATION };
+enum { TENSOR_IS_VARIABLE = 5, TENSOR_SPARSITY, TENSOR_DECLARED_SHAPE };
+enum { QUANTIZATION_MIN, QUANTIZATION_MAX, QUANTIZATION_SCALE, QUANTIZATION_ZERO_POINT };
+enum { OP_CODE, OP_INPUTS, OP_OUTPUTS, OP_OPTIONS = 4, OP_CUSTOM_OPTIONS, OP_INTERMEDIATES = 8 };
+enum { OP_CUSTOM_OFFSET = 9, OP_CUSTOM_SIZE, OP_LATER_OPTIONS = 12 };
+enum { SIGNATURE_INPUTS, SIGNATURE_OUTPUTS, SIGNATURE_KEY, SIGNATURE_GRAPH = 4 };
+enum { ENTRY_NAME, ENTRY_INDEX }; /* of metadata, and of a signature's inputs and outputs */
+
+enum { READ_VARIABLE = 143, ASSIGN_VARIABLE = 144 };
+enum { OMITTED = -1 };
+enum { MAX_LISTED = 4096 }; /* signatures, inputs, outputs, operator codes or metadata */
+
+typedef struct {
+    Buffer buffer;
+    File *file;
+    Vector buffers, codes, graphs;
+    bool out_of_memory;
+} Reader;
+
+/* Room for an item for each element of `*vector`, which is emptied if there is none. */
+static void *room_for(Reader *reader, Vector *vector, size_t size) {
+    if (vector->count > MAX_LISTED)
+        fb_fail(&reader->buffer, "has more than 4096 signatures, inputs or outputs");
+    void *items = reader->buffer.fault ? NULL : allocate(vector->count, size);
+    if (items) return items;
+    reader->out_of_memory |= !reader->buffer.fault;
+    fb_fail(&reader->buffer, "is too large");
+    vector->count = 0;
+    return NULL;
+}
+
+/* Walks a vector until the first fault. */
+#define EACH(i, vector) for (uint32_t i = 0; i < (vector).count && !(vector).buffer->fault; i++)
+
+/* ---- Graphs ---------------------------------------------------------------------------------- */
+
+static bool has_data(Reader *reader, Table buffer) {
+    uint64_t size = fb_number(buffer, BUFFER_SIZE, 8); /* of data kept after the FlatBuffer */
+    fb_check_range(&reader->buffer, fb_number(buffer, BUFFER_OFFSET, 8), size);
+    return fb_vector(buffer, BUFFER_DATA, 1).count || size;
+}
+
+static bool is_constant(Reader *reader, Table tensor) {
+    int64_t buffer = (int64_t)fb_number(tensor, TENSOR_BUFFER, 4);
+    return buffer && has_data(reader, fb_table_at(reader->buffers, buffer));
+}
+
+static void read_tensor(Reader *reader, Table tensor) {
+    File *file = reader->file;
+    uint32_t rank = fb_vector(tensor, TENSOR_SHAPE, 4).count;
+    if (rank > file->greatest_rank) file->greatest_rank = rank;
+    if (fb_number(tensor, TENSOR_IS_VARIABLE, 1)) file->stateful = file->variable_tensors = true;
+    is_constant(reader, tensor);
+    fb_vector(tensor, TENSOR_NAME, 1);
+    fb_vector(tensor, TENSOR_DECLARED_SHAPE, 4);
+    fb_table(tensor, TENSOR_SPARSITY);
+    Table quantization = fb_table(tensor, TENSOR_QUANTIZATION);
+    for (unsigned slot = QUANTIZATION_MIN; slot <= QUANTIZATION_ZERO_POINT; slot++)
+        fb_vector(quantization, slot, slot == QUANTIZATION_ZERO_POINT ? 8 : 4);
+}
+
+static void check_tensor_ids(Vector ids, Vector tensors, bool may_omit) {
+    EACH(i, ids) {
+        int64_t id = fb_int_at(ids, i);
+        if (id != OMITTED || !may_omit) fb_int_at(tensors, id);
+    }
+}
+
+static bool is_shaped_by_run(Reader *reader, Table op, int32_t code, Vector tensors) {
+    if (code == READ_VARIABLE) { /* whose kernel cannot tell a scalar from an unknown shape */
+        Table output = fb_table_at(tensors, fb_int_at(fb_vector(op, OP_OUTPUTS, 4), 0));
+        return fb_vector(output, TENSOR_SHAPE, 4).count == 0;
+    }
+    int operands = shape_operands(code);
+    if (operands == ALWAYS_SHAPED_BY_RUN) return true;
+    Vector inputs = fb_vector(op, OP_INPUTS, 4);
+    for (uint32_t i = 0; i < inputs.count && operands >> i; i++) {
+        int64_t id = fb_int_at(inputs, i);
+        if (operands >> i & 1 && id != OMITTED && !is_constant(reader, fb_table_at(tensors, id)))
+            return true;
+    }
+    return false;
+}
+
+static void read_operator(Reader *reader, Table op, Vector tensors) {
+    check_tensor_ids(fb_vector(op, OP_INPUTS, 4), tensors, true);
+    check_tensor_ids(fb_vector(op, OP_OUTPUTS, 4), tensors, true);
+    check_tensor_ids(fb_vector(op, OP_INTERMEDIATES, 4), tensors, true);
+    fb_table(op, OP_OPTIONS);
+    fb_table(op, OP_LATER_OPTIONS);
+    fb_vector(op, OP_CUSTOM_OPTIONS, 1);
+    uint64_t custom_offset = fb_number(op, OP_CUSTOM_OFFSET, 8);
+    fb_check_range(&reader->buffer, custom_offset, fb_number(op, OP_CUSTOM_SIZE, 8));
+
+    int64_t index = (int64_t)fb_number(op, OP_CODE, 4);
+    fb_int_at(reader->codes, index);
+    if (reader->buffer.fault) return;
+    File *file = reader->file;
+    Operator *kind = &file->operators[index];
+    kind->uses++;
+    file->stateful |= kind->code == ASSIGN_VARIABLE;
+    file->shaped_by_run |= is_shaped_by_run(reader, op, kind->code, tensors);
+}
+
+static void read_graph(Reader *reader, Table graph) {
+    Vector tensors = fb_tables(graph, GRAPH_TENSORS), ops = fb_tables(graph, GRAPH_OPERATORS);
+    EACH(i, tensors) read_tensor(reader, fb_table_at(tensors, i));
+    EACH(i, ops) read_operator(reader, fb_table_at(ops, i), tensors);
+    check_tensor_ids(fb_vector(graph, GRAPH_INPUTS, 4), tensors, false);
+    check_tensor_ids(fb_vector(graph, GRAPH_OUTPUTS, 4), tensors, false);
+    fb_vector(graph, GRAPH_NAME, 1);
+}
+
+static Operator read_code(Table code) {
+    /* The code outgrew its byte and moved to a new field. Writers fill in either or both. */
+    int32_t old = (int8_t)fb_number(code, CODE_OLD, 1);
+    int32_t builtin = (int32_t)fb_number(code, CODE_BUILTIN, 4);
+    const char *name = fb_text(code, CODE_CUSTOM_NAME);
+    if (old > builtin) builtin = old;
+    return (Operator){builtin, builtin == CUSTOM_OP ? name : NULL, 0};
+}
+
+/* ---- Signatures ------------------------------------------------------------------------------ */
+
+static Shape read_shape(Vector dims, int64_t least) {
+    Shape shape = {0};
+    if (dims.count > MAX_RANK) fb_fail(dims.buffer, "has an input or output of over 16 dimensions");
+    EACH(i, dims) {
+        shape.dims[shape.rank] = fb_int_at(dims, i);
+        if (shape.dims[shape.rank++] < least) fb_fail(dims.buffer, "has a negative dimension");
+    }
+    return shape;
+}
+
+static Port read_port(Vector tensors, int64_t id) {
+    Table tensor = fb_table_at(tensors, id), quantization = fb_table(tensor, TENSOR_QUANTIZATION);
+    Port port = {
+        .name = fb_text(tensor, TENSOR_NAME),
+        .alias = "",
+        .id = (int32_t)id,
+        .type = tensor_type((unsigned)fb_number(tensor, TENSOR_TYPE, 1)),
+        .stored = read_shape(fb_vector(tensor, TENSOR_SHAPE, 4), DYNAMIC),
+        .declared = read_shape(fb_vector(tensor, TENSOR_DECLARED_SHAPE, 4), DYNAMIC),
+    };
+    if (port.declared.rank != port.stored.rank) port.declared = port.stored;
+    Vector scales = fb_vector(quantization, QUANTIZATION_SCALE, 4);
+    Vector zero_points = fb_vector(quantization, QUANTIZATION_ZERO_POINT, 8);
+    if (scales.count == 1) {
+        port.scale = fb_float_at(scales, 0);
+        port.zero_point = zero_points.count ? fb_int_at(zero_points, 0) : 0;
+    }
+    port.initial = initial_shape(&port);
+    return port;
+}
+
+static Ports read_ports(Reader *reader, const char *role, Table graph, unsigned slot,
+                        Vector aliases) {
+    Vector ids = fb_vector(graph, slot, 4), tensors = fb_tables(graph, GRAPH_TENSORS);
+    Port *ports = room_for(reader, &ids, sizeof *ports);
+    EACH(i, ids) ports[i] = read_port(tensors, fb_int_at(ids, i));
+    EACH(i, aliases) {
+        Table entry = fb_table_at(aliases, i);
+        const char *alias = fb_text(entry, ENTRY_NAME);
+        int64_t id = (int64_t)fb_number(entry, ENTRY_INDEX, 4);
+        fb_int_at(tensors, id);
+        EACH(j, ids) { /* One tensor can be several outputs, under a name for each. */
+            if (ports[j].id != id || *ports[j].alias) continue;
+            ports[j].alias = alias;
+            break;
+        }
+    }
+    return (Ports){role, ports, (int32_t)ids.count};
+}
+
+static Signature read_signature(Reader *reader, Table table, uint32_t index) {
+    Signature signature = {.index = (int32_t)index};
+    signature.key = table.start ? fb_text(table, SIGNATURE_KEY) : NULL;
+    signature.subgraph = (int32_t)fb_number(table, SIGNATURE_GRAPH, 4);
+    Table graph = fb_table_at(reader->graphs, signature.subgraph);
+    Vector inputs = fb_tables(table, SIGNATURE_INPUTS);
+    Vector outputs = fb_tables(table, SIGNATURE_OUTPUTS);
+    signature.inputs = read_ports(reader, "input", graph, GRAPH_INPUTS, inputs);
+    signature.outputs = read_ports(reader, "output", graph, GRAPH_OUTPUTS, outputs);
+    return signature;
+}
+
+static void read_signatures(Reader *reader, Vector named) {
+    File *file = reader->file;
+    Vector all = named;
+    if (!all.count) all.count = 1;
+    file->signatures = room_for(reader, &all, sizeof *file->signatures);
+    file->signature_count = all.count;
+    EACH(i, all) {
+        Table table = named.count ? fb_table_at(named, i) : (Table){.buffer = &reader->buffer};
+        file->signatures[i] = read_signature(reader, table, i);
+    }
+}
+
+/* ---- The file -------------------------------------------------------------------------------- */
+
+static void read_model(Reader *reader, Table model) {
+    File *file = reader->file;
+    file->description = fb_text(model, MODEL_DESCRIPTION);
+
+    reader->buffers = fb_tables(model, MODEL_BUFFERS);
+    EACH(i, reader->buffers) has_data(reader, fb_table_at(reader->buffers, i));
+
+    reader->codes = fb_tables(model, MODEL_CODES);
+    file->operators = room_for(reader, &reader->codes, sizeof *file->operators);
+    file->operator_count = reader->codes.count;
+    EACH(i, reader->codes) file->operators[i] = read_code(fb_table_at(reader->codes, i));
+
+    reader->graphs = fb_tables(model, MODEL_GRAPHS);
+    if (!reader->graphs.count) fb_fail(&reader->buffer, "has no graph");
+    EACH(i, reader->graphs) read_graph(reader, fb_table_at(reader->graphs, i));
+
+    Vector metadata = fb_tables(model, MODEL_METADATA);
+    file->metadata = room_for(reader, &metadata, sizeof *file->metadata);
+    file->metadata_count = metadata.count;
+    EACH(i, metadata) {
+        Table entry = fb_table_at(metadata, i);
+        file->metadata[i] = fb_text(entry, ENTRY_NAME);
+        fb_int_at(reader->buffers, (int64_t)fb_number(entry, ENTRY_INDEX, 4));
+    }
+    read_signatures(reader, fb_tables(model, MODEL_SIGNATURES));
+}
+
+static int check_header(PCSpan span, const char *name) {
+    if (span.size == 0)
+        return pc_error_raise("ModelError", "%s is empty. Copy or download it again.", name);
+    if (span.size >= 8 && !memcmp(span.data, "version ", 8))
+        return pc_error_raise("ModelError",
+                              "%s looks like a Git LFS pointer, not a model. Run `git lfs pull`.",
+                              name);
+    if (span.size < 8 || memcmp(span.data + 4, "TFL3", 4))
+        return pc_error_raise(
+            "ModelError", "%s is not a TFLite model: it lacks the mark 'TFL3' at byte 4.", name);
+    return 0;
+}
+
+int file_read(const PCValue *bytes, const char *name, File *file) {
+    PCValue owned;
+    *file = (File){0};
+    if (check_header(pc_value_span(bytes), name) || pc_value_own(bytes, &owned)) return -1;
+    file->bytes = owned.as_object; /* as it is too long to be held in the value */
+    file->span = pc_value_span(&owned);
+
+    Reader reader = {.buffer.bytes = file->span, .file = file};
+    read_model(&reader, fb_root(&reader.buffer));
+    if (reader.out_of_memory) return -1;
+    if (!reader.buffer.fault) return 0;
+    return pc_error_raise(
+        "ModelError", "%s (%zu bytes) is truncated or damaged: it %s. Copy or download it again.",
+        name, file->span.size, reader.buffer.fault);
+}
+
+void file_close(File *file) {
+    for (uint32_t i = 0; i < file->signature_count; i++) {
+        free(file->signatures[i].inputs.items);
+        free(file->signatures[i].outputs.items);
+    }
+    free(file->signatures);
+    free(file->operators);
+    free(file->metadata);
+    pc_release(file->bytes);
+}
+
+static Signature *find_signature(const File *file, const char *key) {
+    for (uint32_t i = 0; i < file->signature_count; i++) {
+        Signature *signature = &file->signatures[i];
+        if (signature->key && !strcmp(signature->key, key)) return signature;
+    }
+    return NULL;
+}
+
+Signature *file_signature(const File *file, const char *key) {
+    Signature *signature = find_signature(file, key ? key : "serving_default");
+    if (signature || !key) return signature ? signature : file->signatures;
+    Text keys = {""};
+    for (uint32_t i = 0; i < file->signature_count && file->signatures[i].key; i++)
+        write_text(&keys, "%s'%s'", i ? ", " : "", file->signatures[i].key);
+    pc_error_raise("ValueError", "the model has no signature '%s'. It has %s.", key,
+                   *keys.chars ? keys.chars : "none");
+    return NULL;
+}

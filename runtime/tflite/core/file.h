@@ -1,0 +1,53 @@
+/* What a .tflite file says of itself, read without LiteRT. */
+#ifndef PACKCALL_TFLITE_FILE_H
+#define PACKCALL_TFLITE_FILE_H
+
+#include "ports.h"
+
+/* A way into the model. A file that names none has one, for its first subgraph. */
+typedef struct {
+    const char *key; /* NULL if the file names none */
+    int32_t index, subgraph;
+    Ports inputs, outputs;
+} Signature;
+
+enum { CUSTOM_OP = 32 };
+
+typedef struct {
+    int32_t code;            /* a BuiltinOperator of the schema */
+    const char *custom_name; /* NULL unless the code is CUSTOM_OP */
+    int64_t uses;
+} Operator;
+
+typedef struct {
+    PCObject *bytes; /* which every string here points into */
+    PCSpan span;
+    const char *description;
+    const char **metadata;
+    Operator *operators;
+    Signature *signatures;
+    uint32_t metadata_count, operator_count, signature_count;
+    uint32_t greatest_rank;
+    bool variable_tensors;
+    bool stateful;      /* a run may depend on the runs before it */
+    bool shaped_by_run; /* some tensor gets its shape only while the model runs */
+} File;
+
+/* Checks a model from end to end, and raises a ModelError that calls it `name` if it is not whole.
+ * Either way, the file is to be closed. */
+int file_read(const PCValue *bytes, const char *name, File *file);
+void file_close(File *file);
+
+/* The signature called `key`, or the default one for NULL. NULL, with an error, if there is none.
+ */
+Signature *file_signature(const File *file, const char *key);
+
+/* The custom op that the Edge TPU compiler leaves in place of what it mapped. */
+#define EDGE_TPU_OP "edgetpu-custom-op"
+
+/* Which inputs of a built-in operator decide the shape of its output, as a bit for each. Unless
+ * those are constants, the shape is known only once the operator runs. */
+enum { ALWAYS_SHAPED_BY_RUN = -1 };
+int shape_operands(int32_t code);
+
+#endif

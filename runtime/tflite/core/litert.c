@@ -1,0 +1,137 @@
+/* Finding libLiteRt.so: where PACKCALL_LITERT_LIBRARY says, or else in the ai-edge-litert package
+ * that Python would import or, without Python, in the one installed beside packcall. */
+#include "litert.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define SETTING "PACKCALL_LITERT_LIBRARY"
+#ifdef __APPLE__
+#define LIBRARY "libLiteRt.dylib"
+#else
+#define LIBRARY "libLiteRt.so"
+#endif
+
+/* A wrong prototype crashes, so a version is added only once the tests have passed on it. */
+static const char *const tested_versions[] = {"2.1.6", "2.2.0", "2.3.0", "2.4.1"};
+
+LiteRt litert;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+void litert_lock(void) { pthread_mutex_lock(&mutex); }
+void litert_unlock(void) { pthread_mutex_unlock(&mutex); }
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(litert_lock, litert_unlock, litert_unlock);
+}
+
+typedef struct {
+    char chars[PATH_MAX];
+} Path;
+
+static Path beside(const char *file, const char *name) {
+    Path path;
+    const char *slash = strrchr(file, '/');
+    if (!slash) snprintf(path.chars, sizeof path.chars, "./%s", name);
+    else snprintf(path.chars, sizeof path.chars, "%.*s/%s", (int)(slash - file), file, name);
+    return path;
+}
+
+/* Empty if Python says that the package is not installed. */
+static Path locate(void) {
+    Path path = {""};
+    const char *setting = getenv(SETTING);
+    if (setting && *setting) {
+        if (!realpath(setting, path.chars)) snprintf(path.chars, sizeof path.chars, "%s", setting);
+        return path;
+    }
+    PCObject *ask_python = pc_global_get("packcall.tflite.litert_package");
+    if (!ask_python) {
+        Dl_info self;
+        if (!dladdr(&litert, &self)) return path;
+        return beside(self.dli_fname, "../../../ai_edge_litert/" LIBRARY);
+    }
+    PCValue init_file;
+    if (pc_function_call(ask_python, NULL, 0, &init_file)) pc_release(&pc_error_take()->header);
+    if (pc_is_bytes(&init_file)) path = beside(pc_value_span(&init_file).data, LIBRARY);
+    pc_value_clear(&init_file);
+    pc_release(ask_python);
+    return path;
+}
+
+/* The library does not know its version. The package around it does. */
+static bool read_version(const char *library, LiteRt *api) {
+    FILE *file = fopen(beside(library, "__init__.py").chars, "re");
+    bool found = false;
+    for (char line[256]; file && !found && fgets(line, sizeof line, file);)
+        found = sscanf(line, "__version__ = %*[\"']%31[0-9A-Za-z.+-]", api->version) == 1;
+    if (file) fclose(file);
+    return found;
+}
+
+static bool check_version(const char *library, LiteRt *api, Text *reason) {
+    if (!read_version(library, api)) {
+        write_text(reason,
+                   "the version of %s is unknown. Keep the __init__.py of its package beside it",
+                   library);
+        return false;
+    }
+    Text tested = {""};
+    for (size_t i = 0; i < COUNT(tested_versions); i++) {
+        if (!strcmp(api->version, tested_versions[i])) return true;
+        write_text(&tested, "%s%s", i ? ", " : "", tested_versions[i]);
+    }
+    write_text(reason, "it works with ai-edge-litert %s, and this is %s", tested.chars,
+               api->version);
+    return false;
+}
+
+static bool link_functions(const char *path, LiteRt *api, Text *reason) {
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    bool linked = library;
+#define LINK(result, name, ...) linked = linked && (api->name = dlsym(library, "LiteRt" #name));
+    LITERT_FUNCTIONS(LINK)
+#undef LINK
+    if (!linked) write_text(reason, "%s", dlerror());
+    return linked;
+}
+
+static bool create_environment(LiteRt *api, Text *reason) {
+    enum { INT = 2, ACCELERATORS = 24, LOG_LEVEL = 25, SILENT = 4 };
+    LiteRtEnvironmentOption options[] = {{ACCELERATORS, {INT, LITERT_CPU}},
+                                         {LOG_LEVEL, {INT, SILENT}}};
+    int status = api->CreateEnvironment(COUNT(options), options, &api->environment);
+    if (status) write_text(reason, "LiteRT failed to start, with status %d", status);
+    return !status;
+}
+
+bool litert_open(Text *reason) {
+    litert_lock();
+    bool is_open = litert.environment;
+    litert_unlock();
+    if (is_open) return true;
+
+    /* Asking Python and the dynamic loader both wait on other threads, so neither has the lock. */
+    Path path = locate();
+    if (access(path.chars, F_OK)) {
+        if (*path.chars) write_text(reason, "there is no %s. ", path.chars);
+        else write_text(reason, "ai-edge-litert is not installed. ");
+        write_text(reason, "Install ai-edge-litert %s, or set " SETTING " to its " LIBRARY,
+                   tested_versions[COUNT(tested_versions) - 1]);
+        return false;
+    }
+    LiteRt api = {0};
+    if (!check_version(path.chars, &api, reason) || !link_functions(path.chars, &api, reason))
+        return false;
+    litert_lock();
+    if (!litert.environment && create_environment(&api, reason)) litert = api;
+    is_open = litert.environment;
+    litert_unlock();
+    return is_open;
+}

@@ -1,0 +1,79 @@
+/* From a model's bytes to its module: the choice of engine, and the checks made at load. */
+#include <string.h>
+#include <time.h>
+
+#include "module.h"
+
+static double now_ms(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec * 1e3 + (double)time.tv_nsec * 1e-6;
+}
+
+static bool is_bundled(const char *custom_op) {
+    static const char *const bundled[] = {"AudioSpectrogram", "Mfcc", "NumericVerify",
+                                          "TFLite_Detection_PostProcess"};
+    for (size_t i = 0; i < COUNT(bundled); i++)
+        if (!strcmp(custom_op, bundled[i])) return true;
+    return false;
+}
+
+static bool may_lack_operators(const File *file) {
+    for (uint32_t i = 0; i < file->operator_count; i++) {
+        const Operator *op = &file->operators[i];
+        if (op->uses && op->custom_name && !is_bundled(op->custom_name)) return true;
+    }
+    return false;
+}
+
+/* A runtime may resolve a custom op only when a run reaches it, so run once. */
+static int check_operators(Model *model) {
+    State *scratch;
+    if (!may_lack_operators(&model->file)) return 0;
+    if (state_create(model, false, &scratch)) return -1;
+    PCError *error = lane_try(&scratch->lanes[model->signature->index]) ? pc_error_take() : NULL;
+    state_destroy(scratch);
+    if (error && (is_missing_operator(error) || strcmp(error->kind, "ModelError")))
+        return pc_error_restore(error);
+    pc_release((PCObject *)error); /* any other failure may be down to the zeros */
+    return 0;
+}
+
+static int load(Model *model, PCValue *out) {
+    State *first;
+    Pool *pool;
+    double start = now_ms();
+    if (model->engine->load(model, &model->loaded)) return model_explain(model, "cannot be loaded");
+    if (state_create(model, false, &first) || pool_create(first, PER_THREAD, &pool)) return -1;
+    PCValue outputs = {0};
+    bool failed = lane_warm_up(&first->lanes[model->signature->index], &outputs);
+    model->load_ms = now_ms() - start;
+    failed =
+        failed || check_operators(model) || module_create(pool, model->signature, &outputs, out);
+    pc_value_clear(&outputs);
+    pool_release(pool);
+    return failed ? -1 : 0;
+}
+
+static int load_on(const Engine *engine, const PCValue *bytes, const Options *options,
+                   const char *note, PCValue *out) {
+    Model *model;
+    if (model_create(bytes, options, engine, &model)) return -1;
+    write_text(&model->engine_note, "%s", note);
+    int status = load(model, out);
+    model_release(model);
+    return status;
+}
+
+int module_load(const PCValue *bytes, const Options *options, PCValue *out) {
+    if (!strcmp(options->engine, interpreter_engine.name))
+        return load_on(&interpreter_engine, bytes, options, "", out);
+    if (load_on(&native_engine, bytes, options, "", out) == 0) return 0;
+    if (!strcmp(options->engine, native_engine.name) || !has_interpreter()) return -1;
+
+    PCError *refusal = pc_error_take();
+    if (strcmp(refusal->kind, "ModelError")) return pc_error_restore(refusal);
+    int status = load_on(&interpreter_engine, bytes, options, refusal->message, out);
+    pc_release(&refusal->header);
+    return status;
+}

@@ -1,0 +1,87 @@
+/* A loaded model, which never changes and which every thread shares, and the engines that run one.
+ */
+#ifndef PACKCALL_TFLITE_MODEL_H
+#define PACKCALL_TFLITE_MODEL_H
+
+#include <stdatomic.h>
+
+#include "file.h"
+
+typedef struct Engine Engine;
+
+/* The strings and values are borrowed from the caller of `create`. */
+typedef struct {
+    const char *name; /* what messages call the model */
+    const char *engine;
+    const char *signature; /* NULL for the default */
+    const PCContainer *shapes;
+    int32_t num_threads;
+} Options;
+
+int options_parse(const PCValue *map, const char *default_name, Options *options);
+
+typedef struct {
+    atomic_int references;
+    File file;
+    const Signature *signature; /* the one that was asked for */
+    int32_t num_threads;
+    const Engine *engine;
+    void *loaded;
+    Text name;
+    Text engine_version; /* "ai-edge-litert 2.4.1" */
+    Text engine_note;    /* why this is not the native engine, if that was the first choice */
+    double load_ms;
+} Model;
+
+/* An engine makes three things, each from the one before, which outlives it:
+ *   - `loaded`, for a model. Any number of threads use it at once.
+ *   - a `runner`, for a state. It holds the model's variables, and one thread uses it at a time.
+ *   - a `plan`, for one signature and one set of input tensors, which outlive it too.
+ * A failure of the runtime is raised as a ModelError in the runtime's words, for model_explain. */
+struct Engine {
+    const char *name;
+    bool reuses_outputs; /* the next run overwrites the tensors that `read` gives */
+
+    /* Finds the runtime, and says which it is; or says why it cannot serve this model. */
+    int (*find)(const Model *model, Text *version);
+
+    int (*load)(const Model *model, void **loaded);
+    void (*unload)(void *loaded);
+
+    int (*start)(const Model *model, bool traced, void **runner);
+    void (*stop)(void *runner);
+
+    /* Also gives the shape of each output, as far as it is known before a run. */
+    int (*prepare)(void *runner, const Signature *signature, PCTensor *const *inputs,
+                   Shape *output_shapes, void **plan);
+    void (*discard)(void *plan);
+
+    int (*run)(void *plan, bool inputs_changed);
+    int (*read)(void *plan, int32_t output, PCTensor **out);
+
+    /* On a traced runner, what the last run did: (name, delegated, microseconds) for each operator.
+     * NULL if the engine has no profiler. */
+    int (*trace)(void *plan, PCValue *out);
+};
+
+extern const Engine native_engine, interpreter_engine;
+
+/* Whether this process has Python, and packcall's runtime in it. */
+bool has_interpreter(void);
+
+/* Reads the file, applies the options and finds the engine's runtime, but loads nothing into it. */
+int model_create(const PCValue *bytes, const Options *options, const Engine *engine, Model **out);
+Model *model_retain(Model *model);
+void model_release(Model *model);
+
+/* The signature called `key`, if its types can be served. Otherwise NULL, with an error. */
+Signature *model_signature(const Model *model, const char *key);
+
+/* Turns the error that an engine has just raised into "<model> <what> on <runtime>: <cause>", or
+ * into advice if the cause is a known one. Returns -1. */
+int model_explain(const Model *model, const char *what);
+
+/* Whether an error from model_explain is about an operator that the runtime lacks. */
+bool is_missing_operator(const PCError *error);
+
+#endif

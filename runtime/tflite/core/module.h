@@ -1,0 +1,32 @@
+/* The module contract: what every engine gives to Python, to C++ and to a remote client.
+ *
+ * A `key` is an index, a tensor's name, or its name in the signature.
+ *
+ *   set_input(key, tensor)      Copies in a tensor of the input's type, whose shape fits.
+ *   invoke(), run()             Runs the model. The inputs stay set.
+ *   get_input(key) -> tensor    A copy.
+ *   get_output(key) -> tensor   A copy.
+ *   get_output(key, out)        Fills `out`, which has exactly the output's type and shape.
+ *   infer(*tensors) -> tuple    Sets every input, runs, and gives a copy of every output.
+ *   reset_state()               Makes the next run a first run. The inputs stay set.
+ *   get_num_inputs(), get_num_outputs()
+ *   instance() -> module        These functions over one new state, for any thread, one at a time.
+ *   signature(key) -> module    These functions for another signature, over the same states.
+ *   tracer() -> function        Each call of it runs a copy of the present inputs, and gives a
+ * tuple of (name, delegated, microseconds) for the operators. describe() -> dict          See
+ * `describe` in module.c.
+ *
+ * Each function keeps the model alive. A wrong argument is a TypeError or a ValueError. A bad
+ * model, a failed run, and a call out of order or from the wrong thread are a ModelError. */
+#ifndef PACKCALL_TFLITE_MODULE_H
+#define PACKCALL_TFLITE_MODULE_H
+
+#include "pool.h"
+
+/* `outputs` is the description that lane_warm_up gave. */
+int module_create(Pool *pool, const Signature *signature, const PCValue *outputs, PCValue *out);
+
+/* Loads a model as the options say, and gives its module. */
+int module_load(const PCValue *bytes, const Options *options, PCValue *out);
+
+#endif

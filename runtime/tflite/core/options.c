@@ -1,0 +1,73 @@
+/* The options of `create`. None is ignored, and none is guessed at. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "model.h"
+
+enum { MAX_THREADS = 256 };
+
+static int wrong_type(const char *option, const char *expected, const PCValue *value) {
+    return pc_error_raise("TypeError", "%s must be %s, not %s", option, expected,
+                          pc_type_name(value->type));
+}
+
+static int parse_text(const char *option, const PCValue *value, const char **out) {
+    if (!pc_is_str(value)) return wrong_type(option, "a str", value);
+    *out = pc_value_span(value).data;
+    return 0;
+}
+
+/* `choices` ends with NULL. */
+static int parse_choice(const char *option, const PCValue *value, const char *const *choices,
+                        const char **out) {
+    if (parse_text(option, value, out)) return -1;
+    Text listed = {""};
+    for (int i = 0; choices[i]; i++) {
+        if (!strcmp(*out, choices[i])) return 0;
+        write_text(&listed, "%s'%s'", !i ? "" : choices[i + 1] ? ", " : " or ", choices[i]);
+    }
+    return pc_error_raise("ValueError", "%s must be %s, not '%s'", option, listed.chars, *out);
+}
+
+static int parse_threads(const PCValue *value, int32_t *out) {
+    if (value->type != PC_INT) return wrong_type("num_threads", "an int", value);
+    if (value->as_int < 1 || value->as_int > MAX_THREADS)
+        return pc_error_raise("ValueError", "num_threads must be from 1 to %d, not %" PRId64,
+                              MAX_THREADS, value->as_int);
+    *out = (int32_t)value->as_int;
+    return 0;
+}
+
+static int parse_option(const char *option, const PCValue *value, Options *options) {
+    static const char *const engines[] = {"auto", "native", "interpreter", NULL};
+    static const char *const targets[] = {"cpu", NULL};
+    const char *target;
+    if (!strcmp(option, "name")) return parse_text(option, value, &options->name);
+    if (!strcmp(option, "engine")) return parse_choice(option, value, engines, &options->engine);
+    if (!strcmp(option, "runtime_target")) return parse_choice(option, value, targets, &target);
+    if (!strcmp(option, "num_threads")) return parse_threads(value, &options->num_threads);
+    if (!strcmp(option, "signature"))
+        return value->type == PC_NONE ? 0 : parse_text(option, value, &options->signature);
+    if (!strcmp(option, "shapes")) {
+        if (value->type == PC_MAP) options->shapes = container(value);
+        else if (value->type != PC_NONE) return wrong_type(option, "a dict", value);
+        return 0;
+    }
+    return pc_error_raise("ValueError",
+                          "unknown option '%s'. The options are runtime_target, num_threads, "
+                          "engine, signature, shapes and name.",
+                          option);
+}
+
+int options_parse(const PCValue *map, const char *default_name, Options *options) {
+    *options = (Options){.name = default_name, .engine = "auto", .num_threads = 1};
+    if (!map) return 0;
+    if (map->type != PC_MAP) return wrong_type("the options", "a dict", map);
+    for (size_t i = 0; i < container(map)->size; i++) {
+        const PCValue *pair = &container(map)->items[2 * i];
+        const char *option = NULL;
+        if (parse_text("an option's name", pair, &option)) return -1;
+        if (parse_option(option, pair + 1, options)) return -1;
+    }
+    return 0;
+}

@@ -1,0 +1,210 @@
+#include "ports.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+const TensorType *tensor_type(unsigned code) {
+    static const TensorType unknown = {.name = "unknown"};
+    static const TensorType types[] = {
+        {"float32", {PC_KIND_FLOAT, 32, 1}},
+        {"float16", {PC_KIND_FLOAT, 16, 1}},
+        {"int32", {PC_KIND_INT, 32, 1}},
+        {"uint8", {PC_KIND_UINT, 8, 1}},
+        {"int64", {PC_KIND_INT, 64, 1}},
+        {.name = "string"},
+        {"bool", {PC_KIND_BOOL, 8, 1}},
+        {"int16", {PC_KIND_INT, 16, 1}},
+        {"complex64", {PC_KIND_COMPLEX, 64, 1}},
+        {"int8", {PC_KIND_INT, 8, 1}},
+        {"float64", {PC_KIND_FLOAT, 64, 1}},
+        {"complex128", {PC_KIND_COMPLEX, 128, 1}},
+        {"uint64", {PC_KIND_UINT, 64, 1}},
+        {.name = "resource"},
+        {.name = "variant"},
+        {"uint32", {PC_KIND_UINT, 32, 1}},
+        {"uint16", {PC_KIND_UINT, 16, 1}},
+        {.name = "int4"},
+        {.name = "bfloat16"},
+        {.name = "int2"},
+        {.name = "uint4"},
+        {.name = "float8_e4m3fn"},
+        {.name = "float8_e5m2"},
+    };
+    return code < COUNT(types) ? &types[code] : &unknown;
+}
+
+/* ---- Shapes ---------------------------------------------------------------------------------- */
+
+Shape initial_shape(const Port *port) {
+    Shape shape = port->stored;
+    for (int32_t axis = 0; axis < shape.rank; axis++) {
+        bool is_batch = axis == 0 && shape.rank > 1;
+        if (port->declared.dims[axis] == DYNAMIC && shape.dims[axis] <= 1)
+            shape.dims[axis] = is_batch ? 1 : DYNAMIC;
+    }
+    return shape;
+}
+
+bool has_shape(const PCDLTensor *tensor, const int64_t *dims, int32_t rank) {
+    if (tensor->ndim != rank) return false;
+    for (int32_t axis = 0; axis < rank; axis++)
+        if (tensor->shape[axis] != dims[axis]) return false;
+    return true;
+}
+
+bool is_known(const Shape *shape) {
+    for (int32_t axis = 0; axis < shape->rank; axis++)
+        if (shape->dims[axis] == DYNAMIC) return false;
+    return true;
+}
+
+PCValue shape_value(const Shape *shape) {
+    PCValue dims[MAX_RANK];
+    for (int32_t axis = 0; axis < shape->rank; axis++) dims[axis] = pc_int(shape->dims[axis]);
+    return collect(PC_ARRAY, dims, (size_t)shape->rank);
+}
+
+bool parse_shape(const PCValue *value, int64_t least, Shape *shape) {
+    if (value->type != PC_ARRAY || container(value)->size > MAX_RANK) return false;
+    shape->rank = (int32_t)container(value)->size;
+    for (int32_t axis = 0; axis < shape->rank; axis++) {
+        const PCValue *size = &container(value)->items[axis];
+        if (size->type != PC_INT || size->as_int < least || size->as_int > INT32_MAX) return false;
+        shape->dims[axis] = size->as_int;
+    }
+    return true;
+}
+
+static bool fits(const int64_t *declared, int32_t rank, const PCDLTensor *tensor) {
+    if (tensor->ndim != rank) return false;
+    for (int32_t axis = 0; axis < rank; axis++) {
+        int64_t size = tensor->shape[axis];
+        if (declared[axis] == DYNAMIC ? size < 1 || size > INT32_MAX : size != declared[axis])
+            return false;
+    }
+    return true;
+}
+
+/* ---- Text ------------------------------------------------------------------------------------ */
+
+static Text typed_shape(const char *type, const int64_t *dims, int32_t rank) {
+    Text text = {""};
+    write_text(&text, "%s [", type);
+    for (int32_t axis = 0; axis < rank; axis++)
+        write_text(&text, "%s%" PRId64, axis ? ", " : "", dims[axis]);
+    write_text(&text, "]");
+    return text;
+}
+
+Text tensor_text(const PCDLTensor *tensor) {
+    return typed_shape(pc_data_type_name(tensor->dtype), tensor->shape, tensor->ndim);
+}
+
+Text port_text(const Port *port) {
+    Text text = {""};
+    write_text(&text, "'%s' (%s)", *port->alias ? port->alias : port->name,
+               typed_shape(port->type->name, port->declared.dims, port->declared.rank).chars);
+    return text;
+}
+
+Text ports_text(const Ports *ports) {
+    Text text = {""};
+    for (int32_t i = 0; i < ports->count; i++)
+        write_text(&text, "%s%d: %s", i ? ", " : "", i, port_text(&ports->items[i]).chars);
+    return ports->count ? text : (Text){"none"};
+}
+
+PCValue port_value(const Port *port, const Shape *shape) {
+    List dynamic_axes = {0};
+    for (int32_t axis = 0; axis < port->declared.rank; axis++)
+        if (port->declared.dims[axis] == DYNAMIC) append(&dynamic_axes, pc_int(axis));
+    PCValue axes = finish(&dynamic_axes);
+    return TUPLE(str(port->name), shape_value(shape), str(port->type->name), pc_float(port->scale),
+                 pc_int(port->zero_point), str(port->alias), axes);
+}
+
+/* ---- What fits ------------------------------------------------------------------------------- */
+
+static bool is_called(const char *name, PCSpan wanted) {
+    return strlen(name) == wanted.size && !memcmp(name, wanted.data, wanted.size);
+}
+
+static int32_t refuse_key(const Ports *ports, const PCValue *key) {
+    Text shown = {""};
+    if (key->type == PC_INT) write_text(&shown, "%" PRId64, key->as_int);
+    else if (pc_is_str(key)) write_text(&shown, "'%s'", pc_value_span(key).data);
+    else
+        return pc_error_raise("TypeError", "an %s is chosen by its index or name, not by a %s",
+                              ports->role, pc_type_name(key->type));
+    return pc_error_raise("ValueError", "the model has no %s %s. Its %ss are %s.", ports->role,
+                          shown.chars, ports->role, ports_text(ports).chars);
+}
+
+int32_t ports_find(const Ports *ports, const PCValue *key) {
+    if (key->type == PC_INT && key->as_int >= 0 && key->as_int < ports->count)
+        return (int32_t)key->as_int;
+    if (pc_is_str(key)) {
+        PCSpan name = pc_value_span(key);
+        for (int32_t i = 0; i < ports->count && name.size; i++)
+            if (is_called(ports->items[i].alias, name)) return i;
+        for (int32_t i = 0; i < ports->count; i++)
+            if (is_called(ports->items[i].name, name)) return i;
+    }
+    return refuse_key(ports, key);
+}
+
+int ports_check_types(const Ports *ports, const char *model_name) {
+    for (int32_t i = 0; i < ports->count; i++) {
+        const Port *port = &ports->items[i];
+        if (!port->type->dtype.bits)
+            return pc_error_raise("ModelError",
+                                  "%s '%s' of %s has type %s. packcall runs only models whose "
+                                  "inputs and outputs are bool or one of NumPy's numeric types.",
+                                  ports->role, port->name, model_name, port->type->name);
+    }
+    return 0;
+}
+
+static bool has_type(const PCDLTensor *tensor, const Port *port) {
+    return !memcmp(&tensor->dtype, &port->type->dtype, sizeof tensor->dtype);
+}
+
+static void refuse_tensor(const Port *input, const PCDLTensor *tensor) {
+    const Shape *declared = &input->declared;
+    bool takes_batch = declared->rank && (declared->dims[0] == 1 || declared->dims[0] == DYNAMIC);
+    Text hint = {""};
+    if (!has_type(tensor, input) && input->scale)
+        write_text(&hint,
+                   " Nothing is cast: quantize() it, with scale %g and zero point %" PRId64 ".",
+                   input->scale, input->zero_point);
+    else if (!has_type(tensor, input))
+        write_text(&hint, " Nothing is cast: use .astype('%s').", input->type->name);
+    else if (takes_batch && fits(declared->dims + 1, declared->rank - 1, tensor))
+        write_text(&hint, " Add the batch dimension with x[None].");
+    else if (!is_known(declared)) write_text(&hint, " -1 stands for any size from 1 up.");
+    pc_error_raise(has_type(tensor, input) ? "ValueError" : "TypeError", "input %s was given %s.%s",
+                   port_text(input).chars, tensor_text(tensor).chars, hint.chars);
+}
+
+const PCDLTensor *port_accept(const Port *input, const PCValue *value) {
+    const PCDLTensor *tensor = pc_value_tensor(value);
+    if (!tensor)
+        pc_error_raise("TypeError", "input %s takes a NumPy array or a tensor, not a %s",
+                       port_text(input).chars, pc_type_name(value->type));
+    else if (tensor->device.kind != PC_CPU)
+        pc_error_raise("ValueError", "input %s takes a tensor on the CPU", port_text(input).chars);
+    else if (!has_type(tensor, input) || !fits(input->declared.dims, input->declared.rank, tensor))
+        refuse_tensor(input, tensor);
+    else return tensor;
+    return NULL;
+}
+
+int port_fix_shape(Port *input, const PCValue *value) {
+    Shape shape;
+    if (!parse_shape(value, 1, &shape) || shape.rank != input->declared.rank)
+        return pc_error_raise("ValueError",
+                              "the shape for input %s must be %d ints, each from 1 to 2147483647",
+                              port_text(input).chars, input->declared.rank);
+    input->initial = input->declared = shape;
+    return 0;
+}

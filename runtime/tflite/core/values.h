@@ -1,0 +1,52 @@
+/* Nested values and the text of messages, each built in one expression. */
+#ifndef PACKCALL_TFLITE_VALUES_H
+#define PACKCALL_TFLITE_VALUES_H
+
+#include <packcall/packcall.h>
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+/* Zeroed memory, or NULL with an error raised. */
+void *allocate(size_t count, size_t size);
+
+/* A container takes over its items. If one cannot be made, FAILED stands in for it and for every
+ * container around it, until `deliver` turns that into a status. */
+#define FAILED ((PCValue){.type = -1})
+
+#define TUPLE(...) collect(PC_ARRAY, (PCValue[]){__VA_ARGS__}, COUNT(((PCValue[]){__VA_ARGS__})))
+#define RECORD(...) collect(PC_MAP, (PCValue[]){__VA_ARGS__}, COUNT(((PCValue[]){__VA_ARGS__})))
+#define FIELD(name, value) str(name), value
+
+PCValue collect(int32_t type, PCValue *items, size_t count);
+int deliver(PCValue value, PCValue *out);
+
+/* A tuple of as many items as are appended. It starts as {0}. */
+typedef struct {
+    PCValue *items;
+    size_t count;
+    bool failed;
+} List;
+
+void append(List *list, PCValue item);
+PCValue finish(List *list);
+
+/* Borrows `text`, which a container copies. NULL gives None. */
+static inline PCValue str(const char *text) {
+    return (PCValue){.type = text ? PC_C_STR : PC_NONE, .as_pointer = (void *)text};
+}
+
+/* A new reference, for a container to take over. */
+static inline PCValue shared(void *object) { return pc_object(pc_retain(object)); }
+
+static inline const PCContainer *container(const PCValue *value) {
+    return (const PCContainer *)value->as_object;
+}
+
+/* Part of a message, passed by value. What does not fit is left off. */
+typedef struct {
+    char chars[1024];
+} Text;
+
+void write_text(Text *text, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+#endif

@@ -1,0 +1,117 @@
+"""`packcall server`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from packcall.cli._text import print_json
+from packcall.rpc import Server
+from packcall.rpc._text import join_address
+from packcall.runtime._result import SCHEMA_VERSION
+
+_SECONDS = click.FloatRange(0, 1e6)
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", metavar="HOST", help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=9090,
+    metavar="PORT",
+    help="The port to listen on. 0 takes any free one.",
+)
+@click.option(
+    "--credentials",
+    metavar="FILE",
+    help="Admit only clients that have this file from `packcall keygen`, and encrypt. "
+    "By default, $PACKCALL_CREDENTIALS.",
+)
+@click.option(
+    "--insecure",
+    is_flag=True,
+    help="Allow a --host other than loopback without credentials. Anyone who can reach it can "
+    "then run code as you.",
+)
+@click.option("--name", help="What clients call this board. By default, its host name.")
+@click.option(
+    "--load-library",
+    multiple=True,
+    metavar="FILE[:FILE]",
+    help="Load a shared library in each worker, for its global functions. May be repeated.",
+)
+@click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="Import a Python module in each worker, for its global functions. It may be in the "
+    "current folder. May be repeated.",
+)
+@click.option(
+    "--session-limit",
+    type=_SECONDS,
+    default=0,
+    metavar="SECONDS",
+    help="End any session that lasts this long. 0 is no limit.",
+)
+@click.option(
+    "--client-timeout",
+    type=_SECONDS,
+    default=600,
+    metavar="SECONDS",
+    help="Take the board from a client that is silent for this long. 0 is never.",
+)
+@click.option(
+    "--cache-dir",
+    metavar="FOLDER",
+    help="Where models and uploads are kept. By default, ~/.cache/packcall/uploads.",
+)
+@click.option(
+    "--cache-size",
+    type=click.IntRange(0, 2**40),
+    default=1024,
+    metavar="MIB",
+    help="How much of them to keep. 0 keeps nothing.",
+)
+@click.option("--silent", is_flag=True, help="Log only warnings.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Say where it listens as one JSON document, alone."
+)
+def server(
+    load_library: tuple[str, ...], cache_size: int, silent: bool, as_json: bool, **options: Any
+) -> None:
+    """Serve this machine to `--on HOST:PORT` and `rpc.connect`, until Ctrl-C or SIGTERM.
+
+    Once it is ready it prints where it listens. Its log goes to standard error.
+
+    \b
+    Example, on a board and then on a laptop that has the same file from `packcall keygen`:
+      packcall server --host 0.0.0.0 --credentials lab.pem
+      packcall bench model.tflite --on board:9090 --credentials lab.pem
+    """
+    level = logging.WARNING if silent else logging.INFO
+    logging.basicConfig(level=level, format="%(asctime)s %(message)s")
+    for stop in signal.SIGINT, signal.SIGTERM:  # A shell starts `server &` with SIGINT ignored.
+        signal.signal(stop, signal.default_int_handler)
+    if options["imports"]:
+        sys.path.append(os.getcwd())  # Workers inherit the path.
+    libraries = [path for paths in load_library for path in paths.split(":") if path]
+
+    with (
+        suppress(KeyboardInterrupt),
+        Server(load_library=libraries, cache_size=cache_size << 20, **options) as serving,
+    ):
+        if as_json:
+            where = {"host": serving.host, "port": serving.port, "pid": os.getpid()}
+            print_json({"schema_version": SCHEMA_VERSION, **where})
+        else:
+            click.echo(f"Listening on {join_address(serving.host, serving.port)}")
+        serving.wait()

@@ -1,0 +1,1 @@
+"""Calls: values, handles and exceptions, as both ends of a session treat them."""

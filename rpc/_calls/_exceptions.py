@@ -1,0 +1,91 @@
+"""Exceptions as data: only built-in and packcall types are ever rebuilt, from plain arguments.
+
+A client's exception also travels with a handle. If it comes back, through whatever native code
+called the callback, the client raises the original.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import traceback
+from typing import TYPE_CHECKING, Any
+
+from packcall.ffi import DeviceUnavailableError, Error, ModelError
+from packcall.rpc import _errors
+from packcall.rpc._calls._packer import Held
+from packcall.rpc._errors import ProtocolError, RemoteError
+from packcall.rpc._text import encodable
+from packcall.rpc._wire._messages import Raise
+
+if TYPE_CHECKING:
+    from packcall.rpc._calls._peer import Peer
+
+_MAX_TEXT = 64 * 1024
+_ORIGINAL = "_packcall_original"
+
+# SystemExit and KeyboardInterrupt are left out: the peer must not be able to stop this program.
+_TYPES: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        *vars(builtins).values(),
+        *vars(_errors).values(),
+        DeviceUnavailableError,
+        Error,
+        ModelError,
+    )
+    if isinstance(kind, type) and issubclass(kind, Exception)
+}
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of a rebuilt exception, so that Python prints where it came from."""
+
+
+def describe(error: BaseException, peer: Peer) -> tuple[Raise, list[Any]]:
+    """Return a message for `error`, and the values that go in it."""
+    kind = type(error)
+    summary = _clip("".join(traceback.format_exception_only(kind, error)).strip())
+    trace = _clip("".join(traceback.format_exception(kind, error, error.__traceback__)))
+    known: type = next(
+        (base for base in kind.__mro__ if _TYPES.get(base.__name__) is base), RemoteError
+    )
+    arguments: Any = (summary,)
+    if known is kind:
+        arguments = error.__reduce__()[1]  # Unlike `args`, this has an OSError's file names.
+        if not all(map(_is_plain, arguments)):
+            arguments = (_clip(str(error)),)
+    elif known is Exception:
+        known = RemoteError
+    original = Held(error) if peer.is_board else vars(error).get(_ORIGINAL)
+    return Raise([], [], [], known.__name__, summary, trace), [original, *arguments]
+
+
+def rebuild(message: Raise, values: list[Any], peer: Peer) -> BaseException:
+    if not values:
+        raise ProtocolError("the peer sent an exception with no values")
+    original, *arguments = values
+    if isinstance(original, BaseException):
+        return original
+    error: Exception = RemoteError(message.summary)
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        error = _TYPES[message.type_name](*arguments)
+    error.__cause__ = RemoteTraceback(f"raised on {peer.name}\n{message.traceback.rstrip()}")
+    if original is not None:
+        vars(error)[_ORIGINAL] = original
+    return error
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is str:
+        return len(value) <= _MAX_TEXT
+    if type(value) is int:
+        return value.bit_length() < 64
+    return value is None or type(value) in (bool, float, bytes)
+
+
+def _clip(text: str) -> str:
+    """Make `text` valid UTF-8 of bounded length, keeping both its ends."""
+    if len(text) > _MAX_TEXT:
+        text = f"{text[: _MAX_TEXT // 2]} ... {text[-_MAX_TEXT // 2 :]}"
+    return encodable(text)

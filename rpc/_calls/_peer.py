@@ -1,0 +1,249 @@
+"""The other end of a session. A client and a worker each have one, and call and answer alike.
+
+A thread that is waiting for a reply serves the calls that arrive on its line meanwhile. So calls
+nest as they would in one process, and each thread at one end has one partner at the other.
+
+An outcome, even an exception, leaves a line ready for the next message. Anything else that is raised
+during an exchange, such as KeyboardInterrupt, leaves it at an unknown point, and goes to `fail`.
+"""
+
+from __future__ import annotations
+
+import abc
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from packcall.ffi._host import Host
+from packcall.rpc._calls import _exceptions
+from packcall.rpc._calls._handles import Exports, drain
+from packcall.rpc._calls._line import Failure, Line
+from packcall.rpc._calls._packer import Packer
+from packcall.rpc._calls._unpacker import PLAIN, Unpacker
+from packcall.rpc._errors import ProtocolError
+from packcall.rpc._wire._channel import Buffer
+from packcall.rpc._wire._codec import CALLS
+from packcall.rpc._wire._messages import FETCH, PIPELINED, Call, CallMessage, Raise, Return
+from packcall.rpc._wire._payload import PIECE, Inflow, Outflow, Progress, reporting
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MAX_NESTING = 64
+_MAX_RELEASED = 100_000
+_NONE: list[Any] = []
+
+_all_plain = PLAIN.issuperset
+_encode, _read = CALLS.encode, CALLS.read
+
+
+class ThreadState(threading.local):
+    line: Line | None = None
+
+
+class Peer(Host):
+    #: Whether the other end is the board, so that this one is the client.
+    is_board: bool
+    services: Mapping[str, Callable[..., Any]] = {}
+    progress: Progress | None = None
+
+    def __init__(self, name: str, released: deque[int]) -> None:
+        self.name = name
+        self.exports = Exports()
+        #: Handles of the other end's that this one has dropped, and not yet said so.
+        self.released = released
+        self.thread = ThreadState()
+
+    @property
+    @abc.abstractmethod
+    def board(self) -> Host:
+        """Whose devices the session's are."""
+
+    @abc.abstractmethod
+    def line(self) -> AbstractContextManager[Line]:
+        """Give this thread a line that is not busy, at least for the length of a block."""
+
+    @abc.abstractmethod
+    def fail(self, line: Line, error: BaseException) -> NoReturn:
+        """Give up a line on which an exchange was cut short, and raise the reason."""
+
+    # ---- Calling ---------------------------------------------------------------------------------
+
+    def ask(self, service: str, *args: Any) -> Any:
+        return self.call(service, service, args)
+
+    def call(self, target: int | str, name: str, args: Sequence[Any], flags: int = 0) -> Any:
+        line = self.thread.line
+        if line is None or line.busy:
+            with self.line():
+                return self.call(target, name, args, flags)
+        if line.calls and len(line.calls) - len(line.pipelined) >= MAX_NESTING:
+            raise RecursionError(f"remote calls and callbacks are nested {MAX_NESTING} deep")
+        head, packer = self._pack(Call(_NONE, target, args, flags))  # type: ignore[arg-type]
+        with line.lock:
+            try:
+                line.busy = True
+                while line.pipelined:
+                    self.collect(line)
+                line.calls.append((name, args, monotonic()))
+                if packer is None:
+                    line.socket.sendall(head)
+                else:
+                    line.send(head, self._payload(packer))
+                message, size = _read(line.stream)
+                while type(message) is Call:
+                    self._answer(line, message, size)
+                    message, size = _read(line.stream)
+                outcome = self._read_outcome(line, message, size, packer)
+                line.calls.pop()
+                line.busy = False
+            except BaseException as error:
+                self.fail(line, error)
+        if type(outcome) is not Failure:
+            return outcome
+        try:
+            raise outcome.error
+        finally:
+            del outcome  # Or the error and this frame would keep each other, and the arguments.
+
+    def pack_pipelined(
+        self, target: int, args: Sequence[Any], flags: int
+    ) -> tuple[bytes, Iterable[Buffer]]:
+        head, packer = self._pack(Call(_NONE, target, list(args), flags | PIPELINED))
+        return head, () if packer is None else packer.payload()
+
+    def collect(self, line: Line) -> None:
+        """Receive the outcome of the oldest pipelined call."""
+        message, size = _read(line.stream)
+        line.pipelined[0].append(self._read_outcome(line, message, size, None))
+        line.pipelined.popleft()
+        line.calls.popleft()
+
+    def _read_outcome(self, line: Line, reply: CallMessage, size: int, call: Packer | None) -> Any:
+        if isinstance(reply, Call):
+            raise ProtocolError("the peer made a call where a reply was due")
+        if line.lent:
+            line.lent = []
+        if reply.released:
+            self.exports.release(reply.released)
+        values: list[Any] = reply.values
+        if size or not _all_plain(map(type, values)):
+            payload = Inflow(line.stream, size, self.progress if size > PIECE else None)
+            for position in reply.changed:
+                if call is None or position >= len(call.writable):
+                    raise ProtocolError("the peer changed an array that it was not sent")
+                payload.read_into(call.writable[position])
+            unpacker = Unpacker(self, payload)
+            values = unpacker.read(values)
+            if unpacker.error:
+                return Failure(unpacker.error)
+        if type(reply) is Raise:
+            return Failure(_exceptions.rebuild(reply, values, self))
+        if len(values) != 1:
+            raise ProtocolError(f"the peer sent {len(values)} results for one call")
+        return values[0]
+
+    # ---- Answering -------------------------------------------------------------------------------
+
+    def serve(self, line: Line) -> NoReturn:
+        """Answer calls on this thread until the line fails."""
+        while True:
+            self.answer(line, *_read(line.stream))
+
+    def answer(self, line: Line, message: CallMessage, size: int) -> None:
+        if type(message) is not Call:
+            raise ProtocolError("the peer sent a reply to no call")
+        line.busy = True
+        self.thread.line = line
+        self._answer(line, message, size)
+
+    def _answer(self, line: Line, call: Call, size: int) -> None:
+        pipelined = call.flags & PIPELINED
+        if line.lent and not pipelined:
+            line.lent = []
+        if call.released:
+            self.exports.release(call.released)
+        target = call.target
+        function = self._service(target) if isinstance(target, str) else self.exports[target]
+        args: list[Any] = call.values
+        unpacker = None
+        if size or not _all_plain(map(type, args)):
+            unpacker = Unpacker(self, Inflow(line.stream, size), call)
+            args = unpacker.read(args)
+            if unpacker.error:
+                self._reply(line, Failure(unpacker.error), {}, 0)
+                return
+        line.busy = bool(pipelined) or isinstance(target, str)  # More input may be on its way.
+        try:
+            outcome = function(*args)
+        except BaseException as error:
+            if line.closed:
+                raise
+            outcome = Failure(error)
+        line.busy = True
+        del function, args  # So that this reply can release the handles among them.
+        while line.pipelined:
+            self.collect(line)
+        try:
+            self._reply(line, outcome, unpacker and unpacker.finish(), call.flags)
+        finally:
+            del outcome
+
+    def _service(self, name: str) -> Callable[..., Any]:
+        if name not in self.services:
+            raise ProtocolError(f"the peer asked for the unknown service {name[:40]!r}")
+        return self.services[name]
+
+    def _reply(
+        self, line: Line, outcome: Any, changed: dict[int, NDArray[Any]] | None, flags: int
+    ) -> None:
+        if type(outcome) is Failure:
+            message, values = _exceptions.describe(outcome.error, self)
+            message.values = values
+            head, packer = self._pack(message, changed)
+        else:
+            try:
+                head, packer = self._pack(Return(_NONE, _NONE, [outcome]), changed, flags & FETCH)
+            except Exception as error:
+                return self._reply(line, Failure(error), changed, flags)
+        if packer is None:
+            line.socket.sendall(head)
+        else:
+            line.lent += packer.borrowed
+            line.send(head, packer.payload())
+
+    # ---- Packing ---------------------------------------------------------------------------------
+
+    def _pack(
+        self, message: CallMessage, changed: dict[int, NDArray[Any]] | None = None, fetch: int = 0
+    ) -> tuple[bytes, Packer | None]:
+        """Turn the values of `message` into tokens, and encode it. If this raises, nothing is lost."""
+        if not (changed or self.released) and _all_plain(map(type, message.values)):
+            try:
+                return _encode(message), None
+            except (OverflowError, ValueError):
+                pass  # Not so plain after all: a huge int, a long string, or a lone surrogate.
+        packer = Packer(self, message, bool(fetch))
+        try:
+            if changed:
+                assert not isinstance(message, Call)
+                message.changed = list(changed)
+                for array in changed.values():
+                    packer.add_payload(Outflow.of_array(array))
+            packer.add(message.values)
+            message.values = packer.tokens
+            if self.released:
+                message.released = drain(self.released, _MAX_RELEASED)
+            return _encode(message, packer.size), packer
+        except BaseException:
+            packer.abandon()
+            self.released.extend(message.released)
+            raise
+
+    def _payload(self, packer: Packer) -> Iterable[Buffer]:
+        if self.progress and packer.size > PIECE:
+            return reporting(packer.payload(), packer.size, self.progress)
+        return packer.payload()

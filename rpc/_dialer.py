@@ -1,0 +1,128 @@
+"""Opening a client's connections, up to the first frame: the preambles, TLS and the ticket."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+
+from packcall.rpc._credentials import tls_context
+from packcall.rpc._errors import AuthenticationError, ConnectionLostError, ProtocolError
+from packcall.rpc._text import join_address
+from packcall.rpc._wire._channel import receive_exactly, tune
+from packcall.rpc._wire._codec import PREAMBLE, VERSION, Preamble, Role
+from packcall.rpc._wire._messages import Welcome
+
+
+class Dialer:
+    """`dial` gives a new connected socket, however the server is reached."""
+
+    def __init__(
+        self, address: str, dial: Callable[[], socket.socket], credentials: str | None = None
+    ) -> None:
+        self.address = address
+        self._dial = dial
+        self._credentials = credentials
+        self._tls = tls_context(credentials, server=False) if credentials else None
+
+    def describe(self, board: str) -> str:
+        return board if board == self.address else f"{board} ({self.address})"
+
+    def open_control(self) -> socket.socket:
+        try:
+            sock = self._dial()
+        except OSError as error:
+            raise ConnectionLostError(
+                f"cannot reach {self.address}: {error.strerror or error}. "
+                "Check the address, and that the board is running `packcall server`."
+            ) from None
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(sock)
+            self._check(self._exchange_preambles(sock))
+            sock = self._secure(sock)
+            cleanup.pop_all()
+        return sock
+
+    def open_call(
+        self, role: Role, welcome: Welcome, track: Callable[[socket.socket], None]
+    ) -> socket.socket:
+        """There is no time limit here: `track` gets the socket, to shut down if the board is lost."""
+        with contextlib.ExitStack() as cleanup:
+            sock = cleanup.enter_context(self._dial())
+            sock.setblocking(True)
+            preamble = Preamble(role, self._tls is not None, welcome.route).pack()
+            if self._tls:
+                sock.sendall(preamble)
+                sock = self._tls.wrap_socket(sock, do_handshake_on_connect=False)
+                track(cleanup.enter_context(sock))
+                sock.do_handshake()
+                sock.sendall(welcome.ticket)
+            else:
+                track(sock)
+                sock.sendall(preamble + welcome.ticket)
+            cleanup.pop_all()
+        return sock
+
+    def _secure(self, sock: socket.socket) -> socket.socket:
+        try:
+            return self._tls.wrap_socket(sock) if self._tls else sock
+        except ssl.SSLCertVerificationError:
+            raise AuthenticationError(
+                f"{self.address} has other credentials than {self._credentials}. "
+                "Use a copy of the file that the server was started with."
+            ) from None
+        except OSError as error:
+            raise ConnectionLostError(f"lost {self.address} while starting TLS: {error}") from None
+
+    def _exchange_preambles(self, sock: socket.socket) -> Preamble:
+        try:
+            sock.sendall(Preamble(Role.CONTROL, self._tls is not None).pack())
+            return Preamble.unpack(receive_exactly(sock, PREAMBLE.size))
+        except (EOFError, OSError, ProtocolError) as error:
+            reason = str(error)
+            if isinstance(error, socket.timeout):
+                reason = f"it was silent for {sock.gettimeout():g} s (heartbeat_timeout)"
+            kind = ProtocolError if isinstance(error, ProtocolError) else ConnectionLostError
+            raise kind(
+                f"{self.address} did not answer as a packcall server: {reason}. "
+                "Check the address, and that the board is running `packcall server`."
+            ) from None
+
+    def _check(self, theirs: Preamble) -> None:
+        if theirs.version != VERSION:
+            raise ProtocolError(
+                f"{self.address} speaks protocol {theirs.version} and this client speaks protocol "
+                f"{VERSION}. Install the same version of packcall on both."
+            )
+        if theirs.secure and not self._tls:
+            raise AuthenticationError(
+                f"{self.address} needs credentials. Name a copy of the server's file in "
+                "PACKCALL_CREDENTIALS, or pass it as credentials (--credentials)."
+            )
+        if self._tls and not theirs.secure:
+            raise AuthenticationError(
+                f"{self.address} has no credentials, so it cannot prove who it is. Start it with "
+                f"a copy of {self._credentials}, or connect without credentials."
+            )
+
+
+def over_tcp(host: str, port: int, timeout: float, credentials: str | None) -> Dialer:
+    """Every connection goes where the first did, though the name may have many addresses."""
+    target = host, port
+
+    def dial() -> socket.socket:
+        nonlocal target
+        try:
+            sock = socket.create_connection(target, timeout or None)
+        except socket.timeout:
+            raise OSError(0, f"no answer in {timeout:g} s (heartbeat_timeout)") from None
+        except UnicodeError:
+            raise OSError(0, "that is not a host name") from None
+        with contextlib.suppress(OSError):  # If it is already reset, its first use says so.
+            tune(sock)
+            numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+            target = socket.getnameinfo(sock.getpeername(), numeric)[0], port
+        return sock
+
+    return Dialer(join_address(host, port), dial, credentials)

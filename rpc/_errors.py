@@ -1,0 +1,50 @@
+"""The ways in which a remote call fails, other than by the called function raising."""
+
+from __future__ import annotations
+
+from packcall.ffi import Error
+
+
+class RPCError(Error):
+    """A session could not be opened, or has ended."""
+
+
+class SessionTimeoutError(RPCError):
+    """The session outlived its `session_timeout`."""
+
+
+class WorkerCrashedError(RPCError):
+    """The process that served the session died.
+
+    `signal` is the signal that killed it, or None if it exited. `stderr` is the end of what it
+    wrote to standard output and standard error.
+    """
+
+    def __init__(self, message: str, signal: int | None = None, stderr: str = "") -> None:
+        super().__init__(message)
+        self.signal = signal
+        self.stderr = stderr
+
+
+class ConnectionLostError(RPCError):
+    """The server cannot be reached, has stopped, or has gone silent."""
+
+
+class AuthenticationError(RPCError):
+    """One side did not accept the other's credentials."""
+
+
+class ProtocolError(RPCError):
+    """The peer sent something that this version of packcall does not understand."""
+
+
+class BoardBusyError(RPCError):
+    """Another client holds the board."""
+
+
+class NoBoardError(RPCError):
+    """No board matches the request."""
+
+
+class RemoteError(RPCError):
+    """A remote function raised an exception whose type cannot be rebuilt here."""

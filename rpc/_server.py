@@ -1,0 +1,134 @@
+"""A supervisor on a thread of this process: listening on a port, or private to one session."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import os
+import socket
+from collections.abc import Iterable
+
+from packcall.rpc import _credentials
+from packcall.rpc._arguments import StrPath, check_port, check_seconds, check_size
+from packcall.rpc._board._lease import Limits
+from packcall.rpc._board._process import log
+from packcall.rpc._board._supervisor import Supervisor
+from packcall.rpc._board._thread import SupervisorThread
+from packcall.rpc._board._worker import Setup
+from packcall.rpc._dialer import Dialer
+from packcall.rpc._errors import RPCError
+from packcall.rpc._session import Session, open_session
+from packcall.rpc._text import encodable, join_address
+
+_THIS_MACHINE = "this machine"
+
+
+class Server:
+    """Serve this machine to one client at a time, until `close()`.
+
+    Args:
+        host: A server runs whatever it is sent, so any address but loopback needs `credentials`,
+            or else `insecure=True`.
+        port: 0 takes any free port. Read it from the attribute `port`.
+        credentials: A file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if that is set.
+        name: What clients call the board; by default, its host name.
+        client_timeout: A client that is silent for this many seconds loses the board. 0 is never.
+        session_limit: The most seconds that any session may last. 0 is no limit.
+        load_library, imports: Shared libraries and Python modules that each worker loads first,
+            for the global functions that they register.
+        cache_dir, cache_size: Where models and uploads are kept between sessions, and how many
+            bytes of them. By default, packcall/uploads in the user's cache. 0 keeps nothing.
+    """
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 9090,
+        *,
+        credentials: StrPath | None = None,
+        insecure: bool = False,
+        name: str | None = None,
+        client_timeout: float = 600,
+        session_limit: float = 0,
+        load_library: StrPath | Iterable[StrPath] = (),
+        imports: str | Iterable[str] = (),
+        cache_dir: StrPath | None = None,
+        cache_size: int = 1 << 30,
+    ) -> None:
+        self.name = encodable(name or socket.gethostname())[:256]
+        limits = Limits(
+            check_seconds("session_limit", session_limit),
+            check_seconds("client_timeout", client_timeout),
+        )
+        libraries = [load_library] if isinstance(load_library, (str, os.PathLike)) else load_library
+        setup = Setup(
+            [os.path.abspath(library) for library in libraries],
+            [imports] if isinstance(imports, str) else list(imports),
+            _credentials.find(credentials),
+            os.path.abspath(_default_cache_dir() if cache_dir is None else cache_dir),
+            check_size("cache_size", cache_size),
+        )
+        supervisor = Supervisor(self.name, setup, limits)
+        listener = _listen(host, check_port(port), insecure or setup.credentials is not None)
+        self.host: str = listener.getsockname()[0]
+        self.port: int = listener.getsockname()[1]
+        self._thread = SupervisorThread(supervisor, listener)
+        security = "mutual TLS" if setup.credentials else "no authentication"
+        log.info("%s is listening on %s, with %s", self.name, self._address(), security)
+
+    def wait(self) -> None:
+        """Block until the server is closed."""
+        self._thread.wait()
+
+    def close(self) -> None:
+        """End the current session, if there is one, and stop listening."""
+        self._thread.close()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<packcall.rpc.Server {self.name} ({self._address()})>"
+
+    def _address(self) -> str:
+        return join_address(self.host, self.port)
+
+
+def local_session(session_timeout: float = 0) -> Session:
+    """Open a session with a private worker on this machine. It has no port, and no cache."""
+    session_timeout = check_seconds("session_timeout", session_timeout)
+    thread = SupervisorThread(Supervisor(_THIS_MACHINE, Setup([], [], None, "", 0), Limits()), None)
+    try:
+        return open_session(Dialer(_THIS_MACHINE, thread.dial), session_timeout, 0, thread.close)
+    except BaseException:
+        thread.close()
+        raise
+
+
+def _default_cache_dir() -> str:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(caches, "packcall", "uploads")
+
+
+def _listen(host: str, port: int, may_be_public: bool) -> socket.socket:
+    where = join_address(host, port)
+    try:
+        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    except (socket.gaierror, UnicodeError) as error:
+        raise RPCError(f"cannot listen on {where}: the host name is unknown ({error})") from None
+    if not (may_be_public or ipaddress.ip_address(address[0]).is_loopback):
+        raise ValueError(
+            f"anyone who can reach {where} could run code on this machine. Make credentials with "
+            "`packcall keygen` and pass them (--credentials), or on a network that you trust pass "
+            "insecure=True (--insecure)."
+        )
+    try:
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        advice = "address" if error.errno == errno.EADDRNOTAVAIL else "port"
+        raise RPCError(f"cannot listen on {where}: {reason}. Choose another {advice}.") from None

@@ -1,0 +1,151 @@
+"""Sessions: what a user holds while a board is theirs."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from packcall.ffi import Device, Function, Module
+from packcall.rpc import _credentials, _transfers
+from packcall.rpc._arguments import StrPath, check_file_name, check_port, check_seconds
+from packcall.rpc._board_peer import BoardPeer
+from packcall.rpc._control import Control
+from packcall.rpc._dialer import Dialer, over_tcp
+from packcall.rpc._text import printable
+from packcall.rpc._wire._messages import Hello
+from packcall.rpc._wire._payload import Progress
+
+
+class Session:
+    """The sole use of a board. `connect` and `local_session` make one.
+
+    It ends at `close()`, or once nothing refers to it or to anything that came from it. Any number
+    of threads may use it at once.
+    """
+
+    def __init__(self, peer: BoardPeer) -> None:
+        self._peer = peer
+
+    @property
+    def name(self) -> str:
+        """The board's name and address."""
+        return self._peer.name
+
+    @property
+    def progress(self) -> Progress | None:
+        """If set, this is called with the bytes done and the total as over 4 MiB are moved."""
+        return self._peer.progress
+
+    @progress.setter
+    def progress(self, report: Progress | None) -> None:
+        if not (report is None or callable(report)):
+            raise TypeError(f"progress is a function or None, not {type(report).__name__}")
+        self._peer.progress = report
+
+    def device(self, kind: str, index: int = 0) -> Device:
+        """Return a device of the board. Its `exist` says whether the board has it."""
+        return Device(kind, index, self._peer)
+
+    def cpu(self, index: int = 0) -> Device:
+        return self.device("cpu", index)
+
+    def cl(self, index: int = 0) -> Device:
+        return self.device("opencl", index)
+
+    def get_function(self, name: str) -> Function:
+        """Return a global function of the board. A missing one is a ValueError."""
+        return self._peer.get_function(name)
+
+    def upload(
+        self, source: StrPath | bytes | bytearray | memoryview, target: str | None = None
+    ) -> None:
+        """Put a file, or bytes, in the session's folder as `target`: by default, the file's name."""
+        if isinstance(source, (bytes, bytearray, memoryview)):
+            if target is None:
+                raise TypeError("uploading bytes needs a target, the name to give the file")
+            _transfers.upload_bytes(self._peer, check_file_name(target), bytes(source))
+        else:
+            name = Path(source).name if target is None else target
+            with open(source, "rb") as file:
+                _transfers.upload_file(self._peer, check_file_name(name), file)
+
+    def download(self, name: str) -> bytes:
+        """Return the contents of a file in the session's folder."""
+        return _transfers.download(self._peer, check_file_name(name))
+
+    def load_module(self, name: str) -> Module:
+        """Load a library or a model from the session's folder."""
+        module: Module = self._peer.ask("load_module", check_file_name(name))
+        return module
+
+    def listdir(self) -> list[str]:
+        """Return the names in the session's folder, sorted."""
+        names: list[str] = self._peer.ask("listdir")
+        return names
+
+    def remove(self, name: str) -> None:
+        """Delete a file from the session's folder.
+
+        If the session has ended, so has its folder. This then does nothing, so that clean-up code
+        cannot hide the error that ended it.
+        """
+        if not self._peer.control.causes:
+            self._peer.ask("remove", check_file_name(name))
+
+    def close(self) -> None:
+        """End the session, and wait until the board is free. This never raises."""
+        self._peer.control.close()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = ", ended" if self._peer.control.causes else ""
+        return f"<packcall.rpc.Session with {self.name}{state}>"
+
+
+def connect(
+    host: str,
+    port: int,
+    session_timeout: float = 0,
+    *,
+    heartbeat_timeout: float = 10,
+    credentials: StrPath | None = None,
+) -> Session:
+    """Open a session with the server at `host` and `port`.
+
+    The session may last `session_timeout` seconds. The board is taken for lost once it has been
+    silent for `heartbeat_timeout`, which a long call does not make it. For either, 0 is no limit.
+    `credentials` is a file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if that is set.
+    """
+    if not isinstance(host, str):
+        raise TypeError(f"host is a name or an address, as a str, not {host!r}")
+    heartbeat_timeout = check_seconds("heartbeat_timeout", heartbeat_timeout)
+    dialer = over_tcp(host, check_port(port), heartbeat_timeout, _credentials.find(credentials))
+    return open_session(
+        dialer, check_seconds("session_timeout", session_timeout), heartbeat_timeout
+    )
+
+
+def open_session(
+    dialer: Dialer,
+    session_timeout: float,
+    heartbeat_timeout: float,
+    on_end: Callable[[], None] = lambda: None,
+) -> Session:
+    control = Control(dialer, Hello(_whoami(), session_timeout, heartbeat_timeout))
+    return Session(BoardPeer(control, on_end))
+
+
+def _whoami() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = f"uid {os.getuid()}"
+    return printable(f"{user}@{socket.gethostname()} (pid {os.getpid()})")[:256]

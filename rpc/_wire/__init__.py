@@ -1,0 +1,1 @@
+"""Bytes: the messages, their frames, and the connection that carries them."""

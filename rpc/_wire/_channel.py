@@ -1,0 +1,119 @@
+"""A blocking call connection. One thread uses it at a time; any thread may shut it down."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import select
+import socket
+import ssl
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from packcall.rpc._wire._codec import CLOSED
+
+# Below this size, copying the parts of a frame together is cheaper than another system call.
+_JOIN_BELOW = 256 * 1024
+# A router may forget a connection that is idle during a long call, while heartbeats use another.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 60}
+
+Buffer = Any  # Contiguous, and its `len` is its size in bytes.
+
+
+class Channel:
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        sock.setblocking(True)
+        if type(sock) is socket.socket:  # Unlike `makefile`'s, this reader is all C.
+            self.stream = io.BufferedReader(io.FileIO(sock.fileno(), closefd=False))
+        else:
+            self.stream = sock.makefile("rb")
+
+    def send(
+        self, head: bytes, payload: Iterable[Buffer], write: Callable[[Buffer], None] | None = None
+    ) -> None:
+        write = write or self.socket.sendall
+        gathered, size = [head], len(head)
+        for part in payload:
+            if gathered and size + len(part) >= _JOIN_BELOW:
+                write(b"".join(gathered))
+                gathered, size = [], 0
+            if len(part) >= _JOIN_BELOW:
+                write(part)
+            else:
+                gathered.append(part)
+                size += len(part)
+        if gathered:
+            write(b"".join(gathered))
+
+    def write_listening(self, data: Buffer, listen: Callable[[], None]) -> None:
+        """Write, calling `listen` whenever the peer is trying to write too, so neither is stuck."""
+        rest = memoryview(data)
+        while rest:
+            self.socket.setblocking(False)
+            try:
+                rest = rest[self.socket.send(rest) :]
+                continue
+            except OSError as error:
+                if not would_block(error):
+                    raise
+            finally:
+                self.socket.setblocking(True)
+            if wait_for(self.socket, select.POLLIN | select.POLLOUT, None) != select.POLLOUT:
+                listen()
+
+    def has_input(self) -> bool:
+        """Whether something has reached the socket. It does not see what `stream` has buffered."""
+        return bool(wait_for(self.socket, select.POLLIN, 0))
+
+    @property
+    def closed(self) -> bool:
+        return self.stream.closed
+
+    def close(self) -> None:
+        self.stream.close()
+        self.socket.close()
+
+    def __del__(self) -> None:
+        self.socket.close()  # So a thread's channel closes when the thread ends.
+
+
+def wait_for(sock: socket.socket, events: int, seconds: float | None) -> int:
+    """Return the events that happened, or 0 if none did in time."""
+    poll = select.poll()
+    poll.register(sock, events)
+    return sum(happened for _, happened in poll.poll(None if seconds is None else seconds * 1e3))
+
+
+def receive_exactly(sock: socket.socket, size: int) -> bytes:
+    """Receive a few bytes, and none of what follows them."""
+    data = b""
+    while len(data) < size:
+        if not (part := sock.recv(size - len(data))):
+            raise EOFError(CLOSED)
+        data += part
+    return data
+
+
+def would_block(error: OSError) -> bool:
+    return isinstance(error, (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError))
+
+
+def is_disconnection(error: BaseException) -> bool:
+    """An OSError with no number comes from elsewhere, as a signal handler's TimeoutError does."""
+    return isinstance(error, EOFError) or (isinstance(error, OSError) and error.errno is not None)
+
+
+def tune(sock: socket.socket) -> None:
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):  # macOS lacks the first.
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def shut_down(sock: socket.socket) -> None:
+    """Wake every thread that waits on `sock`, here and at the other end."""
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # A TLS socket's own would also drop TLS.

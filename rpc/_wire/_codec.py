@@ -1,0 +1,113 @@
+"""The wire format. There are no sockets here, only bytes and streams.
+
+A connection opens with a preamble of fixed size, which is all that the supervisor reads before it
+passes a call connection's descriptor to the worker. Its layout is the same in every version, so
+any two versions can tell each other apart. Then come frames:
+
+    header (envelope size: u32, payload size: u64) | envelope (MessagePack) | payload (raw bytes)
+
+A payload is written from, and read into, the memory of the values it carries. Every size is checked
+against its limit before anything is allocated for it.
+"""
+
+from __future__ import annotations
+
+import enum
+import struct
+from io import BufferedIOBase
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from packcall.rpc._errors import ProtocolError
+from packcall.rpc._wire._messages import CallMessage, ControlMessage
+
+VERSION = 1
+TOKEN_SIZE = 16  # Of a route, and of a ticket.
+PREAMBLE = struct.Struct("<8sHB?16s")
+HEADER = struct.Struct("<IQ")
+HANDSHAKE_TIMEOUT = 10.0
+MAX_HANDSHAKES = 256  # Connections that have yet to show who they are.
+MAX_RELEASED_IN_BEAT = 4096
+CLOSED = "the connection closed"
+
+_MAGIC = b"PACKCALL"
+_MIB = 1 << 20
+_encode = msgspec.msgpack.Encoder().encode
+
+Message = TypeVar("Message")
+
+
+class Role(enum.IntEnum):
+    CONTROL = 0
+    CALL = 1  # The client calls; a worker thread serves.
+    CALLBACK = 2  # The worker calls; a client thread serves.
+
+
+class Preamble(NamedTuple):
+    role: int
+    secure: bool  # TLS starts after the preamble.
+    route: bytes = b""
+    version: int = VERSION
+
+    def pack(self) -> bytes:
+        return PREAMBLE.pack(_MAGIC, self.version, self.role, self.secure, self.route)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Preamble:
+        magic, version, role, secure, route = PREAMBLE.unpack(data)
+        if magic != _MAGIC:
+            raise ProtocolError(f"it is not packcall: it began with {data!r}")
+        return cls(role, secure, route, version)
+
+
+class Codec(Generic[Message]):
+    """The frames of one kind of connection, and their limits."""
+
+    def __init__(self, messages: object, *, max_envelope: int, max_payload: int) -> None:
+        self._decode = msgspec.msgpack.Decoder(messages).decode
+        self.max_envelope = max_envelope
+        self.max_payload = max_payload
+
+    def encode(self, message: Message, payload_size: int = 0) -> bytes:
+        """Return the header and the envelope. The caller sends the payload after them."""
+        envelope = _encode(message)
+        envelope_size = len(envelope)
+        if envelope_size > self.max_envelope or payload_size > self.max_payload:
+            raise ValueError(f"cannot send {self._describe(envelope_size, payload_size)}")
+        return HEADER.pack(envelope_size, payload_size) + envelope
+
+    def read(self, stream: BufferedIOBase) -> tuple[Message, int]:
+        """Read a frame up to its payload. Return the message and the payload's size."""
+        envelope_size, payload_size = self.decode_header(read_exactly(stream, HEADER.size))
+        return self.decode_envelope(read_exactly(stream, envelope_size)), payload_size
+
+    def decode_header(self, header: bytes) -> tuple[int, int]:
+        envelope_size, payload_size = HEADER.unpack(header)
+        if envelope_size > self.max_envelope or payload_size > self.max_payload:
+            raise ProtocolError(f"the peer sent {self._describe(envelope_size, payload_size)}")
+        return envelope_size, payload_size
+
+    def decode_envelope(self, envelope: bytes) -> Message:
+        try:
+            message: Message = self._decode(envelope)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ProtocolError(f"the peer sent a malformed message: {error}") from None
+        return message
+
+    def _describe(self, envelope_size: int, payload_size: int) -> str:
+        return (
+            f"a message with {envelope_size:,} bytes of plain values and {payload_size:,} of "
+            f"tensors and bytes; the limits are {self.max_envelope:,} and {self.max_payload:,}"
+        )
+
+
+CALLS: Codec[CallMessage] = Codec(CallMessage, max_envelope=16 * _MIB, max_payload=16384 * _MIB)
+CONTROL: Codec[ControlMessage] = Codec(ControlMessage, max_envelope=_MIB // 16, max_payload=0)
+
+
+def read_exactly(stream: BufferedIOBase, size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) != size:
+        raise EOFError(CLOSED)
+    return data

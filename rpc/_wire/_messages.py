@@ -1,0 +1,210 @@
+"""Everything that can appear in a frame's envelope.
+
+Messages on a call connection are arrays with integer tags, for speed: changing one needs a new
+`_codec.VERSION`. Control messages are maps, so a field with a default may be added freely.
+
+msgspec evaluates these annotations, so they are spelt as Python 3.9 spells them.
+"""
+
+from typing import Annotated, Literal, Optional, Union
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
+
+
+class _Packed(Struct, array_like=True, gc=False):
+    pass
+
+
+# Values travel as a flat list of tokens in prefix order, so decoding an envelope never recurses.
+
+
+class Container(_Packed, tag=0):
+    """The next `length` values (for a dict, pairs of values) are this container's items."""
+
+    kind: Literal["list", "tuple", "dict"]
+    length: Count
+
+
+class Blob(_Packed, tag=1):
+    """Bytes, or a long string as UTF-8, in the payload."""
+
+    size: Count
+    is_text: bool
+
+
+class Array(_Packed, tag=2):
+    """A tensor whose elements are in the payload, in C order."""
+
+    dtype: str
+    shape: Shape
+    writable: bool
+
+
+class TypeName(_Packed, tag=3):
+    name: str
+
+
+class Address(_Packed, tag=4):
+    """A `Pointer`. It is data: the RPC layer never follows it."""
+
+    value: Count
+
+
+class BoardDevice(_Packed, tag=5):
+    kind: str
+    index: Count
+
+
+class FunctionHandle(_Packed, tag=6):
+    handle: int
+
+
+class ModuleHandle(_Packed, tag=7):
+    handle: int
+    name: str
+
+
+class TensorHandle(_Packed, tag=8):
+    handle: int
+    dtype: str
+    shape: Shape
+    device: BoardDevice
+
+
+class ObjectHandle(_Packed, tag=9):
+    handle: int
+    type_name: str
+
+
+class YourHandle(_Packed, tag=10):
+    """An object of the receiver's, going home."""
+
+    handle: int
+
+
+class Stream(_Packed, tag=11):
+    """The rest of the payload, which the receiver reads straight into where it belongs."""
+
+
+Token = Union[
+    None,
+    bool,
+    int,
+    float,
+    str,
+    Container,
+    Blob,
+    Array,
+    Stream,
+    TypeName,
+    Address,
+    BoardDevice,
+    FunctionHandle,
+    ModuleHandle,
+    TensorHandle,
+    ObjectHandle,
+    YourHandle,
+]
+
+
+# Call connections. Each request gets one reply, in order; requests the other way may come first.
+# `released` lists handles of the receiver's that the sender has dropped.
+
+FETCH = 1  # Tensors in the result travel by value.
+PIPELINED = 2  # More calls may be close behind, so callbacks must use another connection.
+
+
+class Call(_Packed, tag=0):
+    """Call a function by handle, or one of the worker's services by name."""
+
+    released: list[int]
+    target: Union[int, str]
+    values: list[Token]
+    flags: Annotated[int, Meta(ge=0, le=FETCH | PIPELINED)]
+
+
+class Return(_Packed, tag=1):
+    """The values are one result.
+
+    `changed` has positions among the call's writable `Array` tokens. The new contents of those
+    arrays open the payload.
+    """
+
+    released: list[int]
+    changed: list[Count]
+    values: list[Token]
+
+
+class Raise(_Packed, tag=2):
+    """The values are a handle to the exception or None, then its constructor's arguments."""
+
+    released: list[int]
+    changed: list[Count]
+    values: list[Token]
+    type_name: str
+    summary: str
+    traceback: str
+
+
+CallMessage = Union[Call, Return, Raise]
+
+
+# The control connection, and the link between a supervisor and its worker.
+
+
+class Capabilities(Struct, tag=True):
+    """What a worker can do. The supervisor asks one when it starts, and tells every client."""
+
+    version: str
+    backend: str
+    devices: list[tuple[str, int, str, Optional[str]]]
+
+
+class Hello(Struct, tag=True):
+    holder: Annotated[str, Meta(max_length=256)]
+    session_timeout: Seconds
+    heartbeat_timeout: Seconds
+
+
+class Welcome(Struct, tag=True):
+    board: str
+    route: bytes  # Goes in a call connection's preamble, in the clear, to reach the worker.
+    ticket: bytes  # Follows it, inside TLS if there is any, to be served.
+    cache_size: Count
+    capabilities: Capabilities
+
+
+class Beat(Struct, tag=True):
+    """The supervisor sends one at intervals, and the client answers, and then the worker.
+
+    Dropped handles that have no call to ride on go in the answers.
+    """
+
+    released: list[int] = []
+
+
+class WantCallbackConnection(Struct, tag=True):
+    """A worker thread that serves no connection has a callback to make."""
+
+
+class Close(Struct, tag=True):
+    pass
+
+
+class Ended(Struct, tag=True):
+    """The supervisor's last word. When it is sent, nothing of the session is left on the board.
+
+    A "timeout" is the client's own limit on the session, and a "limit" is the server's.
+    """
+
+    cause: Literal["closed", "busy", "crashed", "timeout", "limit", "silent", "stopped", "garbled"]
+    detail: str = ""
+    signal: Optional[int] = None
+    output: str = ""
+
+
+ControlMessage = Union[Capabilities, Hello, Welcome, Beat, WantCallbackConnection, Close, Ended]

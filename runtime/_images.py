@@ -61,17 +61,26 @@ class _Layout(NamedTuple):
     channels_first: bool = False
 
 
+class Picture(NamedTuple):
+    array: NDArray[Any]
+    size: tuple[int, int]  # The width and height of the upright original.
+    note: str  # What was done to it.
+
+
 def read_image(
-    stream: IO[bytes], info: TensorInfo, normalization: Normalization | None
-) -> tuple[NDArray[Any], str]:
-    """Return the picture as an array for the input `info`, and a note of what was done to it."""
+    stream: IO[bytes],
+    info: TensorInfo,
+    asked: Normalization | None = None,
+    stated: Normalization | None = None,
+) -> Picture:
+    """Make the input `info` from an image, as the user `asked` or else as the model `stated`."""
     picture = _decode(stream)
     layout = _layout_of(info)
-    values, formula = _encode(_pixels(picture, layout), info, normalization)
+    values, formula = _encode(_pixels(picture, layout), info, asked, stated)
     if layout.channels_first:
         values = values.transpose(2, 0, 1)
     note = f"{picture.width}x{picture.height} image at {layout.width}x{layout.height}, {formula}"
-    return np.ascontiguousarray(values).reshape(info.shape), note
+    return Picture(np.ascontiguousarray(values).reshape(info.shape), picture.size, note)
 
 
 def _decode(stream: IO[bytes]) -> Image:
@@ -98,8 +107,8 @@ def _layout_of(info: TensorInfo) -> _Layout:
     if len(shape) == 2 and min(shape) > 1:
         return _Layout(shape[0], shape[1], 1)
     raise ValueError(
-        f"it is an image, but input {info.name!r} has shape {info.shape}, which is not that of "
-        "one image. Give a .npy file."
+        f"it is an image, but input {info.name!r} has shape {list(info.shape)}, which is not "
+        "that of one image. Give a .npy file."
     )
 
 
@@ -129,22 +138,26 @@ def _to_8_bits(grey: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _encode(
-    pixels: NDArray[np.uint8], info: TensorInfo, normalization: Normalization | None
+    pixels: NDArray[np.uint8],
+    info: TensorInfo,
+    asked: Normalization | None,
+    stated: Normalization | None,
 ) -> tuple[NDArray[Any], str]:
     """The pixels in the input's type, and the formula that made them."""
-    if info.dtype.kind == "f":
-        normalization = normalization or Normalization()
-        return normalization.apply(pixels).astype(info.dtype), f"as {normalization}"
-    if normalization is None and info.dtype == np.uint8:
+    # An 8-bit input is quantised over the range of its pixels, so the normalisation cancels out.
+    if asked is None and info.dtype == np.uint8:
         return pixels, "pixels unchanged"
-    if normalization is None and info.dtype == np.int8:
+    if asked is None and info.dtype == np.int8:
         return (pixels.astype(np.int16) - 128).astype(np.int8), "as pixel - 128"
-    if not info.scale:
-        raise ValueError(
-            f"input {info.name!r} is {info.dtype} and not quantised, so "
-            + ("a mean and std do not apply." if normalization else "it needs a .npy file.")
-        )
-    normalization = normalization or Normalization()
-    limits = np.iinfo(info.dtype)
-    steps = np.rint(normalization.apply(pixels) / info.scale) + info.zero_point
-    return steps.clip(limits.min, limits.max).astype(info.dtype), f"as {normalization}, quantised"
+
+    normalization = asked or stated or Normalization()
+    origin = "" if asked else " by the model's metadata" if stated else " by default"
+    if info.dtype.kind == "f":
+        return normalization.apply(pixels).astype(info.dtype), f"as {normalization}{origin}"
+    if info.scale:
+        return info.quantize(normalization.apply(pixels)), f"as {normalization}{origin}, quantised"
+    if asked:
+        raise ValueError(f"input {info} is not quantised, so a mean and std do not apply")
+    if info.dtype.kind not in "iu":
+        raise ValueError(f"input {info} cannot hold pixels. Give a .npy file.")
+    return pixels.astype(info.dtype), "pixels unchanged"

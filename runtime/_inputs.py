@@ -1,8 +1,8 @@
 """A model's inputs, from files or from a seeded generator.
 
-Every array returned has exactly its input's shape and type. Stored numbers are never cast and
-nothing is unpickled. An array's header is checked before its data is read, so a wrong file costs
-no memory.
+Every array returned has its input's type and a shape that the input takes. Stored numbers are never
+cast and nothing is unpickled. An array's header is checked before its data is read, so a wrong file
+costs no memory.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -35,16 +35,20 @@ class Input(NamedTuple):
 
     array: NDArray[Any]
     source: str
-    from_image: bool = False
+    image_size: tuple[int, int] | None = None  # The width and height of the file, if an image.
 
 
 def load_inputs(
-    infos: Sequence[TensorInfo], files: Sequence[str], normalization: Normalization | None = None
+    infos: Sequence[TensorInfo],
+    files: Sequence[str],
+    asked: Normalization | None = None,
+    stated: Mapping[str, Normalization] | None = None,
 ) -> list[Input]:
     """Read a value for each of `infos`.
 
     `files` is one .npz archive for the whole model, or a file for each input: in the model's
-    order, or written as NAME=FILE.
+    order, or written as NAME=FILE. Images are normalised as the user `asked`, or else as the model
+    `stated` for the input of that name.
     """
     if len(files) == 1 and _is_archive(files[0]) and _split_name(files[0], infos)[0] is None:
         with _blame(files[0]):
@@ -53,8 +57,8 @@ def load_inputs(
         inputs = []
         for info, path in zip(infos, _assign(files, infos)):
             with _blame(path):
-                inputs.append(_read_file(path, info, normalization))
-    if normalization and not any(each.from_image for each in inputs):
+                inputs.append(_read_file(path, info, asked, (stated or {}).get(info.name)))
+    if asked and not any(each.image_size for each in inputs):
         raise ValueError("a mean and std apply only to images, and no input is an image")
     return inputs
 
@@ -66,10 +70,11 @@ def random_inputs(infos: Sequence[TensorInfo], seed: int = 0) -> list[Input]:
     usually indices, lengths or masks, which fail the run when out of range, so they are 0 or 1.
     """
     rng = np.random.default_rng(seed)
-    return [Input(_random(info, rng), f"random, seed {seed}") for info in infos]
+    return [Input(_random(info, rng), f"random, seed {seed}{_sizes_note(info)}") for info in infos]
 
 
 def _random(info: TensorInfo, rng: np.random.Generator) -> NDArray[Any]:
+    _require_sizes(info)
     if info.dtype.kind in "fc":
         return rng.uniform(-1, 1, info.shape).astype(info.dtype)
     low, high = 0, 1
@@ -91,8 +96,22 @@ def _is_archive(path: str) -> bool:
     return Path(path).suffix.lower() == ".npz"
 
 
-def _describe(info: TensorInfo) -> str:
-    return f"{info.name!r} ({info.dtype} {info.shape})"
+def _names(info: TensorInfo) -> list[str]:
+    """What a user may call an input, the better name first."""
+    return [name for name in (info.signature_name, info.name) if name] or [""]
+
+
+def _require_sizes(info: TensorInfo) -> None:
+    if -1 in info.shape:
+        example = ",".join("SIZE" if size < 0 else str(size) for size in info.shape)
+        raise ValueError(
+            f"input {info} has no size of its own where -1 stands. "
+            f"Choose one with --shape {_names(info)[0]}={example}, or give a .npy file."
+        )
+
+
+def _sizes_note(info: TensorInfo) -> str:
+    return ", at the stored size of its dynamic batch" if info.dynamic_axes else ""
 
 
 def _split_name(argument: str, infos: Sequence[TensorInfo]) -> tuple[int | None, str]:
@@ -100,9 +119,10 @@ def _split_name(argument: str, infos: Sequence[TensorInfo]) -> tuple[int | None,
     if "=" not in argument or os.path.exists(argument):
         return None, argument
     for position, info in enumerate(infos):
-        if argument.startswith(f"{info.name}="):
-            return position, os.path.expanduser(argument[len(info.name) + 1 :])
-    names = ", ".join(repr(info.name) for info in infos)
+        for name in *_names(info), str(position):
+            if argument.startswith(f"{name}="):
+                return position, os.path.expanduser(argument[len(name) + 1 :])
+    names = ", ".join(repr(_names(info)[0]) for info in infos)
     raise ValueError(f"{argument} is neither a file nor NAME=FILE. The inputs are {names}.")
 
 
@@ -111,7 +131,7 @@ def _assign(files: Sequence[str], infos: Sequence[TensorInfo]) -> list[str]:
     if len(files) != len(infos):
         raise ValueError(
             f"the model needs one file for each input, or one .npz with all of them; got "
-            f"{len(files)} for {len(infos)}: {', '.join(map(_describe, infos))}"
+            f"{len(files)} for {len(infos)}: {', '.join(map(str, infos))}"
         )
     named: dict[int, str] = {}
     unnamed = []
@@ -126,7 +146,9 @@ def _assign(files: Sequence[str], infos: Sequence[TensorInfo]) -> list[str]:
     return [named[i] if i in named else unnamed.pop(0) for i in range(len(infos))]
 
 
-def _read_file(path: str, info: TensorInfo, normalization: Normalization | None) -> Input:
+def _read_file(
+    path: str, info: TensorInfo, asked: Normalization | None, stated: Normalization | None
+) -> Input:
     if _is_archive(path):
         return _read_npz(path, [info])[0]
     suffix = Path(path).suffix.lower()
@@ -135,19 +157,20 @@ def _read_file(path: str, info: TensorInfo, normalization: Normalization | None)
             raise ValueError("the file is empty")
         if suffix == ".npy" or stream.peek().startswith(npy.MAGIC_PREFIX):
             return Input(_read_npy(stream, info), path)
+        _require_sizes(info)
         if suffix in _RAW_SUFFIXES:
             return Input(_read_raw(stream, info), f"{path}, raw bytes")
         try:
-            array, note = read_image(stream, info, normalization)
+            picture = read_image(stream, info, asked, stated)
         except NotAnImageError:
             if os.path.getsize(path) != _size_in_bytes(info):
                 raise ValueError(
                     f"it is not an image, a .npy or .npz file, or the {_size_in_bytes(info)} raw "
-                    f"bytes of input {_describe(info)}"
+                    f"bytes of input {info}"
                 ) from None
             stream.seek(0)
             return Input(_read_raw(stream, info), f"{path}, raw bytes")
-        return Input(array, f"{path}, {note}", from_image=True)
+        return Input(picture.array, f"{path}, {picture.note}", picture.size)
 
 
 def _size_in_bytes(info: TensorInfo) -> int:
@@ -159,7 +182,7 @@ def _read_raw(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
     data = stream.read(size + 1)
     if len(data) != size:
         found = "more" if len(data) > size else len(data)
-        raise ValueError(f"input {_describe(info)} takes {size} bytes, but the file has {found}")
+        raise ValueError(f"input {info} takes {size} bytes, but the file has {found}")
     return np.frombuffer(data, info.dtype).reshape(info.shape)
 
 
@@ -171,9 +194,10 @@ def _read_npy(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
     except Exception as error:  # NumPy lets the errors of Python's own parser through.
         raise ValueError("it is not an array written by numpy.save") from error
     # Neither byte order nor a missing batch dimension of one changes a value.
-    if dtype.newbyteorder("=") != info.dtype or info.shape not in (shape, (1, *shape)):
+    batched = (1, *shape) if len(shape) < len(info.shape) else shape
+    if dtype.newbyteorder("=") != info.dtype or not _takes(info, batched):
         raise ValueError(
-            f"it holds {dtype} {shape}, but input {info.name!r} takes {info.dtype} {info.shape}. "
+            f"it holds {dtype} {list(shape)}, which does not fit input {info}. "
             "Nothing is cast or resized: save the array with that type and shape."
         )
     stream.seek(0)
@@ -181,7 +205,14 @@ def _read_npy(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
         array: NDArray[Any] = npy.read_array(stream, allow_pickle=False)
     except ValueError as error:
         raise ValueError("the array is cut short. Save or copy it again.") from error
-    return np.ascontiguousarray(array, info.dtype).reshape(info.shape)
+    return np.ascontiguousarray(array, info.dtype).reshape(batched)
+
+
+def _takes(info: TensorInfo, shape: tuple[int, ...]) -> bool:
+    return len(shape) == len(info.shape) and all(
+        size == wanted or axis in info.dynamic_axes
+        for axis, (size, wanted) in enumerate(zip(shape, info.shape))
+    )
 
 
 def _read_npz(path: str, infos: Sequence[TensorInfo]) -> list[Input]:
@@ -199,7 +230,7 @@ def _read_npz(path: str, infos: Sequence[TensorInfo]) -> list[Input]:
 
 def _choose_keys(keys: list[str], infos: Sequence[TensorInfo]) -> list[str]:
     """Match arrays to inputs. Other names are not matched by order, which could swap two."""
-    by_name = [info.name for info in infos]
+    by_name = [next((n for n in _names(info) if n in keys), _names(info)[0]) for info in infos]
     by_order = [f"arr_{position}" for position in range(len(infos))]
     if set(by_name) <= set(keys):
         return by_name

@@ -1,30 +1,54 @@
-"""Class names, from a label file or from the zip archive at the end of a model.
+"""Class names, from a label file.
 
-A label file is UTF-8 with a class on each line: `label`, `index label`, `index: label` or
-`index,label`. Two things in it can be read either way, and the model's class count settles both:
-whether a blank line is a class, and whether a leading number is an index or part of the name.
+A label file is UTF-8 with a class on each line: `label`, or an index and a label with a space, a
+colon, a comma or a semicolon between them. Several things in it can be read either way: whether a
+blank line, a comment or a first "background" is a class, and whether a leading number is an index
+or part of the name. The model's number of classes settles them all.
 """
 
 from __future__ import annotations
 
 import io
 import re
-import zipfile
-import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from itertools import dropwhile
 from typing import IO, NamedTuple
 
 MAX_LABEL_BYTES = 16 << 20
 
-_INDEXED = re.compile(r"(\d{1,9})(?:\s*[:,]\s*|\s+)(.*)")
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
+_INDEXED = re.compile(r'"?([0-9]{1,9})(?:\.0)?"?(?: ?[:,;] ?| )(.*)')
+_QUOTED = re.compile(r"""(["'])(.*)\1""")
+_BACKGROUND = re.compile(r"\?+|_*(background|unlabell?ed)_*", re.IGNORECASE)
 
 
 class Naming(NamedTuple):
-    """Labels by class index, and whether they agree with the number of classes."""
+    """Labels by class index, where they came from, and any reason to doubt them."""
 
     names: dict[int, str]
-    fits: bool
+    source: str
+    doubt: str | None = None
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+    position: int | None  # Its leading number, if that may be an index.
+    label: str  # What follows that number.
+
+    @classmethod
+    def parse(cls, number: int, text: str) -> _Line:
+        text = " ".join(text.split())
+        match = _INDEXED.fullmatch(text)
+        if not match:
+            return cls(number, text, None, text)
+        label = match[2].rstrip(",; ")
+        if quoted := _QUOTED.fullmatch(label):
+            label = quoted[2].replace(quoted[1] * 2, quoted[1])
+        return cls(number, text, int(match[1]), label)
+
+    @property
+    def is_comment(self) -> bool:
+        return self.text.startswith("#")
 
 
 class Labels:
@@ -32,43 +56,66 @@ class Labels:
 
     def __init__(self, source: str, stream: IO[bytes]) -> None:
         self.source = source
-        self._lines = [line.strip() for line in _decode(source, stream).rstrip().split("\n")]
-        self._filled = [line for line in self._lines if line]
+        texts = _decode(source, stream).rstrip().split("\n")
+        self._lines = [_Line.parse(number, text) for number, text in enumerate(texts, 1)]
+        self._filled = [line for line in self._lines if line.text]
         if not self._filled:
             raise ValueError(f"{source}: the file has no labels in it")
+        self._indexed = self._by_index()
 
     def __len__(self) -> int:
-        return len(self._filled)
+        return len(self._indexed or self._filled)
+
+    def first(self, count: int) -> list[str]:
+        return (list(self._indexed.values()) or [line.text for line in self._filled])[:count]
 
     def for_classes(self, count: int) -> Naming:
-        """Read the lines as labels for an output with `count` classes."""
-        indexed = self._indexed()
-        if len(indexed) == len(self) and max(indexed) < count:
-            return Naming(indexed, fits=True)
-        for lines in self._filled, self._lines:
+        """Read the lines as labels for `count` classes. If no reading fits, `doubt` says why."""
+        indexed = self._indexed
+        plausible = 2 * len(indexed) >= count  # Indices may have gaps, as COCO's do.
+        if plausible and max(indexed) < count:
+            return Naming(indexed, self.source)
+        if plausible and max(indexed) == count and _BACKGROUND.fullmatch(indexed.get(0, "?")):
+            shifted = {position - 1: label for position, label in indexed.items() if position}
+            return Naming(shifted, f"{self.source}, which counts from 1")
+        for lines, remark in self._readings():
             if len(lines) == count:
-                return Naming({i: line for i, line in enumerate(lines) if line}, fits=True)
-        if 2 * len(indexed) <= len(self):
-            return Naming(dict(enumerate(self._filled)), fits=False)
-        self._require_distinct_indices()
-        return Naming(indexed, fits=False)
+                return Naming(_in_order(lines), self.source + remark)
 
-    def _indexed(self) -> dict[int, str]:
-        matches = map(_INDEXED.fullmatch, self._filled)
-        return {int(match[1]): match[2] for match in matches if match}
+        has = f"{len(self)} labels" + (f", with indices up to {max(indexed)}," if indexed else "")
+        doubt = f"{self.source} has {has} for {count} classes, so the names may be wrong."
+        if not indexed and len(self) == count - 1:
+            doubt += " If class 0 is the background, add a first line for it."
+        return Naming(indexed or _in_order(self._filled), self.source, doubt)
 
-    def _require_distinct_indices(self) -> None:
-        seen = set()
-        for number, line in enumerate(self._lines, 1):
-            if not line:
-                continue
-            match = _INDEXED.fullmatch(line)
-            if not match or int(match[1]) in seen:
-                problem = "repeats an index" if match else "has no index, unlike the other lines"
+    def _readings(self) -> Iterator[tuple[list[_Line], str]]:
+        """Each choice of lines that may be the classes in order, and what to say of it."""
+        yield self._filled, ""
+        yield [line for line in self._filled if not line.is_comment], ""
+        yield self._lines, ""
+        first, *rest = self._filled
+        if _BACKGROUND.fullmatch(first.text):
+            yield rest, f", without its first line ({first.text})"
+
+    def _by_index(self) -> dict[int, str]:
+        """The labels by their indices, or nothing if the file is not of that kind."""
+        rows = [line for line in self._filled if line.text.strip(",; ") and not line.is_comment]
+        positions = [line.position for line in rows if line.position is not None]
+        all_indexed = len(set(positions)) == len(rows)
+        # It takes an index of 0 to show that a few odd lines are not simply labels.
+        mostly_indexed = 0 in positions and 2 * len(positions) > len(rows)
+        if not (all_indexed or mostly_indexed):
+            return {}
+        names: dict[int, str] = {}
+        for line in dropwhile(lambda line: line.position is None, rows):  # Skip any heading.
+            if line.position is None or line.position in names:
+                problem = "has no index" if line.position is None else "repeats an index"
                 raise ValueError(
-                    f"{self.source}: line {number}, {line[:40]!r}, {problem}. Correct or remove it."
+                    f"{self.source}: line {line.number}, {line.text[:40]!r}, {problem}. "
+                    "Correct or remove it."
                 )
-            seen.add(int(match[1]))
+            names[line.position] = line.label
+        return names
 
 
 def read_labels(path: str) -> Labels:
@@ -76,18 +123,8 @@ def read_labels(path: str) -> Labels:
         return Labels(path, stream)
 
 
-def embedded_labels(model: bytes) -> list[Labels]:
-    """The text files packed into a model that may be labels, the likeliest first.
-
-    They are an extra: a model whose archive is missing or unreadable still runs, with none.
-    """
-    found = []
-    with suppress(*_UNREADABLE), zipfile.ZipFile(io.BytesIO(model)) as archive:
-        names = [name for name in archive.namelist() if name.lower().endswith(".txt")]
-        for name in sorted(names, key=lambda name: "label" not in name.lower()):
-            with suppress(*_UNREADABLE), archive.open(name) as stream:
-                found.append(Labels(f"{name} in the model", stream))
-    return found
+def _in_order(lines: list[_Line]) -> dict[int, str]:
+    return {position: line.text for position, line in enumerate(lines) if line.text}
 
 
 def _decode(source: str, stream: IO[bytes]) -> str:

@@ -1,4 +1,4 @@
-"""Making sense of a model's outputs: a summary of each, class scores, and saving them."""
+"""One output of a run: a summary of it, and its best classes. Also, saving outputs."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
-
-from packcall.runtime._labels import Labels
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,81 +24,56 @@ class Score(msgspec.Struct):
 
 
 class Output(msgspec.Struct, omit_defaults=True):
-    """One output. Scores are dequantised; the other numbers are as the model stored them."""
+    """One output. Its numbers are dequantised; `dtype` is what the model stored them as."""
 
     name: str
+    signature_name: str
     shape: tuple[int, ...]
     dtype: str
+    scale: float
+    zero_point: int
     min: float | None = None  # These three leave out NaN and infinity.
     max: float | None = None
     mean: float | None = None
     not_finite: int = 0
     values: list[float] | None = None  # Flattened; only for a small output.
     top: list[Score] | None = None  # Only for class scores.
+    labels: str | None = None  # Where the labels in `top` came from.
 
 
-def summarize(info: TensorInfo, array: NDArray[Any], top: int) -> Output:
-    """Describe `array`, with its `top` best classes if it looks like class scores."""
-    output = Output(info.name, array.shape, array.dtype.name)
+def real_values(info: TensorInfo, array: NDArray[Any]) -> NDArray[Any]:
+    return info.dequantize(array) if info.scale and array.dtype.kind in "iu" else array
+
+
+def summarize(info: TensorInfo, array: NDArray[Any]) -> Output:
+    output = Output(
+        info.name, info.signature_name, array.shape, array.dtype.name, info.scale, info.zero_point
+    )
     if array.dtype.kind not in "biuf":
         return output
-    finite = array[np.isfinite(array)]
-    output.not_finite = array.size - finite.size
+    real = real_values(info, array).ravel()
+    finite = real[np.isfinite(real)]
+    output.not_finite = real.size - finite.size
     if finite.size:
         output.min, output.max = finite.min().item(), finite.max().item()
         output.mean = float(finite.mean(dtype=np.float64))
-    if array.size <= MAX_LISTED_VALUES:
-        output.values = array.ravel().tolist()
-    if _holds_scores(info, array):
-        scores = array.ravel().astype(np.float64)
-        if info.scale and array.dtype.kind != "f":
-            scores = (scores - info.zero_point) * info.scale
-        best = np.argsort(-scores, kind="stable")[:top]  # NaN sorts last.
-        output.top = [Score(int(index), None, float(scores[index])) for index in best]
+    if real.size <= MAX_LISTED_VALUES:
+        output.values = real.tolist()
     return output
 
 
-def _holds_scores(info: TensorInfo, array: NDArray[Any]) -> bool:
-    """One row of real numbers. Plain wide integers are indices or counts instead."""
+def holds_scores(info: TensorInfo, array: NDArray[Any]) -> bool:
+    """Whether it is one row of real numbers. Plain wide integers are indices or counts instead."""
     one_row = array.size > 1 and array.size == max(array.shape)
-    return one_row and (array.dtype.kind == "f" or bool(info.scale) or array.dtype == np.uint8)
+    real = array.dtype.kind == "f" or bool(info.scale) or array.dtype in (np.uint8, np.int8)
+    return one_row and real
 
 
-def apply_labels(outputs: Sequence[Output], labels: Labels) -> list[str]:
-    """Name the classes with labels that the user chose, and return any warnings."""
-    if apply_fitting_labels(outputs, [labels]):
-        return []
-    scored = [output for output in outputs if output.top]
-    if not scored:
-        return [f"{labels.source} was not used: no output holds class scores."]
-    first, count = scored[0], max(scored[0].shape)
-    _name_classes(first, labels.for_classes(count).names)
-    hint = " Is a first 'background' line missing?" if len(labels) == count - 1 else ""
-    return [
-        f"The {len(labels)} labels in {labels.source} do not match the {count} classes of "
-        f"{first.name!r}, so the names may be wrong.{hint}"
-    ]
-
-
-def apply_fitting_labels(outputs: Sequence[Output], candidates: Sequence[Labels]) -> bool:
-    """Give each output the first labels that fit its class count. Return whether any did."""
-    applied = False
-    for output in outputs:
-        for labels in candidates if output.top else ():
-            try:
-                naming = labels.for_classes(max(output.shape))
-            except ValueError:  # Malformed for this count, so not this output's labels.
-                continue
-            if naming.fits:
-                _name_classes(output, naming.names)
-                applied = True
-                break
-    return applied
-
-
-def _name_classes(output: Output, names: dict[int, str]) -> None:
-    for score in output.top or ():
-        score.label = names.get(score.index)
+def best_classes(info: TensorInfo, array: NDArray[Any], count: int) -> list[Score]:
+    """The `count` highest scores, the best first. Ties keep their order, and NaN comes last."""
+    scores = real_values(info, array).ravel().astype(np.float64)
+    best = np.argsort(-scores, kind="stable")[:count]
+    return [Score(int(index), None, float(scores[index])) for index in best]
 
 
 def save_outputs(path: str, infos: Sequence[TensorInfo], arrays: Sequence[NDArray[Any]]) -> None:

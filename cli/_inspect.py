@@ -1,0 +1,93 @@
+"""`packcall inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import click
+
+from packcall.cli import _options
+from packcall.cli._terminal import Screen
+from packcall.cli._text import count, print_json, size
+from packcall.runtime._inspection import Inspection, Port, inspect_file
+from packcall.runtime._job import ModelFile
+
+
+@click.command()
+@_options.model_argument
+@_options.json_option
+def inspect(path: str, as_json: bool) -> None:
+    """Show what is in a model: inputs, outputs, signatures, operators and labels.
+
+    It only reads the file, so it works on models that this machine cannot run, such as those
+    compiled for the Edge TPU.
+
+    \b
+    Example:
+      packcall inspect model.tflite
+    """
+    result = inspect_file(ModelFile(path))
+    if as_json:
+        print_json(result)
+    else:
+        _show(result, Screen())
+
+
+def _show(result: Inspection, screen: Screen) -> None:
+    screen.line((result.model.name, "bold"), f", {size(result.model.size_bytes)}")
+    screen.line()
+    screen.fields(list(_facts(result)))
+
+    sections = {f"Signature {key}": each for key, each in result.signatures.items()}
+    for title, ports in (sections or {"Inputs and outputs": result}).items():
+        screen.heading(title)
+        rows = [_row("input", *each) for each in enumerate(ports.inputs)]
+        rows += [_row("output", *each) for each in enumerate(ports.outputs)]
+        screen.table(("", "name", "type", "shape", "quantisation", "tensor"), rows)
+    if any(-1 in port.shape for port in result.inputs + result.outputs):
+        screen.line(("  -1 is a dynamic size. Set an input's with --shape.", "dim"))
+
+    screen.heading(count(sum(result.operators.values()), "operator"))
+    rows = [(str(n), name, _remark(name, result)) for name, n in result.operators.items()]
+    screen.table((">", "", ""), rows)
+
+
+def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
+    yield from result.about.items()
+    if result.description:
+        yield "made by", result.description
+    yield "sha256", result.model.sha256
+    if not result.edge_tpu:
+        yield "Edge TPU", "not compiled for it"
+    elif result.cpu_operators:
+        yield "Edge TPU", f"compiled for it; left on the CPU: {_tally(result.cpu_operators)}"
+    else:
+        yield "Edge TPU", "compiled for it, with nothing left on the CPU"
+    if result.custom_ops:
+        yield "custom ops", ", ".join(result.custom_ops)
+    if result.stateful:
+        yield "state", "kept from one run to the next"
+    for port in result.inputs:
+        if port.normalization:
+            yield "images", f"{port.normalization} for {port.signature_name or port.name}"
+    for each in result.labels:
+        more = "; ..." * (each.count > len(each.first))
+        yield "labels", f"{each.count} in {each.file}: {'; '.join(each.first)}{more}"
+    if not result.labels:
+        yield "labels", "none packed in the file"
+
+
+def _row(role: str, position: int, port: Port) -> tuple[str, ...]:
+    quantization = f"scale {port.scale:.6g}, zero point {port.zero_point}" if port.scale else ""
+    name, tensor = (port.signature_name, port.name) if port.signature_name else (port.name, "")
+    return f"{role} {position}", name, port.dtype, str(list(port.shape)), quantization, tensor
+
+
+def _remark(operator: str, result: Inspection) -> str:
+    if result.edge_tpu:
+        return "on the CPU" if operator in result.cpu_operators else "on the Edge TPU"
+    return "custom" if operator in result.custom_ops else ""
+
+
+def _tally(operators: Mapping[str, int]) -> str:
+    return ", ".join(f"{n} {name}" for name, n in operators.items())

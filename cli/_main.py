@@ -1,0 +1,77 @@
+"""The command group: it finds commands, and turns failures into a message and an exit status.
+
+Command NAME is the function `NAME` in `_NAME.py`, imported only when it is asked for.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+from typing import Any
+
+import click
+
+from packcall.cli._text import printable
+from packcall.ffi import Error
+
+_COMMANDS = {
+    "bench": "Time a model.",
+    "run": "Run a model on your inputs and show its outputs.",
+    "inspect": "Show a model's inputs, outputs, operators and labels.",
+    "server": "Serve this machine to other machines.",
+    "config": "Print the flags for building C and C++ against packcall.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"packcall.cli._{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)
+        except (BrokenPipeError, click.exceptions.Exit, click.Abort):
+            raise  # Click ends these quietly.
+        except (Error, OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
+            if os.environ.get("PACKCALL_TRACEBACK"):
+                raise
+            raise click.ClickException(_explain(error)) from error
+
+
+def _explain(error: Exception) -> str:
+    message = str(error) or type(error).__name__
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return "\n".join(map(printable, message.splitlines()))
+
+
+@click.group(
+    "packcall",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="packcall", message="packcall %(version)s")
+def main() -> None:
+    """Run and time TFLite models, here or on an edge board.
+
+    \b
+    Examples:
+      packcall inspect model.tflite
+      packcall bench model.tflite
+      packcall run model.tflite cat.jpg --on 127.0.0.1:9090
+    """

@@ -1,0 +1,167 @@
+"""Options that mean the same in every command that has them."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from packcall.runtime._images import Normalization
+from packcall.runtime._job import Job, ModelFile
+
+if TYPE_CHECKING:
+    from packcall.rpc import Session
+
+_MAX_THREADS = 256
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^\s:/\[\]]+)):(?P<port>[0-9]{1,5})")
+_SIZE = re.compile(r"0*[1-9][0-9]{0,8}")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class _Shape(NamedTuple):
+    key: str | None  # An input's name or index.
+    sizes: tuple[int, ...]
+
+
+def _address(text: str) -> Address:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or not 0 < int(match["port"]) < 65536:
+        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9090 or [::1]:9090")
+    return Address(match["ipv6"] or match["host"], int(match["port"]))
+
+
+def _items(text: str, separators: str = ",") -> list[str]:
+    """Split a list as people type or paste it: `1,2`, `1 2`, `[1, 2]` or `(1, 2,)`."""
+    return re.split(rf"\s*[{separators}]\s*|\s+", text.strip("[]() ").removesuffix(","))
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, _items(text)))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number, or numbers separated by commas") from None
+
+
+def _shape(text: str) -> _Shape:
+    key, equals, sizes = text.rpartition("=")
+    items = _items(sizes, ",xX\N{MULTIPLICATION SIGN}")
+    if not all(map(_SIZE.fullmatch, items)):
+        raise ValueError(
+            f"{text!r} is not sizes above zero, such as 1,224,224,3 or image=1x64x64x3"
+        )
+    return _Shape(key.strip() if equals else None, tuple(map(int, items)))
+
+
+on_option = click.option(
+    "--on",
+    type=_address,
+    metavar="HOST:PORT",
+    help="The server to use. Without it, a private worker on this machine.",
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON document, alone, on standard output."
+)
+model_argument = click.argument("path", metavar="MODEL")
+
+_JOB_OPTIONS = [
+    click.option(
+        "--threads",
+        type=click.IntRange(1, _MAX_THREADS),
+        default=1,
+        metavar="N",
+        help="CPU threads for the model.",
+    ),
+    click.option(
+        "--engine",
+        type=click.Choice(["auto", "native", "interpreter"]),
+        default="auto",
+        help="What runs the model. auto prefers native.",
+    ),
+    click.option("--signature", metavar="KEY", help="Which signature to run, if it has several."),
+    click.option(
+        "--shape",
+        "shapes",
+        type=_shape,
+        multiple=True,
+        metavar="[NAME=]SIZES",
+        help="An input's shape, such as 1,224,224,3. Repeat it for more inputs.",
+    ),
+    click.option(
+        "--mean",
+        type=_numbers,
+        metavar="M[,M,M]",
+        help="Images become (pixel - mean) / std, quantised if the input is; the one left out is "
+        "127.5. With neither, uint8 inputs take pixels unchanged, int8 inputs pixel - 128, and "
+        "float inputs follow the model's metadata, or else run from -1 to 1.",
+    ),
+    click.option("--std", type=_numbers, metavar="S[,S,S]", help="See --mean."),
+]
+
+
+def job_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options for loading and feeding a model, and pass the command a `job`.
+
+    The job is made from them, and from the command's arguments `path` and `files`.
+    """
+
+    @functools.wraps(command)
+    def with_job(
+        path: str,
+        files: tuple[str, ...],
+        threads: int,
+        engine: str,
+        signature: str | None,
+        shapes: tuple[_Shape, ...],
+        mean: tuple[float, ...] | None,
+        std: tuple[float, ...] | None,
+        **others: Any,
+    ) -> None:
+        normalization = _normalization(mean, std)
+        if normalization and not files:
+            raise click.UsageError("--mean and --std apply only to an image INPUT")
+        by_input = _by_input(shapes)
+        job = Job(ModelFile(path), files, normalization, threads, engine, signature, by_input)
+        command(job=job, **others)
+
+    return functools.reduce(lambda f, option: option(f), reversed(_JOB_OPTIONS), with_job)
+
+
+def open_session(on: Address | None) -> Session:
+    """The session that --on asks for."""
+    from packcall.rpc import connect, local_session
+
+    return connect(on.host, on.port) if on else local_session()
+
+
+def _normalization(
+    mean: tuple[float, ...] | None, std: tuple[float, ...] | None
+) -> Normalization | None:
+    if mean is None and std is None:
+        return None
+    try:
+        return Normalization(mean or Normalization.mean, std or Normalization.std)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _by_input(shapes: Sequence[_Shape]) -> dict[int | str, tuple[int, ...]]:
+    """Key each shape by its input's name or index. Those without one are in the model's order."""
+    if len({shape.key is None for shape in shapes}) > 1:
+        raise click.BadParameter("name the input of every shape, or of none", param_hint="--shape")
+    by_input: dict[int | str, tuple[int, ...]] = {}
+    for position, (name, sizes) in enumerate(shapes):
+        key = position if name is None else int(name) if name.isdecimal() else name
+        if key in by_input:
+            raise click.BadParameter(f"input {key!r} is given twice", param_hint="--shape")
+        by_input[key] = sizes
+    return by_input

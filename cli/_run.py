@@ -1,0 +1,153 @@
+"""`packcall run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from packcall.cli import _options
+from packcall.cli._terminal import Screen
+from packcall.cli._text import number, port, print_json, print_warnings
+from packcall.runtime._detections import Detection
+from packcall.runtime._job import Job
+from packcall.runtime._labels import read_labels
+from packcall.runtime._outputs import Output, Score, save_outputs
+from packcall.runtime._report import MIN_DETECTION_SCORE, TOP_CLASSES, Detections, Report, report
+
+
+def _archive_to_write(path: str) -> str:
+    if Path(path).suffix.lower() != ".npz":
+        raise ValueError("the name must end in .npz")
+    if not Path(path).parent.is_dir():
+        raise ValueError(f"there is no folder {Path(path).parent}")
+    return path
+
+
+@click.command()
+@_options.model_argument
+@click.argument("files", metavar="INPUT...", nargs=-1, required=True)
+@_options.on_option
+@click.option(
+    "--labels",
+    "labels_path",
+    metavar="FILE",
+    help="Class names, one a line. Without it, those packed in the model.",
+)
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"Show only the best N. Without it, {TOP_CLASSES} classes, or every detection.",
+)
+@click.option(
+    "--min-score",
+    type=float,
+    metavar="SCORE",
+    help=f"Hide lower scores. Without it, only detections below {MIN_DETECTION_SCORE}.",
+)
+@click.option(
+    "--output",
+    "output_path",
+    type=_archive_to_write,
+    metavar="FILE.npz",
+    help="Save the outputs by name, as the model stored them.",
+)
+@_options.json_option
+@_options.job_options
+def run(
+    job: Job,
+    on: _options.Address | None,
+    labels_path: str | None,
+    top: int | None,
+    min_score: float | None,
+    output_path: str | None,
+    as_json: bool,
+) -> None:
+    """Run a model once, and show its best classes, its detections, or a summary of each output.
+
+    INPUT is an image, a .npy file or raw bytes. Give one for each of the model's inputs, in
+    order or as NAME=FILE, or give one .npz with all of them.
+
+    \b
+    Examples:
+      packcall run model.tflite cat.jpg --labels labels.txt
+      packcall run float.tflite cat.jpg --mean 0 --std 255
+      packcall run model.tflite a.npy b.npy --on 127.0.0.1:9090 --output out.npz
+    """
+    labels = None if labels_path is None else read_labels(labels_path)
+    with _options.open_session(on) as session:
+        loaded = job.load(session.cpu(0))
+        arrays = loaded.model(*(each.array for each in loaded.inputs))
+    if output_path is not None:
+        save_outputs(output_path, loaded.model.outputs, arrays)
+
+    result = report(loaded, arrays, labels, top, min_score)
+    if as_json:
+        print_json(result)
+    else:
+        _show(result, Screen())
+    print_warnings(result.warnings)
+
+
+def _show(result: Report, screen: Screen) -> None:
+    for each in result.inputs:
+        screen.line(("input   ", "dim"), port(each))
+        screen.line("        ", (each.source, "dim"))
+    for output in result.outputs:
+        screen.line(
+            ("output  ", "dim"), port(output), (", dequantised" * bool(output.scale), "dim")
+        )
+        if not result.detections:
+            _show_output(output, screen)
+    if result.detections:
+        _show_detections(result.detections, screen)
+
+
+def _show_output(output: Output, screen: Screen) -> None:
+    if output.labels:
+        screen.line("        ", (f"labels from {output.labels}", "dim"))
+    elif output.values is not None:
+        screen.line("        ", " ".join(map(number, output.values)) or "empty")
+    elif output.min is not None and output.max is not None and output.mean is not None:
+        low, high, mean = map(number, (output.min, output.max, output.mean))
+        screen.line(f"        min {low}, max {high}, mean {mean}")
+    if output.not_finite:
+        screen.line("        ", (f"NaN or infinite values: {output.not_finite}", "yellow"))
+    if output.top:
+        screen.line()
+        screen.table(_SCORE_COLUMNS, map(_score_row, output.top), bold_first=True)
+        screen.line()
+    elif output.top is not None:
+        screen.line("        no class scores as much as --min-score")
+
+
+def _show_detections(detections: Detections, screen: Screen) -> None:
+    if detections.labels:
+        screen.line("        ", (f"labels from {detections.labels}", "dim"))
+    screen.line()
+    if not detections.objects:
+        best = detections.best_score
+        hint = "" if best is None else f" The best scores {best:.3f}: see --min-score."
+        screen.line(f"No detection scores {detections.min_score:g} or more.{hint}")
+        return
+    score, index, label = _SCORE_COLUMNS
+    columns = score, index, ">left", ">top", ">right", ">bottom", label
+    screen.table(columns, map(_detection_row, detections.objects), bold_first=True)
+    in_pixels = detections.objects[0].box_px is not None
+    screen.line()
+    screen.line((f"Boxes are in {'pixels' if in_pixels else 'fractions'} of the image.", "dim"))
+
+
+_SCORE_COLUMNS = ">score", ">class", "label"
+
+
+def _score_row(each: Score | Detection) -> tuple[str, str, str]:
+    return f"{each.score:.4f}", str(each.index), each.label or ""
+
+
+def _detection_row(each: Detection) -> tuple[str, ...]:
+    score, index, label = _score_row(each)
+    box, style = (each.box_px, "d") if each.box_px else (each.box, ".3f")
+    edges = (format(edge, style) for edge in (box.left, box.top, box.right, box.bottom))
+    return score, index, *edges, label

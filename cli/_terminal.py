@@ -1,0 +1,91 @@
+"""Tables, bars and progress. Markup is off throughout: names and labels are only ever text."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, repeat
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+from packcall.cli._text import printable
+
+_BAR_WIDTH = 30
+
+
+class Screen:
+    """Standard output. Lines are never wrapped or cut, so they can be copied and searched."""
+
+    def __init__(self) -> None:
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def line(self, *parts: str | tuple[str, str]) -> None:
+        """Print the parts on one line. Each is text, or text and its style."""
+        line = Text()
+        for part in parts:
+            text, style = (part, "") if isinstance(part, str) else part
+            line.append(self._safe(text), style)
+        line.rstrip()
+        self._console.print(line)
+
+    def heading(self, title: str) -> None:
+        self.line()
+        self.line((title, "bold"))
+
+    def fields(self, rows: Sequence[tuple[str, str]]) -> None:
+        width = max(len(name) for name, _ in rows)
+        for name, value in rows:
+            self.line("  ", (name.ljust(width), "dim"), "  ", value)
+
+    def table(
+        self, titles: Sequence[str], rows: Iterable[Sequence[str]], *, bold_first: bool = False
+    ) -> None:
+        """Print rows in columns, leaving out empty ones. A title's leading > aligns it right."""
+        columns = []
+        for title, *cells in zip(titles, *rows):
+            if any(cells):
+                texts = [self._safe(text) for text in (title.lstrip(">"), *cells)]
+                width = max(map(cell_len, texts))
+                gaps = [" " * (width - cell_len(text)) for text in texts]
+                halves = (gaps, texts) if title.startswith(">") else (texts, gaps)
+                columns.append(map(operator.add, *halves))
+        styles = chain(["dim", "bold" if bold_first else ""], repeat(""))
+        for cells, style in zip(zip(*columns), styles):
+            if (text := "  ".join(cells)).strip():
+                self.line("  ", (text, style))
+
+    def bars(self, rows: Iterable[tuple[str, float, str]]) -> None:
+        """Chart rows of a heading, a length from 0 to 1, and a caption."""
+        rows = list(rows)
+        width = max(len(heading) for heading, _, _ in rows)
+        block = "#" if self._console.options.ascii_only else "█"
+        for heading, length, caption in rows:
+            bar = block * max(round(length * _BAR_WIDTH), length > 0)
+            self.line(
+                "  ", heading.rjust(width), " ", (bar.ljust(_BAR_WIDTH), "cyan"), " ", caption
+            )
+
+    def _safe(self, text: str) -> str:
+        encoding = self._console.encoding
+        return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Give a function that moves a bar on standard error, if that is a terminal.
+
+    The bar is drawn only in that function: a drawing thread would compete with a local model.
+    """
+    if not sys.stderr.isatty():
+        yield lambda completed: None
+        return
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task(title, total=total)
+        yield lambda completed: progress.update(task, completed=completed, refresh=True)

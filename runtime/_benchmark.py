@@ -1,0 +1,120 @@
+"""Timing a model: its first run, a warm-up, then one sample for each run.
+
+Every run is timed by the C loop in the process that holds the model, so neither the network nor
+the caller is in the figure. The loop is entered in short batches, between which progress is
+reported and Ctrl-C is heard. A run that fails raises, and there is no result.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from packcall.ffi import ModelError
+from packcall.ffi._timing import measure
+from packcall.runtime._result import Benchmark, BoardFacts, Latency, Plan, Profile
+
+if TYPE_CHECKING:
+    from packcall.runtime._job import Loaded
+    from packcall.runtime.tflite import Model
+
+_BATCH_SECS = 0.25
+_BATCH_RUNS = 10_000
+_WARMUP_SHARE = 0.25  # Of max_secs, so that a slow model spends most of it on samples.
+_PROFILE_RUNS = 100
+_FEW_SAMPLES = 20
+_WIDE_SPREAD = 1.5  # p90 over the median.
+
+
+def benchmark(
+    loaded: Loaded, plan: Plan, on_progress: Callable[[int], object] = lambda samples: None
+) -> Benchmark:
+    """Time a model. `on_progress` is called after each batch, with the number of samples so far."""
+    job, model, inputs = loaded
+    if plan.profile and model.engine != "native":
+        raise ModelError(
+            "only the native engine can profile, and the interpreter engine runs this model"
+            + (f": {model.engine_note}" if model.engine_note else ".")
+        )
+    started = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    for position, each in enumerate(inputs):
+        model.set_input(position, each.array)
+    ((first_run_ms,),) = _batches(model, 1, math.inf)
+
+    now, allowed = time.monotonic(), plan.max_secs or math.inf
+    warmup_runs = sum(map(len, _batches(model, plan.warmup, now + allowed * _WARMUP_SHARE)))
+    samples: list[float] = []
+    for batch in _batches(model, plan.runs, now + allowed):
+        samples += batch
+        on_progress(len(samples))
+
+    facts = model.module._host.get_function("packcall.board_facts")()
+    result = Benchmark(
+        started=started,
+        model=job.file.facts,
+        signature=model.signature_key,
+        inputs=loaded.input_facts(),
+        board=msgspec.convert(facts, BoardFacts),
+        engine=model.engine,
+        engine_version=model.engine_version,
+        engine_note=model.engine_note,
+        threads=job.threads,
+        plan=plan,
+        load_ms=model.load_ms,
+        first_run_ms=first_run_ms,
+        warmup_runs=warmup_runs,
+        latency_ms=Latency.of(samples),
+        peak_rss_mb=facts["peak_rss_mb"],
+        profile=_profile(model, plan) if plan.profile else None,
+        warnings=[],
+        samples_ms=samples,
+    )
+    result.warnings.extend(doubts(result))
+    return result
+
+
+def _profile(model: Model, plan: Plan) -> Profile:
+    """Time the operators in runs of their own, as the profiler slows a model down."""
+    profile = model.profile(min(plan.runs, _PROFILE_RUNS), plan.max_secs)
+    return msgspec.convert(profile, Profile, from_attributes=True)
+
+
+def _batches(model: Model, runs: int, deadline: float) -> Iterator[list[float]]:
+    """Yield run times in ms until there are `runs`, or the deadline has passed and there is one."""
+    host, invoke = model.module._host, model.module["invoke"]
+    while runs > 0:
+        # To `measure`, zero would mean no limit.
+        limit = max(min(deadline - time.monotonic(), _BATCH_SECS), 1e-6)
+        repeat = min(runs, _BATCH_RUNS)
+        seconds = measure(host, invoke, [], number=1, repeat=repeat, warmup=0, max_secs=limit)
+        yield [round(each * 1e3, 6) for each in seconds]
+        runs -= len(seconds)
+        if time.monotonic() >= deadline:
+            return
+
+
+def doubts(result: Benchmark) -> Iterator[str]:
+    """The reasons, if any, not to take the figures at face value."""
+    plan, latency, count = result.plan, result.latency_ms, len(result.samples_ms)
+    limit = f"The {plan.max_secs:g} s limit (--max-secs)"
+    if result.warmup_runs < plan.warmup:
+        yield f"{limit} ended the warm-up after {result.warmup_runs} of {plan.warmup} runs."
+    if count < plan.runs:
+        yield f"{limit} ended the timing after {count} of {plan.runs} runs."
+    if count < _FEW_SAMPLES:
+        yield f"Too few samples ({count}) for steady percentiles. Take {_FEW_SAMPLES} or more."
+    elif latency.p90 > _WIDE_SPREAD * latency.median > 0:
+        yield (
+            f"Run times vary widely: p90 is {latency.p90 / latency.median:.1f} times the median. "
+            "The board may be busy or throttling."
+        )
+    if result.threads > result.board.cores:
+        yield (
+            f"There are more threads ({result.threads}) than cores ({result.board.cores}), "
+            "which usually slows a model down."
+        )

@@ -1,0 +1,72 @@
+"""A model file, how to load it, and what to feed it: all that `bench` and `run` start from."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from packcall.ffi import Device
+from packcall.runtime import tflite
+from packcall.runtime._images import Normalization
+from packcall.runtime._inputs import Input, load_inputs, random_inputs
+from packcall.runtime._metadata import Metadata
+from packcall.runtime._result import InputFacts, ModelFacts
+
+
+class ModelFile:
+    """A model on this machine. A bad one is refused here, before any board is asked for."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.info = tflite.inspect(path)
+        self.content = Path(path).read_bytes()
+        self.metadata = Metadata(self.content)
+        digest = hashlib.sha256(self.content).hexdigest()
+        self.facts = ModelFacts(Path(path).name, len(self.content), digest)
+
+
+@dataclass(frozen=True)
+class Job:
+    """`input_files` are as for `load_inputs`. Without any, the inputs are random."""
+
+    file: ModelFile
+    input_files: Sequence[str] = ()
+    normalization: Normalization | None = None
+    threads: int = 1
+    engine: str = "auto"
+    signature: str | None = None
+    shapes: Mapping[int | str, tuple[int, ...]] = field(default_factory=dict)
+
+    def load(self, dev: Device) -> Loaded:
+        model = tflite.create(
+            self.file.path,
+            dev,
+            num_threads=self.threads,
+            engine=self.engine,
+            signature=self.signature,
+            shapes=self.shapes,
+        )
+        if not self.input_files:
+            return Loaded(self, model, random_inputs(model.inputs))
+        stated = self.file.metadata.normalizations
+        inputs = load_inputs(model.inputs, self.input_files, self.normalization, stated)
+        return Loaded(self, model, inputs)
+
+
+class Loaded(NamedTuple):
+    """A job on a device, with a value for each input. The model has not run yet."""
+
+    job: Job
+    model: tflite.Model
+    inputs: list[Input]
+
+    def input_facts(self) -> list[InputFacts]:
+        return [
+            InputFacts(
+                info.name, info.signature_name, each.array.shape, each.array.dtype.name, each.source
+            )
+            for info, each in zip(self.model.inputs, self.inputs)
+        ]

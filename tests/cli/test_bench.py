@@ -1,0 +1,87 @@
+import hashlib
+import json
+import os
+import platform
+import pty
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from modelgen import tiny
+from packcall.cli._bench import histogram
+from packcall.cli._text import milliseconds
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path):
+    (tmp_path / "m.tflite").write_bytes(tiny.affine())
+
+
+def test_json_from_a_private_worker_is_alone_and_has_the_fixed_keys(spawn):
+    process = spawn("bench", "m.tflite", "--runs", "7", "--threads", "2", "--json")
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    result = json.loads(out)
+    assert set(result["latency_ms"]) == {"min", "median", "mean", "p90", "p99", "max", "std"}
+    assert (result["schema_version"], len(result["samples_ms"]), result["threads"]) == (1, 7, 2)
+    assert min(result["load_ms"], result["first_run_ms"], result["peak_rss_mb"]) > 0
+    assert result["engine"] in ("interpreter", "native")
+    assert result["model"]["sha256"] == hashlib.sha256(tiny.affine()).hexdigest()
+    assert result["board"]["machine"] == platform.machine()
+    assert "Too few samples" in result["warnings"][0]
+    assert err.splitlines() == [f"Warning: {warning}" for warning in result["warnings"]]
+
+
+def test_the_summary_is_readable_in_any_encoding(spawn, on):
+    process = spawn("bench", "m.tflite", on, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    out, err = process.communicate()
+    assert out.startswith("m.tflite: median "), err
+    for expected in "over 100 runs", "p99", "first run", "random, seed 0", " ms ###":
+        assert expected in out
+    assert "\x1b" not in out + err
+
+
+def test_a_failed_run_is_not_timed(cli, on):
+    Path("m.tflite").write_bytes(tiny.lookup())
+    np.save("index.npy", np.array([7], np.int32))
+    assert "gather" in cli.error("bench", "m.tflite", "index.npy", on, "--json").lower()
+
+
+def test_a_terminal_shows_progress_and_ctrl_c_frees_the_board(spawn, cli, on):
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb"):
+        environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
+        process = spawn("bench", "m.tflite", on, "--runs=999999999", stderr=theirs, env=environment)
+        seen = b""
+        while b"0000/999999999" not in seen:
+            seen += terminal.read(4096)
+        process.send_signal(signal.SIGINT)
+        while b"Interrupted" not in seen:
+            seen += terminal.read(4096)
+        assert process.wait() == 130
+    assert b"Traceback" not in seen
+    assert process.stdout.read() == ""
+    assert len(cli.json("bench", "m.tflite", on, "--runs=1")["samples_ms"]) == 1
+
+
+def test_a_closed_pipe_is_quiet(spawn, on):
+    process = spawn("bench", "m.tflite", on)
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 1)
+
+
+def test_an_outlier_does_not_flatten_the_histogram():
+    rows = list(histogram([*np.linspace(1, 1.8, 80), 500]))
+    assert [count for _, count in rows] == [10] * 8 + [1]
+    assert [rows[0][0], rows[1][0], rows[-1][0]] == ["1.00 ms", "1.10 ms", "> 1.80 ms"]
+
+
+def test_a_histogram_of_almost_equal_samples():
+    assert [count for _, count in histogram([2.0] * 9 + [3.0])] == [9, 1]
+
+
+def test_milliseconds():
+    shown = [milliseconds(value) for value in (0, 0.0004321, 6.789, 16000.4)]
+    assert shown == ["0 ms", "0.000432 ms", "6.79 ms", "16000 ms"]

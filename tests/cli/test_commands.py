@@ -1,0 +1,111 @@
+"""What all commands share, and the two small ones."""
+
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from modelgen import tiny
+from packcall import rpc
+
+
+@pytest.mark.parametrize("command", ["bench", "run", "server", "config"])
+def test_help_lists_each_command_and_gives_an_example(cli, command):
+    assert f"\n  {command} " in cli("--help").out
+    assert f"packcall {command} " in cli(command, "--help").out.partition("Example")[2]
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "packcall", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "click" in imported
+    assert not {"rich", "PIL", "ai_edge_litert", "tflite_runtime", "asyncio"} & set(imported)
+
+
+def test_version(cli):
+    assert cli("--version").out == f"packcall {version('packcall')}\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("nonsense", "No such command"),
+        ("bench m --on pi4", "not HOST:PORT"),
+        ("bench m --on pi4:70000", "not HOST:PORT"),
+        ("bench m --runs 0", "--runs"),
+        ("bench m --max-secs nan", "finite"),
+        ("bench m --mean 0", "only to an image"),
+        ("run m", "INPUT"),
+        ("run m x --std 0", "above zero"),
+        ("run m x --mean red", "not a number"),
+        ("run m x --output cat.jpg", "must end in .npz"),
+        ("config", "--cflags"),
+    ],
+)
+def test_bad_usage(cli, line, message):
+    assert message in cli(*line.split(), status=2).err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [None, b"", tiny.affine()[:200], b"<html>Not found</html>"],
+    ids=["missing", "empty", "truncated", "other"],
+)
+def test_a_bad_model_is_named(cli, on, content):
+    if content is not None:
+        Path("bad.tflite").write_bytes(content)
+    assert "bad.tflite" in cli.error("bench", "bad.tflite", on)
+
+
+def test_a_wrong_input_is_explained(cli, on):
+    Path("m.tflite").write_bytes(tiny.affine())
+    np.save("x.npy", np.zeros((1, 4)))
+    message = cli.error("run", "m.tflite", "x.npy", on)
+    assert "x.npy: it holds float64 (1, 4), but input 'x' takes float32 (1, 4)" in message
+
+
+def test_no_server_at_the_address(cli):
+    Path("m.tflite").write_bytes(tiny.affine())
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{not_listening.getsockname()[1]}"
+        assert address in cli.error("bench", "m.tflite", "--on", address)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_server_says_where_it_listens_and_stops_cleanly(spawn, stop):
+    server = spawn("server", "--port", "0")
+    port = re.fullmatch(r"Listening on 127\.0\.0\.1:(\d+)\n", server.stdout.readline())[1]
+    with rpc.connect("127.0.0.1", int(port)) as remote:
+        assert remote.cpu(0).exist
+        server.send_signal(stop)
+        _, log = server.communicate()
+    assert server.returncode == 0
+    assert "Traceback" not in log
+
+
+def test_a_server_on_a_port_in_use(spawn, on):
+    port = on.rpartition(":")[2]
+    server = spawn("server", "--port", port)
+    (message,) = server.communicate()[1].splitlines()
+    assert server.returncode == 1
+    assert port in message
+
+
+def test_config_flags_build_a_program_that_runs(cli):
+    Path("main.c").write_text("#include <packcall/packcall.h>\nint main(void) { return 7; }\n")
+    flags = shlex.split(cli("config", "--cflags", "--ldflags").out)
+    subprocess.run(["cc", "main.c", "-Wl,--no-as-needed", *flags, "-o", "main"], check=True)
+    assert subprocess.run(["./main"], check=False).returncode == 7
+
+
+def test_config_cmakedir(cli):
+    (folder,) = shlex.split(cli("config", "--cmakedir").out)
+    assert list(Path(folder).glob("*.cmake"))

@@ -1,0 +1,78 @@
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from modelgen import tiny
+
+
+@pytest.fixture
+def colours(tmp_path):
+    """The arguments that classify a green image, with labels packed in the model."""
+    (tmp_path / "m.tflite").write_bytes(tiny.mean_colour())
+    with zipfile.ZipFile(tmp_path / "m.tflite", "a") as archive:
+        archive.writestr("labels.txt", "red\ngreen\nblue\n")
+    Image.new("RGB", (30, 20), (0, 192, 64)).save(tmp_path / "green.png")
+    return "run", "m.tflite", "green.png"
+
+
+def test_classes_are_named_from_the_model(cli, on, colours):
+    (output,) = cli.json(*colours, on, "--top", 2)["outputs"]
+    assert (output["name"], output["shape"], output["dtype"]) == ("scores", [1, 3], "uint8")
+    assert output["top"] == [
+        {"index": 1, "label": "green", "score": 0.75},
+        {"index": 2, "label": "blue", "score": 0.25},
+    ]
+
+
+def test_a_label_file_wins_and_its_text_stays_text(cli, on, colours):
+    Path("mine.txt").write_text("0 r\n1 [bold]:cat:[/x]\n2 \x1b[2Jb\n")
+    lines = cli(*colours, on, "--labels", "mine.txt").out.splitlines()
+    assert "30x20 image at 8x8, pixels unchanged" in lines[0]
+    assert lines[2].split() == ["0.7500", "class", "1", "[bold]:cat:[/x]"]
+    assert lines[3].endswith(r"\x1b[2Jb")
+
+
+def test_mean_and_std_reach_the_model(cli, on, colours):
+    Path("m.tflite").write_bytes(tiny.identity((1, 1, 1, 3)))
+    (output,) = cli.json(*colours, on, "--mean", "0,64,0", "--std", 64)["outputs"]
+    assert output["values"] == [0, 2, 1]
+
+
+def test_several_inputs_and_saved_outputs(cli, on):
+    Path("m.tflite").write_bytes(tiny.sum_and_difference())
+    a, b = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
+    np.savez("in.npz", b=b, a=a)
+    assert "6 8 10 12 14 16" in cli("run", "m.tflite", "in.npz", on, "--output", "out.npz").out
+    with np.load("out.npz") as saved:
+        np.testing.assert_array_equal([saved["sum"], saved["difference"]], [a + b, a - b])
+
+
+def test_json_is_valid_with_nan_outputs(cli, on):
+    Path("m.tflite").write_bytes(tiny.identity())
+    np.save("x.npy", np.array([[np.nan, np.inf, 1, 2]], np.float32))
+    (output,) = cli.json("run", "m.tflite", "x.npy", on)["outputs"]
+    assert (output["values"], output["not_finite"]) == ([None, None, 1, 2], 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "image", "index", "label", "least"),
+    [
+        ("mobilenet_v2_1.0_224_quant", "cat.bmp", 286, "Egyptian cat", 0.7),
+        (
+            "mobilenet_v2_1.0_224_inat_bird_quant",
+            "parrot.jpg",
+            923,
+            "Ara macao (Scarlet Macaw)",
+            0.7,
+        ),
+        ("keras_lstm_mnist_ptq", "mnist_nine.bmp", 9, None, 0.9),
+    ],
+)
+def test_real_models(cli, on, real_models, model, image, index, label, least):
+    result = cli.json("run", real_models / f"{model}.tflite", real_models / image, on)
+    best = result["outputs"][0]["top"][0]
+    assert (best["index"], best["label"]) == (index, label)
+    assert best["score"] > least

@@ -22,7 +22,7 @@ from packcall.rpc._wire._codec import CALLS, Role
 from packcall.rpc._wire._messages import FETCH
 
 
-class BoardPeer(Peer):
+class BoardPeer(Peer, Host):
     is_board = True
 
     def __init__(self, control: Control, on_end: Callable[[], None]) -> None:

@@ -44,7 +44,7 @@ class ThreadState(threading.local):
     line: Line | None = None
 
 
-class Peer(Host):
+class Peer(abc.ABC):
     #: Whether the other end is the board, so that this one is the client.
     is_board: bool
     services: Mapping[str, Callable[..., Any]] = {}

@@ -91,7 +91,7 @@ class RemoteModule(Proxy, Module):
 
     def __init__(self, peer: Peer, handle: int, name: str) -> None:
         super().__init__(peer, handle)
-        self._host = peer
+        self._host = peer.board
         self._name = name
 
     @property

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from flatbuffers import flexbuffers
 
-from packcall.runtime.tflite._flatbuffer import Table, root
+from packcall.runtime._flatbuffer import Table, root
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -12,9 +12,9 @@ import zipfile
 import zlib
 from contextlib import suppress
 
+from packcall.runtime._flatbuffer import FormatError, Table, root
 from packcall.runtime._images import Normalization
 from packcall.runtime._labels import Labels
-from packcall.runtime.tflite._flatbuffer import FormatError, Table, root
 
 _ABOUT = {"name": 0, "description": 1, "version": 2, "author": 4, "license": 5}
 _NORMALIZATION = 1  # Of the union ProcessUnitOptions.

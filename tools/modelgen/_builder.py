@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
+
+from modelgen._schema import schema
 
 _SCHEMA_VERSION = 3
 _GREATEST_OLD_CODE = 127  # operator codes were once a signed byte
@@ -121,8 +122,15 @@ class Graph:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, options)
             operator.builtinOptions = _table(options, **fields)
 
-    def custom_op(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self._operator(schema.BuiltinOperator.CUSTOM, name, inputs, outputs)
+    def custom_op(
+        self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], options: bytes = b""
+    ) -> None:
+        operator = self._operator(schema.BuiltinOperator.CUSTOM, name, inputs, outputs)
+        operator.customOptions = list(options) or None
+
+    def also_output(self, tensor: Tensor) -> None:
+        """Make an output of a tensor that is already an input, a constant or an output."""
+        self._graph.outputs.append(tensor.id)
 
     def signature(
         self, key: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]

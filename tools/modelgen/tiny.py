@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 from modelgen._builder import Builder
 
@@ -111,6 +112,69 @@ def resource_total(length: int = 2) -> bytes:
     graph.op("READ_VARIABLE", [handle], [before])
     graph.op("ADD", [before, x], [total], "AddOptions")
     graph.op("ASSIGN_VARIABLE", [handle, total], [])
+    return model.build()
+
+
+def calculator(shape: Sequence[int] = (2,)) -> bytes:
+    """Two signatures. "add": sum = a + b. "negate": negated = -x."""
+    model = Builder()
+    add, negate = model.graph("add"), model.graph("negate")
+    a, b, total = add.input("add_a:0", shape), add.input("add_b:0", shape), add.output("C:0", shape)
+    add.op("ADD", [a, b], [total], "AddOptions")
+    add.signature("add", {"a": a, "b": b}, {"sum": total})
+    x, negated = negate.input("negate_x:0", shape), negate.output("C_1:0", shape)
+    negate.op("NEG", [x], [negated])
+    negate.signature("negate", {"x": x}, {"negated": negated})
+    return model.build()
+
+
+def register(length: int = 2) -> bytes:
+    """Two signatures over one variable. "store": kept = x. "recall": y = kept + offset."""
+    model = Builder()
+    store, recall, setup = model.graph("store"), model.graph("recall"), model.graph("setup")
+    shape = (1, length)
+    handles = [graph.tensor((), "resource") for graph in (store, recall, setup)]
+    for graph, handle in zip((store, recall, setup), handles):
+        if graph is not setup:
+            graph.op("CALL_ONCE", [], [], "CallOnceOptions", initSubgraphIndex=2)
+        graph.op("VAR_HANDLE", [], [handle], "VarHandleOptions", sharedName="kept")
+    setup.op("ASSIGN_VARIABLE", [handles[2], setup.constant(np.zeros(shape, np.float32))], [])
+
+    x, stored = store.input("x", shape), store.output("stored", shape)
+    store.op("ASSIGN_VARIABLE", [handles[0], x], [])
+    store.op("READ_VARIABLE", [handles[0]], [stored])
+    store.signature("store", {"x": x}, {"stored": stored})
+
+    offset, kept, y = recall.input("offset", shape), recall.tensor(shape), recall.output("y", shape)
+    recall.op("READ_VARIABLE", [handles[1]], [kept])
+    recall.op("ADD", [kept, offset], [y], "AddOptions")
+    recall.signature("recall", {"offset": offset}, {"y": y})
+    return model.build()
+
+
+def detector(anchors: int = 3, classes: int = 2) -> bytes:
+    """The last step of an SSD model, whose file gives no shapes for its four outputs
+
+    The anchors lie side by side. Column 0 of `scores` is the background.
+    """
+    model = Builder()
+    graph = model.graph()
+    centres = [[0.5, (i + 0.5) / anchors, 1, 1 / anchors] for i in range(anchors)]
+    inputs = [
+        graph.input("encodings", (1, anchors, 4)),
+        graph.input("scores", (1, anchors, classes + 1)),
+        graph.constant(np.array(centres, np.float32)),
+    ]
+    outputs = [graph.output(name, ()) for name in ("boxes", "classes", "confidences", "count")]
+    options = {
+        "max_detections": anchors,
+        "max_classes_per_detection": 1,
+        "num_classes": classes,
+        "nms_score_threshold": 0.0,
+        "nms_iou_threshold": 0.5,
+        **{f"{axis}_scale": 1.0 for axis in "yxhw"},
+    }
+    graph.custom_op("TFLite_Detection_PostProcess", inputs, outputs, flexbuffers.Dumps(options))
     return model.build()
 
 

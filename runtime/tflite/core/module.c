@@ -69,7 +69,9 @@ static int bind(PCPackedCall call, Binding binding, PCValue *out) {
 METHOD(set_input) {
     const Ports *inputs = &self->signature->inputs;
     int32_t input = ports_find(inputs, &args[0]);
-    const PCDLTensor *tensor = input < 0 ? NULL : port_accept(&inputs->items[input], &args[1]);
+    if (input < 0) return -1;
+    lane_unset(lane, input);
+    const PCDLTensor *tensor = port_accept(&inputs->items[input], &args[1]);
     return tensor ? lane_set(lane, input, tensor) : -1;
 }
 
@@ -96,15 +98,15 @@ METHOD(get_output) {
 
 METHOD(infer) {
     const Ports *inputs = &self->signature->inputs;
-    lane->has_outputs = false;
+    for (int32_t i = 0; i < inputs->count; i++) lane_unset(lane, i);
     if (count != inputs->count)
         return pc_error_raise(
             "TypeError", "the model takes %d input%s and was given %d. Its inputs are %s.",
             inputs->count, inputs->count == 1 ? "" : "s", count, ports_text(inputs).chars);
-    for (int32_t i = 0; i < count; i++)
-        if (!port_accept(&inputs->items[i], &args[i])) return -1;
-    for (int32_t i = 0; i < count; i++)
-        if (lane_set(lane, i, pc_value_tensor(&args[i]))) return -1;
+    for (int32_t i = 0; i < count; i++) {
+        const PCDLTensor *tensor = port_accept(&inputs->items[i], &args[i]);
+        if (!tensor || lane_set(lane, i, tensor)) return -1;
+    }
     if (lane_run(lane)) return -1;
 
     List outputs = {0};
@@ -134,11 +136,9 @@ METHOD(instance) {
 }
 
 METHOD(signature) {
-    if (!pc_is_str(args))
-        return pc_error_raise("TypeError", "a signature is chosen by its key, not by a %s",
-                              pc_type_name(args->type));
+    const char *key = text_argument("a signature's key", args);
     Model *model = pool_model(self->pool);
-    const Signature *chosen = model_signature(model, pc_value_span(args).data);
+    const Signature *chosen = key ? model_signature(model, key) : NULL;
     State *scratch;
     if (!chosen || state_create(model, false, &scratch)) return -1;
     PCValue outputs = {0};

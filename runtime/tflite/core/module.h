@@ -3,6 +3,7 @@
  * A `key` is an index, a tensor's name, or its name in the signature.
  *
  *   set_input(key, tensor)      Copies in a tensor of the input's type, whose shape fits.
+ *                               One that is refused leaves the input unset.
  *   invoke(), run()             Runs the model. The inputs stay set.
  *   get_input(key) -> tensor    A copy.
  *   get_output(key) -> tensor   A copy.
@@ -12,9 +13,9 @@
  *   get_num_inputs(), get_num_outputs()
  *   instance() -> module        These functions over one new state, for any thread, one at a time.
  *   signature(key) -> module    These functions for another signature, over the same states.
- *   tracer() -> function        Each call of it runs a copy of the present inputs, and gives a
- * tuple of (name, delegated, microseconds) for the operators. describe() -> dict          See
- * `describe` in module.c.
+ *   tracer() -> function        Each call of it runs a copy of the present inputs, and gives
+ *                               (name, delegated, microseconds) for each operator.
+ *   describe() -> dict          See `describe` in module.c.
  *
  * Each function keeps the model alive. A wrong argument is a TypeError or a ValueError. A bad
  * model, a failed run, and a call out of order or from the wrong thread are a ModelError. */

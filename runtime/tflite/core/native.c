@@ -145,7 +145,8 @@ static LiteRtTensorType type_of(const PCDLTensor *tensor) {
         [PC_KIND_INT] = {9, 7, 2, 4},
         [PC_KIND_UINT] = {3, 17, 16, 13},
         [PC_KIND_FLOAT] = {0, 10, 1, 11},
-        [PC_KIND_COMPLEX] = {0, 0, 0, 8, 12},
+        [PC_KIND_COMPLEX] = {0, 0, 0, 8,
+                             8}, /* LiteRT cannot size a complex128, and goes by bytes */
         [PC_KIND_BOOL] = {6},
     };
     LiteRtTensorType type = {

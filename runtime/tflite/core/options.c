@@ -12,9 +12,8 @@ static int wrong_type(const char *option, const char *expected, const PCValue *v
 }
 
 static int parse_text(const char *option, const PCValue *value, const char **out) {
-    if (!pc_is_str(value)) return wrong_type(option, "a str", value);
-    *out = pc_value_span(value).data;
-    return 0;
+    *out = text_argument(option, value);
+    return *out ? 0 : -1;
 }
 
 /* `choices` ends with NULL. */

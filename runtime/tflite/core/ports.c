@@ -189,8 +189,10 @@ static void refuse_tensor(const Port *input, const PCDLTensor *tensor) {
 const PCDLTensor *port_accept(const Port *input, const PCValue *value) {
     const PCDLTensor *tensor = pc_value_tensor(value);
     if (!tensor)
-        pc_error_raise("TypeError", "input %s takes a NumPy array or a tensor, not a %s",
-                       port_text(input).chars, pc_type_name(value->type));
+        pc_error_raise(
+            "TypeError",
+            "input %s takes a NumPy array or a tensor, not %s. Use numpy.array(x, '%s').",
+            port_text(input).chars, pc_type_name(value->type), input->type->name);
     else if (tensor->device.kind != PC_CPU)
         pc_error_raise("ValueError", "input %s takes a tensor on the CPU", port_text(input).chars);
     else if (!has_type(tensor, input) || !fits(input->declared.dims, input->declared.rank, tensor))
@@ -205,6 +207,9 @@ int port_fix_shape(Port *input, const PCValue *value) {
         return pc_error_raise("ValueError",
                               "the shape for input %s must be %d ints, each from 1 to 2147483647",
                               port_text(input).chars, input->declared.rank);
+    if (input->is_fixed)
+        return pc_error_raise("ValueError", "input %s is given two shapes", port_text(input).chars);
     input->initial = input->declared = shape;
+    input->is_fixed = true;
     return 0;
 }

@@ -24,6 +24,7 @@ typedef struct {
     Shape stored;   /* what an engine starts from */
     Shape declared; /* what fits: any size where it is DYNAMIC */
     Shape initial;  /* what it is described as, and prepared for: DYNAMIC where nothing says */
+    bool is_fixed;  /* by the `shapes` option */
     double scale;
     int64_t zero_point;
 } Port;

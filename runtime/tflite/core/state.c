@@ -145,6 +145,10 @@ static int prepare(Lane *lane) {
     const Model *model = lane->state->model;
     const Signature *signature = lane->signature;
     if (start(lane->state)) return -1;
+    /* Signatures of one subgraph share its tensors, so only one of them can be prepared. */
+    for (uint32_t i = 0; i < model->file.signature_count; i++)
+        if (model->file.signatures[i].subgraph == signature->subgraph)
+            discard_plan(&lane->state->lanes[i]);
     lane->inputs_changed = true;
     if (model->engine->prepare(lane->state->runner, signature, lane->inputs, lane->output_shapes,
                                &lane->plan) == 0)
@@ -197,6 +201,8 @@ static int run(Lane *lane) {
 }
 
 int lane_try(Lane *lane) { return prepare_as_described(lane) ? -1 : run(lane); }
+
+void lane_unset(Lane *lane, int32_t input) { lane->has_outputs = lane->is_set[input] = false; }
 
 int lane_set(Lane *lane, int32_t input, const PCDLTensor *tensor) {
     if (reshape(lane, input, tensor->shape, tensor->ndim)) return -1;

@@ -40,6 +40,9 @@ int lane_warm_up(Lane *lane, PCValue *outputs);
 /* Runs on zeros, without setting anything, to find out whether that can be done. */
 int lane_try(Lane *lane);
 
+/* Called before a new value is checked, so that no run takes the old one for it. */
+void lane_unset(Lane *lane, int32_t input);
+
 /* Copies in a tensor that port_accept has passed. */
 int lane_set(Lane *lane, int32_t input, const PCDLTensor *tensor);
 

@@ -50,6 +50,16 @@ PCValue finish(List *list) {
     return list->failed ? FAILED : tuple;
 }
 
+const char *text_argument(const char *what, const PCValue *value) {
+    PCSpan text = pc_value_span(value);
+    if (!pc_is_str(value))
+        pc_error_raise("TypeError", "%s must be a str, not %s", what, pc_type_name(value->type));
+    else if (strlen(text.data) != text.size)
+        pc_error_raise("ValueError", "%s cannot hold a NUL", what);
+    else return text.data;
+    return NULL;
+}
+
 void write_text(Text *text, const char *format, ...) {
     size_t used = strlen(text->chars), room = sizeof text->chars - used;
     va_list arguments;

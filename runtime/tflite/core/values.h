@@ -42,6 +42,10 @@ static inline const PCContainer *container(const PCValue *value) {
     return (const PCContainer *)value->as_object;
 }
 
+/* The text of a str argument. NULL, with an error that calls it `what`, for another type or for
+ * text that a NUL would cut short. */
+const char *text_argument(const char *what, const PCValue *value);
+
 /* Part of a message, passed by value. What does not fit is left off. */
 typedef struct {
     char chars[1024];

@@ -8,11 +8,12 @@ import click
 import numpy as np
 
 from packcall.cli import _options
+from packcall.cli._board import Board, board_options
 from packcall.cli._terminal import Screen, progress_bar
 from packcall.cli._text import count, milliseconds, port, print_json, print_warnings
 from packcall.runtime._benchmark import benchmark
 from packcall.runtime._job import Job
-from packcall.runtime._result import Benchmark, Plan, Profile
+from packcall.runtime._result import MAX_RUNS, Benchmark, Plan, Profile
 
 _DEFAULT = Plan()
 _BINS = 8
@@ -26,9 +27,13 @@ def _seconds(text: str) -> float:
 @click.command()
 @_options.model_argument
 @click.argument("files", metavar="[INPUT]...", nargs=-1)
-@_options.on_option
+@board_options
 @click.option(
-    "--runs", type=click.IntRange(1), default=_DEFAULT.runs, metavar="N", help="Runs to time."
+    "--runs",
+    type=click.IntRange(1, MAX_RUNS),
+    default=_DEFAULT.runs,
+    metavar="N",
+    help="Runs to time.",
 )
 @click.option(
     "--warmup",
@@ -49,7 +54,7 @@ def _seconds(text: str) -> float:
 @_options.job_options
 def bench(
     job: Job,
-    on: _options.Address | None,
+    board: Board,
     runs: int,
     warmup: int,
     max_secs: float,
@@ -68,10 +73,10 @@ def bench(
       packcall bench model.tflite --on 127.0.0.1:9090 --threads 4 --json
     """
     plan = Plan(runs, warmup, max_secs, profile)
-    with _options.open_session(on) as session:
-        loaded = job.load(session.cpu(0))
-        with progress_bar("Timing", runs) as advance:
-            result = benchmark(loaded, plan, advance)
+    if profile and job.engine == "interpreter":
+        raise click.UsageError("--profile needs the native engine: leave out --engine interpreter")
+    with progress_bar("Loading") as on_progress, board.open() as session:
+        result = benchmark(job.load(session.cpu(0)), plan, on_progress)
     if as_json:
         print_json(result)
     else:
@@ -107,7 +112,7 @@ def _facts(result: Benchmark) -> Iterator[tuple[str, str]]:
     yield "board", f"{board.name}, {board.machine}, {count(board.cores, 'core')}"
     yield "engine", f"{result.engine} ({result.engine_version}), {count(result.threads, 'thread')}"
     if result.engine_note:
-        yield "", f"not native: {result.engine_note}"
+        yield "", result.engine_note
     if result.signature:
         yield "signature", result.signature
     for each in result.inputs:
@@ -121,6 +126,11 @@ def _show_profile(profile: Profile, screen: Screen) -> None:
     )
     rows = [(*_cost(t.mean_ms, t.share), str(t.count), t.type) for t in profile.types]
     screen.table((">ms", ">share", ">count", "type"), rows)
+    if any(each.delegated for each in profile.operators):
+        screen.line(
+            ("  Names in mixed case are XNNPACK's, which fuses and rewrites operators:", "dim")
+        )
+        screen.line(("  a 1x1 CONV_2D, for one, may run as Fully Connected.", "dim"))
 
     slowest = sorted(profile.operators, key=lambda each: -each.mean_ms)[:_SLOWEST]
     hidden = len(slowest) < len(profile.operators)
@@ -148,7 +158,7 @@ def histogram(samples_ms: Sequence[float]) -> Iterator[tuple[str, int]]:
     low, high = usual.min(), usual.max()
     bins = min(_BINS, len(np.unique(usual)))
     step = (high - low) / bins or high or 1
-    decimals = max(0, 1 - int(np.floor(np.log10(step))))  # Enough to tell the edges apart.
+    decimals = max(0, -int(np.floor(np.log10(step / 2))))  # Enough to tell the edges apart.
     for position, runs in enumerate(np.histogram(usual, bins)[0].tolist()):
         yield f"{low + position * step:.{decimals}f} ms", runs
     if len(usual) < len(samples):

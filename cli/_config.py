@@ -14,19 +14,16 @@ from packcall.ffi import _paths
 @click.option("--ldflags", is_flag=True, help="Linker flags, with the library's rpath.")
 @click.option("--cmakedir", is_flag=True, help="The folder to give CMake as packcall_DIR.")
 def config(cflags: bool, ldflags: bool, cmakedir: bool) -> None:
-    """Print what a compiler needs to build against packcall, quoted for the shell.
+    """Print what a compiler or CMake needs to build against packcall.
 
     \b
-    Example:
+    Examples:
       c++ -std=c++17 -shared -fPIC lib.cpp -o lib.so $(packcall config --cflags --ldflags)
+      cmake -B build -Dpackcall_DIR="$(packcall config --cmakedir)"
     """
-    words = []
-    if cflags:
-        words += _paths.cflags()
-    if ldflags:
-        words += _paths.ldflags()
+    if cmakedir == (cflags or ldflags):
+        raise click.UsageError("give --cflags, --ldflags or both, or else --cmakedir alone")
     if cmakedir:
-        words.append(str(_paths.CMAKE_DIR))
-    if not words:
-        raise click.UsageError("give --cflags, --ldflags or --cmakedir")
-    click.echo(shlex.join(words))
+        click.echo(_paths.CMAKE_DIR)
+    else:
+        click.echo(shlex.join(_paths.cflags() * cflags + _paths.ldflags() * ldflags))

@@ -9,7 +9,7 @@ import click
 from packcall.cli import _options
 from packcall.cli._terminal import Screen
 from packcall.cli._text import count, print_json, size
-from packcall.runtime._inspection import Inspection, Port, inspect_file
+from packcall.runtime._inspection import Inspection, Port, Signature, inspect_file
 from packcall.runtime._job import ModelFile
 
 
@@ -39,13 +39,16 @@ def _show(result: Inspection, screen: Screen) -> None:
     screen.fields(list(_facts(result)))
 
     sections = {f"Signature {key}": each for key, each in result.signatures.items()}
-    for title, ports in (sections or {"Inputs and outputs": result}).items():
+    unnamed = {"Inputs and outputs": Signature(result.inputs, result.outputs)}
+    for title, ports in (sections or unnamed).items():
         screen.heading(title)
         rows = [_row("input", *each) for each in enumerate(ports.inputs)]
         rows += [_row("output", *each) for each in enumerate(ports.outputs)]
         screen.table(("", "name", "type", "shape", "quantisation", "tensor"), rows)
     if any(-1 in port.shape for port in result.inputs + result.outputs):
         screen.line(("  -1 is a dynamic size. Set an input's with --shape.", "dim"))
+    if result.custom_ops and any(not port.shape for port in result.outputs):
+        screen.line(("  [] is a scalar, or a shape that a custom op sets as it loads.", "dim"))
 
     screen.heading(count(sum(result.operators.values()), "operator"))
     rows = [(str(n), name, _remark(name, result)) for name, n in result.operators.items()]
@@ -69,7 +72,8 @@ def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
         yield "state", "kept from one run to the next"
     for port in result.inputs:
         if port.normalization:
-            yield "images", f"{port.normalization} for {port.signature_name or port.name}"
+            name = port.signature_name or port.name
+            yield "images", f"{name!r} stands for {port.normalization}"
     for each in result.labels:
         more = "; ..." * (each.count > len(each.first))
         yield "labels", f"{each.count} in {each.file}: {'; '.join(each.first)}{more}"

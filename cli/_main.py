@@ -1,5 +1,6 @@
 """The command group: it finds commands, and turns failures into a message and an exit status.
 
+A library's warnings, such as Pillow's about a huge image, are shown like our own.
 Command NAME is the function `NAME` in `_NAME.py`, imported only when it is asked for.
 """
 
@@ -8,11 +9,12 @@ from __future__ import annotations
 import importlib
 import os
 import signal
+import warnings
 from typing import Any
 
 import click
 
-from packcall.cli._text import printable
+from packcall.cli._text import print_warnings, printable
 from packcall.ffi import Error
 
 _COMMANDS = {
@@ -20,6 +22,7 @@ _COMMANDS = {
     "run": "Run a model on your inputs and show its outputs.",
     "inspect": "Show a model's inputs, outputs, operators and labels.",
     "server": "Serve this machine to other machines.",
+    "keygen": "Write the credentials that a server and its clients share.",
     "config": "Print the flags for building C and C++ against packcall.",
 }
 
@@ -41,7 +44,9 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: print_warnings([str(message)])
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(128 + signal.SIGINT)

@@ -5,39 +5,20 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import click
 
 from packcall.runtime._images import Normalization
 from packcall.runtime._job import Job, ModelFile
 
-if TYPE_CHECKING:
-    from packcall.rpc import Session
-
 _MAX_THREADS = 256
-_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^\s:/\[\]]+)):(?P<port>[0-9]{1,5})")
 _SIZE = re.compile(r"0*[1-9][0-9]{0,8}")
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class _Shape(NamedTuple):
     key: str | None  # An input's name or index.
     sizes: tuple[int, ...]
-
-
-def _address(text: str) -> Address:
-    match = _ADDRESS.fullmatch(text.strip())
-    if not match or not 0 < int(match["port"]) < 65536:
-        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9090 or [::1]:9090")
-    return Address(match["ipv6"] or match["host"], int(match["port"]))
 
 
 def _items(text: str, separators: str = ",") -> list[str]:
@@ -62,12 +43,6 @@ def _shape(text: str) -> _Shape:
     return _Shape(key.strip() if equals else None, tuple(map(int, items)))
 
 
-on_option = click.option(
-    "--on",
-    type=_address,
-    metavar="HOST:PORT",
-    help="The server to use. Without it, a private worker on this machine.",
-)
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document, alone, on standard output."
 )
@@ -100,9 +75,10 @@ _JOB_OPTIONS = [
         "--mean",
         type=_numbers,
         metavar="M[,M,M]",
-        help="Images become (pixel - mean) / std, quantised if the input is; the one left out is "
-        "127.5. With neither, uint8 inputs take pixels unchanged, int8 inputs pixel - 128, and "
-        "float inputs follow the model's metadata, or else run from -1 to 1.",
+        help="An image's pixels, from 0 to 255, become (pixel - mean) / std, quantised if the "
+        "input is. The one left out is 127.5. With neither, uint8 inputs take pixels unchanged, "
+        "int8 inputs pixel - 128, and float inputs follow the model's metadata, or else run from "
+        "-1 to 1.",
     ),
     click.option("--std", type=_numbers, metavar="S[,S,S]", help="See --mean."),
 ]
@@ -131,16 +107,10 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("--mean and --std apply only to an image INPUT")
         by_input = _by_input(shapes)
         job = Job(ModelFile(path), files, normalization, threads, engine, signature, by_input)
+        job.check_files()
         command(job=job, **others)
 
     return functools.reduce(lambda f, option: option(f), reversed(_JOB_OPTIONS), with_job)
-
-
-def open_session(on: Address | None) -> Session:
-    """The session that --on asks for."""
-    from packcall.rpc import connect, local_session
-
-    return connect(on.host, on.port) if on else local_session()
 
 
 def _normalization(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 import click
 
 from packcall.cli import _options
-from packcall.cli._terminal import Screen
+from packcall.cli._board import Board, board_options
+from packcall.cli._terminal import Screen, progress_bar
 from packcall.cli._text import number, port, print_json, print_warnings
 from packcall.runtime._detections import Detection
 from packcall.runtime._job import Job
@@ -24,10 +26,16 @@ def _archive_to_write(path: str) -> str:
     return path
 
 
+def _score(text: str) -> float:
+    if not math.isfinite(score := float(text)):
+        raise ValueError(f"{text!r} is not a finite number")
+    return score
+
+
 @click.command()
 @_options.model_argument
 @click.argument("files", metavar="INPUT...", nargs=-1, required=True)
-@_options.on_option
+@board_options
 @click.option(
     "--labels",
     "labels_path",
@@ -42,7 +50,7 @@ def _archive_to_write(path: str) -> str:
 )
 @click.option(
     "--min-score",
-    type=float,
+    type=_score,
     metavar="SCORE",
     help=f"Hide lower scores. Without it, only detections below {MIN_DETECTION_SCORE}.",
 )
@@ -57,7 +65,7 @@ def _archive_to_write(path: str) -> str:
 @_options.job_options
 def run(
     job: Job,
-    on: _options.Address | None,
+    board: Board,
     labels_path: str | None,
     top: int | None,
     min_score: float | None,
@@ -76,17 +84,20 @@ def run(
       packcall run model.tflite a.npy b.npy --on 127.0.0.1:9090 --output out.npz
     """
     labels = None if labels_path is None else read_labels(labels_path)
-    with _options.open_session(on) as session:
+    with progress_bar("Loading") as on_progress, board.open() as session:
         loaded = job.load(session.cpu(0))
+        on_progress("Running", 0, None)
         arrays = loaded.model(*(each.array for each in loaded.inputs))
-    if output_path is not None:
-        save_outputs(output_path, loaded.model.outputs, arrays)
+    keys = save_outputs(output_path, loaded.model.outputs, arrays) if output_path else []
 
     result = report(loaded, arrays, labels, top, min_score)
     if as_json:
         print_json(result)
     else:
-        _show(result, Screen())
+        screen = Screen()
+        _show(result, screen)
+        if output_path:
+            screen.line(f"Saved in {output_path} as {', '.join(map(repr, keys))}.")
     print_warnings(result.warnings)
 
 

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, repeat
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 from rich.text import Text
 
 from packcall.cli._text import printable
+
+if TYPE_CHECKING:
+    from packcall.runtime._benchmark import OnProgress
 
 _BAR_WIDTH = 30
 
@@ -55,8 +61,8 @@ class Screen:
                 halves = (gaps, texts) if title.startswith(">") else (texts, gaps)
                 columns.append(map(operator.add, *halves))
         styles = chain(["dim", "bold" if bold_first else ""], repeat(""))
-        for cells, style in zip(zip(*columns), styles):
-            if (text := "  ".join(cells)).strip():
+        for row, style in zip(zip(*columns), styles):
+            if (text := "  ".join(row)).strip():
                 self.line("  ", (text, style))
 
     def bars(self, rows: Iterable[tuple[str, float, str]]) -> None:
@@ -76,16 +82,23 @@ class Screen:
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Give a function that moves a bar on standard error, if that is a terminal.
+def progress_bar(stage: str) -> Iterator[OnProgress]:
+    """Show a stage on standard error, if that is a terminal, and give a function that moves it on.
 
     The bar is drawn only in that function: a drawing thread would compete with a local model.
     """
     if not sys.stderr.isatty():
-        yield lambda completed: None
+        yield lambda stage, done, total: None
         return
-    columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task(title, total=total)
-        yield lambda completed: progress.update(task, completed=completed, refresh=True)
+
+    def draw(stage: str, done: int, total: int | None) -> None:
+        row = Table.grid(padding=(0, 1))
+        if total is None:
+            row.add_row(f"{stage}...")
+        else:
+            row.add_row(stage, ProgressBar(total, done, _BAR_WIDTH), f"{done}/{total}")
+        live.update(row, refresh=True)
+
+    with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:
+        draw(stage, 0, None)
+        yield draw

@@ -11,17 +11,28 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Optional
 
 import msgspec
 
 from packcall.ffi import ModelError
 from packcall.ffi._timing import measure
-from packcall.runtime._result import Benchmark, BoardFacts, Latency, Plan, Profile
+from packcall.runtime._result import (
+    Benchmark,
+    BoardFacts,
+    Latency,
+    OperatorTime,
+    Plan,
+    Profile,
+    TypeTime,
+)
 
 if TYPE_CHECKING:
     from packcall.runtime._job import Loaded
     from packcall.runtime.tflite import Model
+
+# Takes the name of a stage, the runs done in it, and the runs planned, if they can be counted.
+OnProgress = Callable[[str, int, Optional[int]], object]
 
 _BATCH_SECS = 0.25
 _BATCH_RUNS = 10_000
@@ -31,27 +42,25 @@ _FEW_SAMPLES = 20
 _WIDE_SPREAD = 1.5  # p90 over the median.
 
 
-def benchmark(
-    loaded: Loaded, plan: Plan, on_progress: Callable[[int], object] = lambda samples: None
-) -> Benchmark:
-    """Time a model. `on_progress` is called after each batch, with the number of samples so far."""
+def benchmark(loaded: Loaded, plan: Plan, on_progress: OnProgress = lambda *_: None) -> Benchmark:
+    """Time a model. `on_progress` is called only between runs."""
     job, model, inputs = loaded
     if plan.profile and model.engine != "native":
-        raise ModelError(
-            "only the native engine can profile, and the interpreter engine runs this model"
-            + (f": {model.engine_note}" if model.engine_note else ".")
-        )
+        reason = model.engine_note or "the interpreter engine was asked for."
+        raise ModelError(f"the interpreter engine has no profiler, and {reason}")
     started = datetime.now(timezone.utc).isoformat(timespec="seconds")
     for position, each in enumerate(inputs):
         model.set_input(position, each.array)
+    on_progress("Warming up", 0, None)
     ((first_run_ms,),) = _batches(model, 1, math.inf)
 
     now, allowed = time.monotonic(), plan.max_secs or math.inf
     warmup_runs = sum(map(len, _batches(model, plan.warmup, now + allowed * _WARMUP_SHARE)))
     samples: list[float] = []
+    on_progress("Timing", 0, plan.runs)
     for batch in _batches(model, plan.runs, now + allowed):
         samples += batch
-        on_progress(len(samples))
+        on_progress("Timing", len(samples), plan.runs)
 
     facts = model.module._host.get_function("packcall.board_facts")()
     result = Benchmark(
@@ -70,10 +79,13 @@ def benchmark(
         warmup_runs=warmup_runs,
         latency_ms=Latency.of(samples),
         peak_rss_mb=facts["peak_rss_mb"],
-        profile=_profile(model, plan) if plan.profile else None,
-        warnings=[],
+        profile=None,
+        warnings=loaded.doubts(),
         samples_ms=samples,
     )
+    if plan.profile:
+        on_progress("Profiling", 0, None)
+        result.profile = _profile(model, plan)
     result.warnings.extend(doubts(result))
     return result
 
@@ -81,7 +93,9 @@ def benchmark(
 def _profile(model: Model, plan: Plan) -> Profile:
     """Time the operators in runs of their own, as the profiler slows a model down."""
     profile = model.profile(min(plan.runs, _PROFILE_RUNS), plan.max_secs)
-    return msgspec.convert(profile, Profile, from_attributes=True)
+    types = [TypeTime(**each._asdict()) for each in profile.types]
+    operators = [OperatorTime(**each._asdict()) for each in profile.operators]
+    return Profile(profile.runs, profile.total_ms, types, operators)
 
 
 def _batches(model: Model, runs: int, deadline: float) -> Iterator[list[float]]:

@@ -1,7 +1,7 @@
 """A FlatBuffers reader for bytes that may be anything.
 
 Every read is checked, and raises `FormatError` rather than leave the buffer. Offsets can be shared,
-so a small buffer can describe a huge tree: the work done on one is capped in proportion to its size.
+so a small buffer can describe a huge tree: the work on one is capped in proportion to its size.
 A field is known by its slot, which is its place in the schema's table. A union takes two.
 """
 
@@ -14,7 +14,7 @@ _WORK_PER_BYTE = 4
 
 
 class FormatError(Exception):
-    """The bytes are not what the schema describes. The message completes "the file ..."."""
+    """The bytes are not what the schema describes."""
 
 
 def root(data: bytes) -> Table:
@@ -75,15 +75,6 @@ class Table:
         start, count = self._vector(slot)
         offsets = self._buffer.read("I", start, count)
         return [Table(self._buffer, start + 4 * i + offset) for i, offset in enumerate(offsets)]
-
-    def check_vector(self, slot: int, code: str) -> None:
-        """Check a vector of numbers without reading it."""
-        start, count = self._vector(slot)
-        self._buffer.check(start, count * struct.calcsize(code))
-
-    def check_range(self, start: int, size: int) -> None:
-        """Check a range that this table gives from the start of the buffer."""
-        self._buffer.check(start, size)
 
     def _field(self, slot: int) -> int:
         """Where a field starts, or 0 if it is absent."""

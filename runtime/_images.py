@@ -7,6 +7,7 @@ what number each pixel becomes. Pillow is imported at first use.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from packcall.runtime.tflite import TensorInfo
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_NOTABLY_CLIPPED = 0.05
 
 
 class NotAnImageError(ValueError):
@@ -40,8 +42,7 @@ class Normalization:
             raise ValueError("the mean must be finite, and the std finite and above zero")
 
     def __str__(self) -> str:
-        mean, std = (",".join(f"{v:g}" for v in values) for values in (self.mean, self.std))
-        return f"(pixel - {mean}) / {std}"
+        return f"(pixel - {_listed(self.mean)}) / {_listed(self.std)}"
 
     def apply(self, pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
         channels = pixels.shape[-1]
@@ -51,7 +52,7 @@ class Normalization:
                     f"the {name} has {len(values)} values, for a {channels}-channel input. "
                     "Give one value, or one for each channel."
                 )
-        return (pixels.astype(np.float64) - np.array(self.mean)) / np.array(self.std)
+        return np.asarray((pixels - np.array(self.mean)) / np.array(self.std), np.float64)
 
 
 class _Layout(NamedTuple):
@@ -65,6 +66,7 @@ class Picture(NamedTuple):
     array: NDArray[Any]
     size: tuple[int, int]  # The width and height of the upright original.
     note: str  # What was done to it.
+    doubt: str | None
 
 
 def read_image(
@@ -76,11 +78,40 @@ def read_image(
     """Make the input `info` from an image, as the user `asked` or else as the model `stated`."""
     picture = _decode(stream)
     layout = _layout_of(info)
-    values, formula = _encode(_pixels(picture, layout), info, asked, stated)
+    pixels = _pixels(picture, layout)
+    values, formula = _encode(pixels, info, asked, stated)
     if layout.channels_first:
         values = values.transpose(2, 0, 1)
-    note = f"{picture.width}x{picture.height} image at {layout.width}x{layout.height}, {formula}"
-    return Picture(np.ascontiguousarray(values).reshape(info.shape), picture.size, note)
+    resized = picture.size != (layout.width, layout.height)
+    note = f"{picture.width}x{picture.height} image"
+    note += f" resized to {layout.width}x{layout.height}" * resized + f", {formula}"
+    array = np.ascontiguousarray(values).reshape(info.shape)
+    return Picture(array, picture.size, note, _doubt(pixels, info, asked) if asked else None)
+
+
+def _doubt(pixels: NDArray[np.uint8], info: TensorInfo, asked: Normalization) -> str | None:
+    """Why the user's mean and std look wrong, if they do."""
+    if max(asked.std) < 1:  # As in torchvision's recipes, whose pixels run from 0 to 1.
+        mean, std = (_listed(v * 255 for v in values) for values in (asked.mean, asked.std))
+        return (
+            "--mean and --std are for pixels from 0 to 255. If yours are for pixels from 0 to 1, "
+            f"give --mean {mean} --std {std}."
+        )
+    if info.dtype.kind not in "iu":
+        return None
+    limits, real = np.iinfo(info.dtype), asked.apply(pixels)
+    low, high = info.dequantize([limits.min, limits.max]).tolist()
+    clipped = np.mean((real < low - info.scale) | (real > high + info.scale))
+    if clipped < _NOTABLY_CLIPPED:
+        return None
+    return (
+        f"{clipped:.0%} of the image was clipped: input {info} holds {low:.3g} to {high:.3g}, and "
+        f"{asked} gives {real.min():.3g} to {real.max():.3g}. Check --mean and --std."
+    )
+
+
+def _listed(values: Iterable[float]) -> str:
+    return ",".join(f"{value:g}" for value in values)
 
 
 def _decode(stream: IO[bytes]) -> Image:

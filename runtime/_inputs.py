@@ -36,6 +36,13 @@ class Input(NamedTuple):
     array: NDArray[Any]
     source: str
     image_size: tuple[int, int] | None = None  # The width and height of the file, if an image.
+    doubt: str | None = None
+
+
+def check_files(infos: Sequence[TensorInfo], files: Sequence[str]) -> None:
+    """Raise what `load_inputs` would for files that are missing or wrongly named. None is read."""
+    for path in files if _holds_all(files, infos) else _assign(files, infos):
+        os.stat(path)
 
 
 def load_inputs(
@@ -50,7 +57,7 @@ def load_inputs(
     order, or written as NAME=FILE. Images are normalised as the user `asked`, or else as the model
     `stated` for the input of that name.
     """
-    if len(files) == 1 and _is_archive(files[0]) and _split_name(files[0], infos)[0] is None:
+    if _holds_all(files, infos):
         with _blame(files[0]):
             inputs = _read_npz(files[0], infos)
     else:
@@ -96,6 +103,10 @@ def _is_archive(path: str) -> bool:
     return Path(path).suffix.lower() == ".npz"
 
 
+def _holds_all(files: Sequence[str], infos: Sequence[TensorInfo]) -> bool:
+    return len(files) == 1 and _is_archive(files[0]) and _split_name(files[0], infos)[0] is None
+
+
 def _names(info: TensorInfo) -> list[str]:
     """What a user may call an input, the better name first."""
     return [name for name in (info.signature_name, info.name) if name] or [""]
@@ -130,8 +141,9 @@ def _assign(files: Sequence[str], infos: Sequence[TensorInfo]) -> list[str]:
     """Put the files in the model's order: the named where they say, the rest in the gaps."""
     if len(files) != len(infos):
         raise ValueError(
-            f"the model needs one file for each input, or one .npz with all of them; got "
-            f"{len(files)} for {len(infos)}: {', '.join(map(str, infos))}"
+            "a run takes one file for each input, or one .npz with all of them. "
+            f"There {'is 1 file' if len(files) == 1 else f'are {len(files)} files'} for "
+            f"{', '.join(map(str, infos)) or 'a model without inputs'}."
         )
     named: dict[int, str] = {}
     unnamed = []
@@ -165,12 +177,12 @@ def _read_file(
         except NotAnImageError:
             if os.path.getsize(path) != _size_in_bytes(info):
                 raise ValueError(
-                    f"it is not an image, a .npy or .npz file, or the {_size_in_bytes(info)} raw "
-                    f"bytes of input {info}"
+                    "it is not an image in a format that Pillow opens, a .npy or .npz file, or "
+                    f"the {_size_in_bytes(info)} raw bytes of input {info}"
                 ) from None
             stream.seek(0)
             return Input(_read_raw(stream, info), f"{path}, raw bytes")
-        return Input(picture.array, f"{path}, {picture.note}", picture.size)
+        return Input(picture.array, f"{path}, {picture.note}", picture.size, picture.doubt)
 
 
 def _size_in_bytes(info: TensorInfo) -> int:

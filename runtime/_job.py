@@ -11,18 +11,20 @@ from typing import NamedTuple
 from packcall.ffi import Device
 from packcall.runtime import tflite
 from packcall.runtime._images import Normalization
-from packcall.runtime._inputs import Input, load_inputs, random_inputs
+from packcall.runtime._inputs import Input, check_files, load_inputs, random_inputs
 from packcall.runtime._metadata import Metadata
 from packcall.runtime._result import InputFacts, ModelFacts
+from packcall.runtime.tflite import _source
 
 
 class ModelFile:
     """A model on this machine. A bad one is refused here, before any board is asked for."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        self.info = tflite.inspect(path)
-        self.content = Path(path).read_bytes()
+        _, self.content = _source.read(path)
+        # The path lets messages name the model, but a pipe cannot be read again.
+        self.source = path if Path(path).is_file() else self.content
+        self.info = tflite.inspect(self.source)
         self.metadata = Metadata(self.content)
         digest = hashlib.sha256(self.content).hexdigest()
         self.facts = ModelFacts(Path(path).name, len(self.content), digest)
@@ -40,9 +42,16 @@ class Job:
     signature: str | None = None
     shapes: Mapping[int | str, tuple[int, ...]] = field(default_factory=dict)
 
+    def check_files(self) -> None:
+        """Refuse missing or too few input files, before a board is taken and the model is sent."""
+        info = self.file.info
+        ports = info if self.signature is None else info.signatures.get(self.signature)
+        if ports and self.input_files:
+            check_files(ports.inputs, self.input_files)
+
     def load(self, dev: Device) -> Loaded:
         model = tflite.create(
-            self.file.path,
+            self.file.source,
             dev,
             num_threads=self.threads,
             engine=self.engine,
@@ -62,6 +71,10 @@ class Loaded(NamedTuple):
     job: Job
     model: tflite.Model
     inputs: list[Input]
+
+    def doubts(self) -> list[str]:
+        """The reasons, if any, to think that an input is not what the user meant."""
+        return list(dict.fromkeys(each.doubt for each in self.inputs if each.doubt))
 
     def input_facts(self) -> list[InputFacts]:
         return [

@@ -76,8 +76,10 @@ def best_classes(info: TensorInfo, array: NDArray[Any], count: int) -> list[Scor
     return [Score(int(index), None, float(scores[index])) for index in best]
 
 
-def save_outputs(path: str, infos: Sequence[TensorInfo], arrays: Sequence[NDArray[Any]]) -> None:
-    """Write an .npz archive keyed by output name, or by position if the names are not distinct."""
+def save_outputs(
+    path: str, infos: Sequence[TensorInfo], arrays: Sequence[NDArray[Any]]
+) -> list[str]:
+    """Write an .npz archive and return its keys: the outputs' names, if those are distinct."""
     keys = [info.name for info in infos]
     if len(set(filter(None, keys))) != len(keys):
         keys = [f"arr_{position}" for position in range(len(keys))]
@@ -86,3 +88,4 @@ def save_outputs(path: str, infos: Sequence[TensorInfo], arrays: Sequence[NDArra
         for key, array in zip(keys, arrays):
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+    return keys

@@ -66,7 +66,7 @@ def report(
         engine=model.engine,
         inputs=loaded.input_facts(),
         outputs=[summarize(*port) for port in ports],
-        warnings=[],
+        warnings=loaded.doubts(),
     )
 
     unnamed: list[_Unnamed] = []

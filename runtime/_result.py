@@ -13,6 +13,8 @@ import msgspec
 import numpy as np
 
 SCHEMA_VERSION = 1
+MAX_RUNS = 1_000_000  # Each is a sample in the document.
+_MAX_SECS = 1_000_000
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -24,10 +26,10 @@ class Plan(msgspec.Struct, frozen=True):
     profile: bool = False
 
     def __post_init__(self) -> None:
-        if self.runs < 1 or self.warmup < 0:
-            raise ValueError("runs must be 1 or more, and warmup 0 or more")
-        if not 0 <= self.max_secs < float("inf"):
-            raise ValueError("the time limit must be finite, and 0 or more")
+        if not 1 <= self.runs <= MAX_RUNS or self.warmup < 0:
+            raise ValueError(f"runs must be from 1 to {MAX_RUNS:,}, and warmup 0 or more")
+        if not 0 <= self.max_secs <= _MAX_SECS:
+            raise ValueError(f"the time limit must be from 0 to {_MAX_SECS:,} seconds")
 
 
 class Latency(msgspec.Struct):

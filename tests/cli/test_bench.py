@@ -3,7 +3,9 @@ import json
 import os
 import platform
 import pty
+import re
 import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -49,21 +51,61 @@ def test_a_failed_run_is_not_timed(cli, on):
     assert "gather" in cli.error("bench", "m.tflite", "index.npy", on, "--json").lower()
 
 
+@pytest.mark.parametrize("engine", ["native", "interpreter"])
+def test_the_engine_signature_and_shape_are_as_asked(cli, on, engine):
+    Path("m.tflite").write_bytes(tiny.calculator((1, -1)))
+    bench = "bench", "m.tflite", on, "--signature=negate", f"--engine={engine}"
+    assert "--shape x=1,SIZE" in cli.error(*bench)
+    result = cli.json(*bench, "--shape=x=1,7")
+    assert (result["engine"], result["signature"]) == (engine, "negate")
+    assert [each["shape"] for each in result["inputs"]] == [[1, 7]]
+
+
+@pytest.mark.parametrize("shape", ["1,7", "1x7", "[1, 7]", "(1, 7,)", "1 7", "0=1,7", "x=1X7"])
+def test_shapes_as_people_type_them(cli, on, shape):
+    result = cli.json("bench", "m.tflite", on, "--runs=1", "--shape", shape)
+    assert result["inputs"][0]["shape"] == [1, 7]
+
+
+def test_the_profile_adds_up(cli, on, real_models):
+    bench = "bench", real_models / "kws_ref_model.tflite", on, "--profile", "--runs=20"
+    profile = cli.json(*bench)["profile"]
+    assert profile["runs"] == 20
+    assert sum(each["count"] for each in profile["types"]) == len(profile["operators"]) > 10
+    for rows in profile["types"], profile["operators"]:
+        assert sum(each["mean_ms"] for each in rows) == pytest.approx(profile["total_ms"])
+    assert re.search(r"By operator type.*% +1 +SOFTMAX.*The slowest 10 of", cli(*bench).out, re.S)
+
+
+def test_a_model_that_cannot_be_profiled_says_why(cli, on):
+    Path("m.tflite").write_bytes(tiny.running_total())
+    assert "keeps state" in cli.error("bench", "m.tflite", on, "--profile")
+
+
 def test_a_terminal_shows_progress_and_ctrl_c_frees_the_board(spawn, cli, on):
+    Path("m.tflite").write_bytes(tiny.affine((1000, 1000)))
     ours, theirs = pty.openpty()
     with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb"):
         environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
-        process = spawn("bench", "m.tflite", on, "--runs=999999999", stderr=theirs, env=environment)
+        process = spawn("bench", "m.tflite", on, "--runs=999999", stderr=theirs, env=environment)
         seen = b""
-        while b"0000/999999999" not in seen:
+        while not re.search(rb"Timing.* [1-9][0-9]*/999999", seen):
             seen += terminal.read(4096)
         process.send_signal(signal.SIGINT)
         while b"Interrupted" not in seen:
             seen += terminal.read(4096)
         assert process.wait() == 130
     assert b"Traceback" not in seen
+    assert seen.rindex(b"\x1b[?25h") > seen.rindex(b"\x1b[?25l")  # The cursor is back.
     assert process.stdout.read() == ""
     assert len(cli.json("bench", "m.tflite", on, "--runs=1")["samples_ms"]) == 1
+
+
+def test_a_model_may_come_through_a_pipe(spawn, on):
+    process = spawn("bench", "/dev/stdin", on, "--json", stdin=subprocess.PIPE)
+    process.stdin.buffer.write(tiny.affine())
+    result = json.loads(process.communicate()[0])
+    assert result["model"]["sha256"] == hashlib.sha256(tiny.affine()).hexdigest()
 
 
 def test_a_closed_pipe_is_quiet(spawn, on):

@@ -1,5 +1,6 @@
 """What all commands share, and the two small ones."""
 
+import json
 import re
 import shlex
 import signal
@@ -16,7 +17,7 @@ from modelgen import tiny
 from packcall import rpc
 
 
-@pytest.mark.parametrize("command", ["bench", "run", "server", "config"])
+@pytest.mark.parametrize("command", ["bench", "run", "inspect", "server", "keygen", "config"])
 def test_help_lists_each_command_and_gives_an_example(cli, command):
     assert f"\n  {command} " in cli("--help").out
     assert f"packcall {command} " in cli(command, "--help").out.partition("Example")[2]
@@ -40,7 +41,16 @@ def test_version(cli):
         ("bench m --on pi4", "not HOST:PORT"),
         ("bench m --on pi4:70000", "not HOST:PORT"),
         ("bench m --runs 0", "--runs"),
-        ("bench m --max-secs nan", "finite"),
+        ("bench m --max-secs nan", "time limit must be"),
+        ("bench m --runs 1000001", "--runs"),
+        ("bench m --shape 1,-1,3", "not sizes above zero"),
+        ("bench m --shape a=1 --shape 2", "every shape, or of none"),
+        ("bench m --shape a=1 --shape a=2", "given twice"),
+        ("bench m --credentials lab.pem", "give --on"),
+        ("bench m --profile --engine interpreter", "needs the native engine"),
+        ("run m x --min-score nan", "not a finite number"),
+        ("run m x --output nowhere/out.npz", "no folder nowhere"),
+        ("config --cmakedir --cflags", "alone"),
         ("bench m --mean 0", "only to an image"),
         ("run m", "INPUT"),
         ("run m x --std 0", "above zero"),
@@ -50,6 +60,7 @@ def test_version(cli):
     ],
 )
 def test_bad_usage(cli, line, message):
+    Path("m").write_bytes(tiny.affine())
     assert message in cli(*line.split(), status=2).err
 
 
@@ -58,17 +69,20 @@ def test_bad_usage(cli, line, message):
     [None, b"", tiny.affine()[:200], b"<html>Not found</html>"],
     ids=["missing", "empty", "truncated", "other"],
 )
-def test_a_bad_model_is_named(cli, on, content):
+@pytest.mark.parametrize("line", ["bench {}", "run {} x.npy", "inspect {}"])
+def test_a_bad_model_is_named(cli, line, content):
     if content is not None:
         Path("bad.tflite").write_bytes(content)
-    assert "bad.tflite" in cli.error("bench", "bad.tflite", on)
+    assert "bad.tflite" in cli.error(*line.format("bad.tflite").split())
 
 
 def test_a_wrong_input_is_explained(cli, on):
     Path("m.tflite").write_bytes(tiny.affine())
     np.save("x.npy", np.zeros((1, 4)))
     message = cli.error("run", "m.tflite", "x.npy", on)
-    assert "x.npy: it holds float64 (1, 4), but input 'x' takes float32 (1, 4)" in message
+    assert (
+        "x.npy: it holds float64 [1, 4], which does not fit input 'x' (float32 [1, 4])" in message
+    )
 
 
 def test_no_server_at_the_address(cli):
@@ -77,6 +91,17 @@ def test_no_server_at_the_address(cli):
         not_listening.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{not_listening.getsockname()[1]}"
         assert address in cli.error("bench", "m.tflite", "--on", address)
+        # A mistyped input is found before a board is asked for.
+        assert "typo.npy: No such" in cli.error("run", "m.tflite", "typo.npy", "--on", address)
+
+
+def test_credentials_reach_the_server(cli, spawn):
+    Path("m.tflite").write_bytes(tiny.affine())
+    cli("keygen", "lab.pem")
+    server = spawn("server", "--port=0", "--credentials=lab.pem", "--json")
+    bench = "bench", "m.tflite", f"--on=127.0.0.1:{json.loads(server.stdout.readline())['port']}"
+    assert "credentials" in cli.error(*bench)
+    assert cli.json(*bench, "--credentials", "lab.pem")["samples_ms"]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
@@ -106,6 +131,7 @@ def test_config_flags_build_a_program_that_runs(cli):
     assert subprocess.run(["./main"], check=False).returncode == 7
 
 
-def test_config_cmakedir(cli):
-    (folder,) = shlex.split(cli("config", "--cmakedir").out)
-    assert list(Path(folder).glob("*.cmake"))
+def test_config_cmakedir_is_a_bare_path(cli, monkeypatch):
+    assert list(Path(cli("config", "--cmakedir").out.rstrip()).glob("*.cmake"))
+    monkeypatch.setattr("packcall.ffi._paths.CMAKE_DIR", Path("/my venv/cmake"))
+    assert cli("config", "--cmakedir").out == "/my venv/cmake\n"

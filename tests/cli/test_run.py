@@ -30,15 +30,50 @@ def test_classes_are_named_from_the_model(cli, on, colours):
 def test_a_label_file_wins_and_its_text_stays_text(cli, on, colours):
     Path("mine.txt").write_text("0 r\n1 [bold]:cat:[/x]\n2 \x1b[2Jb\n")
     lines = cli(*colours, on, "--labels", "mine.txt").out.splitlines()
-    assert "30x20 image at 8x8, pixels unchanged" in lines[0]
-    assert lines[2].split() == ["0.7500", "class", "1", "[bold]:cat:[/x]"]
-    assert lines[3].endswith(r"\x1b[2Jb")
+    assert "30x20 image resized to 8x8, pixels unchanged" in lines[1]
+    assert [line.split() for line in lines[6:8]] == [
+        ["0.7500", "1", "[bold]:cat:[/x]"],
+        ["0.2500", "2", r"\x1b[2Jb"],
+    ]
 
 
 def test_mean_and_std_reach_the_model(cli, on, colours):
     Path("m.tflite").write_bytes(tiny.identity((1, 1, 1, 3)))
     (output,) = cli.json(*colours, on, "--mean", "0,64,0", "--std", 64)["outputs"]
     assert output["values"] == [0, 2, 1]
+
+
+def test_a_doubtful_mean_and_std_are_a_warning(cli, on, colours):
+    for command in "run", "bench":
+        printed = cli(command, *colours[1:], on, "--mean=0.5", "--std=0.5")
+        assert "Warning: --mean and --std are for pixels from 0 to 255" in printed.err
+
+
+@pytest.mark.filterwarnings("default")
+def test_pillows_warnings_are_one_line(cli, on, colours, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 400)
+    (line,) = cli(*colours, on).err.splitlines()
+    assert line.startswith("Warning: Image size (600 pixels)")
+
+
+def test_detections_are_a_table_of_boxes(cli, on):
+    Path("m.tflite").write_bytes(tiny.detector(anchors=2))
+    scores = np.array([[[0, 0.3, 0], [0, 0, 0.9]]], np.float32)
+    np.savez("in.npz", encodings=np.zeros((1, 2, 4), np.float32), scores=scores)
+    Path("pets.txt").write_text("cat\ndog\n")
+    run = "run", "m.tflite", "in.npz", on, "--labels=pets.txt"
+    out = cli(*run).out
+    assert "0.9000 1 0.500 0.000 1.000 1.000 dog Boxes are in fractions" in " ".join(out.split())
+    assert "The best scores 0.900" in cli(*run, "--min-score=0.95").out
+    found = cli.json(*run, "--min-score=0.1")["detections"]["objects"]
+    assert [each["label"] for each in found] == ["dog", "cat"]
+    assert found[1]["box"] == {"left": 0, "top": 0, "right": 0.5, "bottom": 1}
+
+
+def test_a_large_output_is_summarised(cli, on):
+    Path("m.tflite").write_bytes(tiny.affine((10, 10)))
+    np.save("x.npy", np.arange(100, dtype=np.float32).reshape(10, 10))
+    assert "min 1, max 199, mean 100\n" in cli("run", "m.tflite", "x.npy", on).out
 
 
 def test_several_inputs_and_saved_outputs(cli, on):
@@ -68,6 +103,7 @@ def test_json_is_valid_with_nan_outputs(cli, on):
             "Ara macao (Scarlet Macaw)",
             0.7,
         ),
+        ("tf2_mobilenet_v2_1.0_224_ptq", "cat.bmp", 286, "Egyptian cat", 0.6),
         ("keras_lstm_mnist_ptq", "mnist_nine.bmp", 9, None, 0.9),
     ],
 )

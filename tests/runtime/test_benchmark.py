@@ -8,18 +8,16 @@ import pytest
 
 import packcall
 from modelgen import tiny
-from packcall.runtime import tflite
-from packcall.runtime._benchmark import benchmark, doubts, identify
-from packcall.runtime._inputs import Input
+from packcall.runtime._benchmark import benchmark, doubts
 from packcall.runtime._result import Benchmark, Latency, Plan
+from support.jobs import in_tmp_path, load  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def time_model(content, value, plan, **options):
-    model = tflite.create(content)
-    identity = identify("model.tflite", content)
-    return model, benchmark(
-        model, [Input(value, "a test")], plan, identity=identity, threads=1, **options
-    )
+    loaded = load(content, value)
+    return loaded.model, benchmark(loaded, plan, **options)
 
 
 def time_counter(plan, **options):
@@ -30,10 +28,12 @@ def time_counter(plan, **options):
 
 def test_the_model_runs_exactly_as_planned_across_batches():
     progress = []
-    runs, result = time_counter(Plan(runs=10_001, warmup=3), on_progress=progress.append)
+    runs, result = time_counter(
+        Plan(runs=10_001, warmup=3), on_progress=lambda *step: progress.append(step)
+    )
     assert runs == 1 + 3 + 10_001
-    assert len(progress) > 1
-    assert len(result.samples_ms) == progress[-1] == 10_001
+    assert len(progress) > 3
+    assert progress[-1] == ("Timing", len(result.samples_ms), 10_001)
     assert result.latency_ms.median == np.median(result.samples_ms) > 0
     assert result.board.machine == platform.machine()
 
@@ -43,7 +43,7 @@ def test_no_warmup_means_none():
 
 
 def test_the_time_limit_ends_both_phases_and_says_so():
-    runs, result = time_counter(Plan(runs=10**9, warmup=10**9, max_secs=0.1))
+    runs, result = time_counter(Plan(runs=10**6, warmup=10**9, max_secs=0.02))
     assert runs == 1 + result.warmup_runs + len(result.samples_ms)
     assert f"ended the warm-up after {result.warmup_runs} of" in result.warnings[0]
     assert f"ended the timing after {len(result.samples_ms)} of" in result.warnings[1]

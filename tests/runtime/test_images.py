@@ -13,7 +13,7 @@ RGB = info((1, 2, 2, 3), "uint8")
 def read(picture, into=RGB, normalization=None, format="PNG", **options):
     stream = io.BytesIO()
     picture.save(stream, format, **options)
-    array, _ = read_image(stream, into, normalization)
+    array = read_image(stream, into, normalization).array
     assert (array.shape, array.dtype) == (into.shape, into.dtype)
     return array
 
@@ -68,6 +68,7 @@ def test_resizing_is_lanczos_and_keeps_height_and_width_apart():
         ("float32", 0, Normalization((0,), (255,)), [0, 0.2, 1]),
         ("float32", 0, Normalization((1, 1, 5), (1, 2, 10)), [-1, 25, 25]),
         ("int8", 0.003, Normalization((0,), (255,)), [-10, 57, 127]),
+        ("int32", 0, None, [0, 51, 255]),
         ("int16", 0.001, None, [-1010, -610, 990]),
     ],
 )
@@ -82,7 +83,7 @@ def test_pixels_become_the_models_numbers(dtype, scale, normalization, expected)
     [
         ("RGB", info((1, 784)), None, "not that of one image"),
         ("RGB", info((8, 5, 5, 3)), None, "not that of one image"),
-        ("RGB", info((1, 2, 2, 3), "int32"), None, "needs a .npy file"),
+        ("RGB", info((1, 2, 2, 3), "bool"), None, "cannot hold pixels"),
         ("RGB", RGB, Normalization(), "a mean and std do not apply"),
         ("RGB", info((1, 2, 2, 3)), Normalization((1, 2)), "2 values, for a 3-channel"),
         ("F", RGB, None, "no agreed range"),
@@ -98,3 +99,36 @@ def test_a_truncated_image_is_refused():
     Image.effect_noise((64, 64), 50).save(stream, "JPEG")
     with pytest.raises(ValueError, match="cannot be decoded"):
         read_image(io.BytesIO(stream.getvalue()[:-500]), RGB, None)
+
+
+def gradient(into, asked=None, stated=None):
+    stream = io.BytesIO()
+    Image.linear_gradient("L").save(stream, "PNG")
+    return read_image(stream, into, asked, stated)
+
+
+def test_the_user_overrules_the_model_which_overrules_the_default():
+    into, asked, stated = info((256, 256)), Normalization((0,), (1,)), Normalization((0,), (255,))
+    pictures = gradient(into, asked, stated), gradient(into, None, stated), gradient(into)
+    assert [(each.array.min(), each.array.max()) for each in pictures] == [
+        (0, 255),
+        (0, 1),
+        (-1, 1),
+    ]
+    assert [each.note for each in pictures] == [
+        "256x256 image, as (pixel - 0) / 1",
+        "256x256 image, as (pixel - 0) / 255 by the model's metadata",
+        "256x256 image, as (pixel - 127.5) / 127.5 by default",
+    ]
+    assert not any(each.doubt for each in pictures)
+
+
+def test_a_recipe_for_pixels_from_0_to_1_is_doubted():
+    doubt = gradient(info((8, 8)), Normalization((0.5,), (0.2,))).doubt
+    assert "give --mean 127.5 --std 51." in doubt
+
+
+def test_clipping_is_doubted():
+    into = info((256, 256), "int8", scale=1 / 255, zero_point=-128)
+    assert gradient(into, Normalization((0,), (255,))).doubt is None
+    assert gradient(into, Normalization()).doubt.startswith("50% of the image was clipped")

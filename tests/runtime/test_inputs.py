@@ -51,6 +51,7 @@ def test_content_decides_when_there_is_no_suffix():
         ["a.npy", "b.npy"],
         ["serving/b:0=b.npy", "a=a.npy"],
         ["b.npy", "a=a.npy"],
+        ["1=b.npy", "0=a.npy"],
         ["named.npz"],
         ["ordered.npz"],
     ],
@@ -66,7 +67,7 @@ def test_several_inputs(files):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["x.npy"], "got 1 for 2: 'a'"),
+        (["x.npy"], "There is 1 file for 'a'"),
         (["a=x.npy", "a=x.npy"], "'a' is given twice"),
         (["c=x.npy", "x.npy"], "The inputs are 'a', 'serving/b:0'"),
         (["other.npz"], r"holds the arrays \['p', 'q'\]"),
@@ -83,7 +84,9 @@ def test_inputs_are_never_matched_by_guessing(files, message):
 @pytest.mark.parametrize(("save", "name"), [(np.save, "x.npy"), (np.savez, "x.npz")])
 def test_nothing_is_cast_reshaped_or_unpickled(stored, save, name):
     save(name, stored)
-    with pytest.raises(ValueError, match=rf"{name}: .*holds {stored.dtype} .* float32 \(1, 4\)"):
+    with pytest.raises(
+        ValueError, match=rf"{name}: .*holds {stored.dtype} .* \(float32 \[1, 4\]\)"
+    ):
         load(ONE, name)
 
 
@@ -91,7 +94,7 @@ def test_a_huge_array_is_refused_by_its_header():
     with open("x.npy", "wb") as stream:
         header = {"descr": "<f4", "fortran_order": False, "shape": (10**12,)}
         np.lib.format.write_array_header_1_0(stream, header)
-    with pytest.raises(ValueError, match=r"holds float32 \(1000000000000,\)"):
+    with pytest.raises(ValueError, match=r"holds float32 \[1000000000000\]"):
         load(ONE, "x.npy")
 
 
@@ -110,7 +113,7 @@ def test_every_truncation_is_refused_by_name(save, name):
     [
         ("x.raw", 15, "takes 16 bytes, but the file has 15"),
         ("x.raw", 17, "the file has more"),
-        ("x.txt", 15, "not an image, .* or the 16 raw bytes"),
+        ("x.txt", 15, "not an image .* or the 16 raw bytes"),
     ],
 )
 def test_a_file_of_the_wrong_size(name, size, message):
@@ -142,3 +145,13 @@ def test_random_inputs_cover_the_range_and_repeat(dtype, scale, low, high):
     assert (values.dtype, scalar.dtype, scalar.shape) == (dtype, dtype, ())
     assert [values.min().item(), values.max().item()] == pytest.approx([low, high], rel=1e-3)
     np.testing.assert_array_equal(random_inputs(infos)[0].array, values)
+
+
+def test_an_array_may_choose_a_dynamic_size_but_other_inputs_need_one():
+    infos = [info((1, -1, 3))._replace(dynamic_axes=(1,))]
+    np.save("x.npy", np.zeros((5, 3), np.float32))
+    assert load_inputs(infos, ["x.npy"])[0].array.shape == (1, 5, 3)
+    Image.new("L", (3, 5)).save("x.png")
+    for attempt in lambda: random_inputs(infos), lambda: load_inputs(infos, ["x.png"]):
+        with pytest.raises(ValueError, match="--shape x=1,SIZE,3"):
+            attempt()

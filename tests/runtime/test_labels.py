@@ -1,9 +1,8 @@
 import io
-import zipfile
 
 import pytest
 
-from packcall.runtime._labels import MAX_LABEL_BYTES, Labels, embedded_labels
+from packcall.runtime._labels import MAX_LABEL_BYTES, Labels
 
 
 def labels(text, encoding="utf-8"):
@@ -22,10 +21,12 @@ def labels(text, encoding="utf-8"):
         "0: cat\n1:hot dog\n2 : café\n",
         "0\tcat\n1\thot dog\n2\tcafé\n",
         "0,cat\n1,hot dog\n2, café\n",
+        'index;name\n0;"cat"\n1;"hot dog"\n2;café;\n',
+        "# pets\ncat\nhot dog\ncafé\n",
     ],
 )
 def test_the_forms_that_people_have(text):
-    assert labels(text).for_classes(3) == ({0: "cat", 1: "hot dog", 2: "café"}, True)
+    assert labels(text).for_classes(3) == ({0: "cat", 1: "hot dog", 2: "café"}, "labels.txt", None)
 
 
 @pytest.mark.parametrize(
@@ -35,16 +36,21 @@ def test_the_forms_that_people_have(text):
         ("\ncat\ndog\n", {1: "cat", 2: "dog"}),
         ("0 cat\n2 dog\n", {0: "cat", 2: "dog"}),
         ("1 cent\n2 cents\n5 cents\n", {0: "1 cent", 1: "2 cents", 2: "5 cents"}),
+        ("1 a\n2 b\n3 c\n", {0: "a", 1: "b", 2: "c"}),
+        ("???\na\nb\nc\n", {0: "a", 1: "b", 2: "c"}),
+        ("background\na\nb\n", {0: "background", 1: "a", 2: "b"}),
+        ("#1\n#2\nb\n", {0: "#1", 1: "#2", 2: "b"}),
         ("2\n1\n0\n", {0: "2", 1: "1", 2: "0"}),
     ],
 )
 def test_the_class_count_settles_what_is_ambiguous(text, expected):
-    assert labels(text).for_classes(3) == (expected, True)
+    naming = labels(text).for_classes(3)
+    assert (naming.names, naming.doubt) == (expected, None)
 
 
 @pytest.mark.parametrize("text", ["a\nb\n", "a\nb\nc\nd\n", "0 a\n7 b\n"])
 def test_another_models_labels_do_not_fit(text):
-    assert not labels(text).for_classes(3).fits
+    assert "for 3 classes, so the names may be wrong" in labels(text).for_classes(3).doubt
 
 
 @pytest.mark.parametrize(
@@ -52,7 +58,7 @@ def test_another_models_labels_do_not_fit(text):
     [
         (" \n\n", "utf-8", "no labels"),
         ("cat", "utf-16", "Save the labels as UTF-8"),
-        ("id name\n0 a\n1 b\n2 c\n", "utf-8", "line 1, 'id name', has no index"),
+        ("0 a\n1 b\nc\n3 d\n", "utf-8", "line 3, 'c', has no index"),
         ("0 a\n1 b\n\n1 c\n2 d\n", "utf-8", "line 4, '1 c', repeats an index"),
     ],
 )
@@ -64,14 +70,3 @@ def test_refusals(text, encoding, message):
 def test_size_is_limited():
     with pytest.raises(ValueError, match="at most 16 MiB"):
         labels("a" * (MAX_LABEL_BYTES + 1))
-
-
-def test_labels_at_the_end_of_a_model():
-    model = io.BytesIO(b"the flatbuffer")
-    assert embedded_labels(model.getvalue()) == []
-    with zipfile.ZipFile(model, "a") as archive:
-        archive.writestr("vocab.txt", "the\nof\n")
-        archive.writestr("notes.txt", b"\xff")
-        archive.writestr("labels.txt", "cat\ndog\n")
-    found = embedded_labels(model.getvalue())
-    assert [each.for_classes(2).names[0] for each in found] == ["cat", "the"]

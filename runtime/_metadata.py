@@ -20,7 +20,15 @@ _ABOUT = {"name": 0, "description": 1, "version": 2, "author": 4, "license": 5}
 _NORMALIZATION = 1  # Of the union ProcessUnitOptions.
 _LABELS = (2, 3)  # Of AssociatedFileType: for an axis, and for values.
 _MAX_TEXT_FILES = 32
-_UNREADABLE = (FormatError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
+_UNREADABLE = (
+    FormatError,
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    LookupError,
+)
 
 
 class Metadata:
@@ -72,7 +80,7 @@ class Metadata:
                 key=lambda name: "label" not in name.lower(),
             )
             for name in names[:_MAX_TEXT_FILES]:
-                with suppress(KeyError, *_UNREADABLE), archive.open(name) as stream:
+                with suppress(*_UNREADABLE), archive.open(name) as stream:
                     self.labels[name] = Labels(f"{name} in the model", stream)
 
 

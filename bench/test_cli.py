@@ -12,6 +12,8 @@ from ai_edge_litert.interpreter import Interpreter
 
 from ratios import Measured
 
+pytestmark = pytest.mark.timeout(300)
+
 RUNS, WARMUP = 20, 3
 
 

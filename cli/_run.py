@@ -109,7 +109,7 @@ def _show(result: Report, screen: Screen) -> None:
         screen.line(
             ("output  ", "dim"), port(output), (", dequantised" * bool(output.scale), "dim")
         )
-        if not result.detections:
+        if not (result.detections and output.name in result.detections.outputs):
             _show_output(output, screen)
     if result.detections:
         _show_detections(result.detections, screen)

@@ -1,9 +1,10 @@
 """Class names, from a label file.
 
 A label file is UTF-8 with a class on each line: `label`, or an index and a label with a space, a
-colon, a comma or a semicolon between them. Several things in it can be read either way: whether a
-blank line, a comment or a first "background" is a class, and whether a leading number is an index
-or part of the name. The model's number of classes settles them all.
+colon, a comma or a semicolon between them, as in a CSV file or a printed dict. Several things in it
+can be read either way: whether a blank line, a comment or a first "background" is a class, and
+whether a leading number is an index or part of the name. The model's number of classes settles them
+all.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from typing import IO, NamedTuple
 
 MAX_LABEL_BYTES = 16 << 20
 
-_INDEXED = re.compile(r'"?([0-9]{1,9})(?:\.0)?"?(?: ?[:,;] ?| )(.*)')
-_QUOTED = re.compile(r"""(["'])(.*)\1""")
+_INDEXED = re.compile(r'\{?"?([0-9]{1,9})(?:\.0)?"?(?: ?[:,;] ?| )(.*)')
+_QUOTED = re.compile(r"""(["'])(.*)\1\}?""")
 _BACKGROUND = re.compile(r"\?+|_*(background|unlabell?ed)_*", re.IGNORECASE)
 
 
@@ -99,7 +100,7 @@ class Labels:
 
     def _by_index(self) -> dict[int, str]:
         """The labels by their indices, or nothing if the file is not of that kind."""
-        rows = [line for line in self._filled if line.text.strip(",; ") and not line.is_comment]
+        rows = [line for line in self._filled if line.text.strip(",;{} ") and not line.is_comment]
         positions = [line.position for line in rows if line.position is not None]
         all_indexed = len(set(positions)) == len(rows)
         # It takes an index of 0 to show that a few odd lines are not simply labels.

@@ -33,6 +33,7 @@ MIN_DETECTION_SCORE = 0.4
 
 
 class Detections(msgspec.Struct):
+    outputs: list[str]  # The names of those that hold the boxes, classes, scores and count.
     min_score: float
     best_score: float | None  # Even if it is below `min_score`.
     objects: list[Detection]
@@ -77,7 +78,8 @@ def report(
         )
         floor = MIN_DETECTION_SCORE if min_score is None else min_score
         kept = [each for each in found if each.score >= floor][:top]
-        result.detections = Detections(floor, found[0].score if found else None, kept)
+        sources = [detector.boxes, detector.classes, detector.scores, detector.found]
+        result.detections = Detections(sources, floor, found[0].score if found else None, kept)
         unnamed.append(_Unnamed(detector.classes, detector.class_count, result.detections, kept))
     else:
         for output, (info, array) in zip(result.outputs, ports):

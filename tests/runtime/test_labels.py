@@ -22,6 +22,8 @@ def labels(text, encoding="utf-8"):
         "0\tcat\n1\thot dog\n2\tcafé\n",
         "0,cat\n1,hot dog\n2, café\n",
         'index;name\n0;"cat"\n1;"hot dog"\n2;café;\n',
+        "{0: 'cat',\n 1: 'hot dog',\n 2: 'café'}",
+        '{\n  "0": "cat",\n  "1": "hot dog",\n  "2": "café"\n}\n',
         "# pets\ncat\nhot dog\ncafé\n",
     ],
 )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
 from packcall.cli import _options
 from packcall.cli._terminal import Screen
-from packcall.cli._text import count, print_json, size
+from packcall.cli._text import count, port, print_json, size
 from packcall.runtime._inspection import Inspection, Port, Signature, inspect_file
 from packcall.runtime._job import ModelFile
 
@@ -42,12 +42,10 @@ def _show(result: Inspection, screen: Screen) -> None:
     unnamed = {"Inputs and outputs": Signature(result.inputs, result.outputs)}
     for title, ports in (sections or unnamed).items():
         screen.heading(title)
-        rows = [_row("input", *each) for each in enumerate(ports.inputs)]
-        rows += [_row("output", *each) for each in enumerate(ports.outputs)]
-        screen.table(("", "name", "type", "shape", "quantisation", "tensor"), rows)
-    if any(-1 in port.shape for port in result.inputs + result.outputs):
+        screen.fields([*_ports("input", ports.inputs), *_ports("output", ports.outputs)])
+    if any(-1 in each.shape for each in result.inputs + result.outputs):
         screen.line(("  -1 is a dynamic size. Set an input's with --shape.", "dim"))
-    if result.custom_ops and any(not port.shape for port in result.outputs):
+    if result.custom_ops and any(not each.shape for each in result.outputs):
         screen.line(("  [] is a scalar, or a shape that a custom op sets as it loads.", "dim"))
 
     screen.heading(count(sum(result.operators.values()), "operator"))
@@ -70,10 +68,6 @@ def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
         yield "custom ops", ", ".join(result.custom_ops)
     if result.stateful:
         yield "state", "kept from one run to the next"
-    for port in result.inputs:
-        if port.normalization:
-            name = port.signature_name or port.name
-            yield "images", f"{name!r} stands for {port.normalization}"
     for each in result.labels:
         more = "; ..." * (each.count > len(each.first))
         yield "labels", f"{each.count} in {each.file}: {'; '.join(each.first)}{more}"
@@ -81,10 +75,15 @@ def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
         yield "labels", "none packed in the file"
 
 
-def _row(role: str, position: int, port: Port) -> tuple[str, ...]:
-    quantization = f"scale {port.scale:.6g}, zero point {port.zero_point}" if port.scale else ""
-    name, tensor = (port.signature_name, port.name) if port.signature_name else (port.name, "")
-    return f"{role} {position}", name, port.dtype, str(list(port.shape)), quantization, tensor
+def _ports(role: str, ports: Sequence[Port]) -> Iterator[tuple[str, str]]:
+    for position, each in enumerate(ports):
+        yield f"{role} {position}", port(each)
+        if each.scale:
+            yield "", f"scale {each.scale:.6g}, zero point {each.zero_point}"
+        if each.normalization:
+            yield "", f"stands for {each.normalization}, by the metadata"
+        if each.signature_name:
+            yield "", f"tensor {each.name}"
 
 
 def _remark(operator: str, result: Inspection) -> str:

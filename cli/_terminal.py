@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, repeat
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
     from packcall.runtime._benchmark import OnProgress
 
 _BAR_WIDTH = 30
+_LEAST_ROOM = 20
 
 
 class Screen:
-    """Standard output. Lines are never wrapped or cut, so they can be copied and searched."""
+    """Standard output. Nothing is ever cut, and in a file or a pipe nothing is wrapped."""
 
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -44,9 +46,17 @@ class Screen:
         self.line((title, "bold"))
 
     def fields(self, rows: Sequence[tuple[str, str]]) -> None:
-        width = max(len(name) for name, _ in rows)
+        """Print names and their values. On a terminal, a long value wraps under itself."""
+        width = max((len(name) for name, _ in rows), default=0)
+        room = max(self._console.width - width - 4, _LEAST_ROOM)
         for name, value in rows:
-            self.line("  ", (name.ljust(width), "dim"), "  ", value)
+            lines = [self._safe(value)]
+            if self._console.is_terminal:
+                lines = textwrap.wrap(
+                    lines[0], room, break_long_words=False, break_on_hyphens=False
+                )
+            for title, line in zip(chain([name], repeat("")), lines):
+                self.line("  ", (title.ljust(width), "dim"), "  ", line)
 
     def table(
         self, titles: Sequence[str], rows: Iterable[Sequence[str]], *, bold_first: bool = False

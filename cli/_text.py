@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
+    from packcall.runtime._inspection import Port
     from packcall.runtime._outputs import Output
     from packcall.runtime._result import InputFacts
 
@@ -40,9 +41,9 @@ def size(size_bytes: int) -> str:
     return f"{size_bytes / divisor:.1f} {unit}"
 
 
-def port(each: InputFacts | Output) -> str:
+def port(each: InputFacts | Output | Port) -> str:
     """An input or output, under its signature's name if it has one."""
-    return f"{each.signature_name or each.name}: {each.dtype} {list(each.shape)}"
+    return f"{each.signature_name or each.name or '(no name)'}: {each.dtype} {list(each.shape)}"
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

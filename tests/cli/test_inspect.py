@@ -23,7 +23,7 @@ def test_a_classifier_with_metadata(cli, real_models):
     assert result["inputs"][0]["normalization"] == {"mean": [127.5], "std": [127.5]}
     assert (result["about"]["name"], result["labels"][0]["count"]) == ("ImageClassifier", 1001)
     shown = words(cli("inspect", path))
-    assert "input uint8 [1, 224, 224, 3] scale 0.0078125, zero point 128" in shown
+    assert "input: uint8 [1, 224, 224, 3] scale 0.0078125, zero point 128" in shown
     assert "66 operators 36 CONV_2D 17 DEPTHWISE_CONV_2D" in shown
 
 
@@ -31,7 +31,7 @@ def test_each_signature_is_listed_with_its_dynamic_sizes(cli):
     Path("m.tflite").write_bytes(tiny.calculator((1, -1)))
     assert list(cli.json("inspect", "m.tflite")["signatures"]) == ["add", "negate"]
     shown = words(cli("inspect", "m.tflite"))
-    assert "input 0 x float32 [1, -1] negate_x:0" in shown.partition("Signature negate")[2]
+    assert "input 0 x: float32 [1, -1] tensor negate_x:0" in shown.partition("Signature negate")[2]
     assert "--shape" in shown
 
 
@@ -52,5 +52,17 @@ def test_a_model_that_cannot_run_is_shown_and_its_text_stays_text(cli):
     graph.custom_op("[red]op", [graph.input("a\nb", (1,), "string")], [graph.output("y", ())])
     Path("m.tflite").write_bytes(model.build())
     shown = words(cli("inspect", "m.tflite"))
-    for expected in r"\x1b]0;title\x07", r"a\nb string [1]", "custom ops [red]op":
+    for expected in r"\x1b]0;title\x07", r"a\nb: string [1]", "custom ops [red]op":
         assert expected in shown
+
+
+def test_long_text_wraps_only_on_a_terminal(cli, monkeypatch):
+    model = Builder("word " * 30)
+    graph = model.graph()
+    graph.also_output(graph.input("x", (1,)))
+    Path("m.tflite").write_bytes(model.build())
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "word " * 29 in cli("inspect", "m.tflite").out
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    lines = cli("inspect", "m.tflite").out.splitlines()
+    assert [line.count("word") for line in lines if "word" in line] == [13, 13, 4]

@@ -24,6 +24,6 @@ def keygen(file: str) -> None:
     """
     rpc.keygen(file)
     click.echo(
-        f"Wrote {click.format_filename(file)}. Keep it secret, and copy it to each board and client."
-        f"\nPass it with --credentials, or set PACKCALL_CREDENTIALS to its path."
+        f"Wrote {click.format_filename(file)}. Keep it secret, and copy it to each board and "
+        "client.\nPass it with --credentials, or set PACKCALL_CREDENTIALS to its path."
     )

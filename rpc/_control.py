@@ -91,7 +91,7 @@ class Control:
         return line
 
     def fail(self, error: BaseException) -> None:
-        """End the session because `error` cut an exchange short. Raise the cause, if it is another."""
+        """End the session, as `error` cut an exchange short. Raise the cause, if it is another."""
         if is_disconnection(error):
             if not self.causes:  # The supervisor usually knows why.
                 self._ended.wait(self._timeout or _PATIENCE)

@@ -47,7 +47,7 @@ class Dialer:
     def open_call(
         self, role: Role, welcome: Welcome, track: Callable[[socket.socket], None]
     ) -> socket.socket:
-        """There is no time limit here: `track` gets the socket, to shut down if the board is lost."""
+        """This has no time limit: `track` gets the socket, to shut down if the board is lost."""
         with contextlib.ExitStack() as cleanup:
             sock = cleanup.enter_context(self._dial())
             sock.setblocking(True)

@@ -30,7 +30,7 @@ class Server:
         host: A server runs whatever it is sent, so any address but loopback needs `credentials`,
             or else `insecure=True`.
         port: 0 takes any free port. Read it from the attribute `port`.
-        credentials: A file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if that is set.
+        credentials: A file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if set.
         name: What clients call the board; by default, its host name.
         client_timeout: A client that is silent for this many seconds loses the board. 0 is never.
         session_limit: The most seconds that any session may last. 0 is no limit.

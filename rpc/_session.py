@@ -62,7 +62,7 @@ class Session:
     def upload(
         self, source: StrPath | bytes | bytearray | memoryview, target: str | None = None
     ) -> None:
-        """Put a file, or bytes, in the session's folder as `target`: by default, the file's name."""
+        """Put a file, or bytes, in the session's folder as `target`, or under its own name."""
         if isinstance(source, (bytes, bytearray, memoryview)):
             if target is None:
                 raise TypeError("uploading bytes needs a target, the name to give the file")
@@ -122,7 +122,7 @@ def connect(
 
     The session may last `session_timeout` seconds. The board is taken for lost once it has been
     silent for `heartbeat_timeout`, which a long call does not make it. For either, 0 is no limit.
-    `credentials` is a file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if that is set.
+    `credentials` is a file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if set.
     """
     if not isinstance(host, str):
         raise TypeError(f"host is a name or an address, as a str, not {host!r}")

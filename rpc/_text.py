@@ -7,6 +7,8 @@ _SHOWN_LINES = 10
 
 def printable(text: str) -> str:
     """Escape whatever a terminal would act on."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -56,7 +56,7 @@ class ClientPeer(Peer):
         ) from None
 
     def give_up(self, line: Line, error: BaseException) -> None:
-        """A line that closes is a client thread that has ended. Any other fault ends the session."""
+        """A line closes when its client thread ends. Any other fault ends the session."""
         if not (line.closed or is_disconnection(error)):
             self._tell(Ended("garbled", f"{type(error).__name__}: {error}"[:1024]))
         line.close()

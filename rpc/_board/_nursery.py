@@ -97,7 +97,7 @@ def _wait(worker: int, leash: int) -> int:
             if pid == worker:
                 break
             if pid == 0:
-                if leash in select.select([leash, woken], [], [])[0]:
+                if leash in select.select([leash, woken.fileno()], [], [])[0]:
                     os.kill(worker, signal.SIGKILL)
                     _, status = os.waitpid(worker, 0)
                     break

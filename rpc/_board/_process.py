@@ -154,9 +154,10 @@ class WorkerProcess:
             if not data:
                 self._loop.remove_reader(self._pipe)
             self._output = (self._output + data)[-_KEPT_OUTPUT:]
-            if log.isEnabledFor(logging.INFO):
-                for line in filter(None, data.decode(errors="replace").splitlines()):
-                    log.info("worker: %s", printable(line))
+            # One record for all of it: one for each line of a flood would stall the heartbeat.
+            if log.isEnabledFor(logging.INFO) and data.strip():
+                lines = data.decode(errors="replace").strip("\n").splitlines()
+                log.info("worker: %s", "\n    worker: ".join(map(printable, lines)))
 
 
 def _obituary(status: int, output: str) -> Ended:

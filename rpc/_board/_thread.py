@@ -1,4 +1,4 @@
-"""A supervisor's event loop, on a daemon thread. If the program exits first, the nursery cleans up."""
+"""A supervisor's event loop, on a daemon thread. If the program dies, the nursery cleans up."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ class Failure:
 class Line(Channel):
     def __init__(self, sock: socket.socket) -> None:
         super().__init__(sock)
-        #: The unanswered calls, which are either nested or pipelined. The outermost or oldest first.
+        #: The unanswered calls, either nested or pipelined. The outermost or oldest is first.
         self.calls: deque[Activity] = deque()
         #: For each unanswered pipelined call, the queue that its outcome goes to.
         self.pipelined: deque[deque[Any]] = deque()

@@ -3,7 +3,7 @@
 A thread that is waiting for a reply serves the calls that arrive on its line meanwhile. So calls
 nest as they would in one process, and each thread at one end has one partner at the other.
 
-An outcome, even an exception, leaves a line ready for the next message. Anything else that is raised
+An outcome, even an exception, leaves a line ready for the next message. Anything else raised
 during an exchange, such as KeyboardInterrupt, leaves it at an unknown point, and goes to `fail`.
 """
 
@@ -52,7 +52,7 @@ class Peer(abc.ABC):
 
     def __init__(self, name: str, released: deque[int]) -> None:
         self.name = name
-        self.exports = Exports()
+        self.exports: Exports = Exports()
         #: Handles of the other end's that this one has dropped, and not yet said so.
         self.released = released
         self.thread = ThreadState()
@@ -188,7 +188,7 @@ class Peer(abc.ABC):
         while line.pipelined:
             self.collect(line)
         try:
-            self._reply(line, outcome, unpacker and unpacker.finish(), call.flags)
+            self._reply(line, outcome, unpacker.finish() if unpacker else None, call.flags)
         finally:
             del outcome
 
@@ -220,7 +220,7 @@ class Peer(abc.ABC):
     def _pack(
         self, message: CallMessage, changed: dict[int, NDArray[Any]] | None = None, fetch: int = 0
     ) -> tuple[bytes, Packer | None]:
-        """Turn the values of `message` into tokens, and encode it. If this raises, nothing is lost."""
+        """Encode `message`, with its values as tokens. If this raises, nothing is lost."""
         if not (changed or self.released) and _all_plain(map(type, message.values)):
             try:
                 return _encode(message), None

@@ -24,6 +24,7 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         sock.setblocking(True)
+        self.stream: io.BufferedIOBase
         if type(sock) is socket.socket:  # Unlike `makefile`'s, this reader is all C.
             self.stream = io.BufferedReader(io.FileIO(sock.fileno(), closefd=False))
         else:

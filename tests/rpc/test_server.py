@@ -1,0 +1,136 @@
+"""Starting and stopping servers, their options and devices, and many sessions in a row."""
+
+import contextlib
+import gc
+import threading
+
+import psutil
+import pytest
+
+import packcall
+from packcall import rpc
+from packcall.rpc import _server
+from support.boards import eventually
+
+
+def resources():
+    gc.collect()
+    this = psutil.Process()
+    return set(threading.enumerate()), set(this.children()), this.num_fds()
+
+
+@contextlib.contextmanager
+def leaving_nothing():
+    threads, children, descriptors = resources()
+    yield
+    eventually(lambda: resources()[0] <= threads)
+    assert resources()[1] <= children
+    assert resources()[2] <= descriptors
+
+
+def test_a_server_in_this_process_serves_what_it_was_told_to_load(testing_library):
+    with leaving_nothing():
+        options = {"load_library": testing_library, "imports": "support.board_functions"}
+        with rpc.Server(port=0, cache_size=0, **options) as server:
+            assert server.host == "127.0.0.1"
+            remote = rpc.connect("localhost", server.port)
+            assert remote.get_function("testing.add")(1, 2) == 3
+            assert remote.get_function("board.getpid")() != psutil.Process().pid
+            assert remote._peer.control.welcome.capabilities.backend == packcall.backend
+            with pytest.raises(rpc.RPCError, match=r"already in use. Choose another port"):
+                rpc.Server(port=server.port)
+        server.close()
+        with pytest.raises(rpc.ConnectionLostError, match="the server was shut down"):
+            remote.listdir()
+
+
+def test_a_local_session_has_no_port_and_leaves_nothing():
+    with leaving_nothing(), rpc.local_session() as local:
+        assert packcall.tensor([1.5], local.cpu(0)).numpy() == 1.5
+        assert local.cl(0).exist == packcall.device("opencl").exist
+        assert psutil.CONN_LISTEN not in [
+            each.status for each in psutil.Process().net_connections()
+        ]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"imports": "no_such_module"}, "No module named 'no_such_module'"),
+        ({"load_library": "absent.so"}, r"absent\.so"),
+    ],
+)
+def test_a_server_that_cannot_load_its_functions_does_not_start(options, words):
+    with leaving_nothing(), pytest.raises(rpc.RPCError, match=words):
+        rpc.Server(port=0, **options)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "", "::"])
+def test_beyond_loopback_a_server_needs_credentials_or_insecure(host, credentials, monkeypatch):
+    class WouldListen(Exception):
+        pass
+
+    def create_server(*_, **__):
+        raise WouldListen
+
+    monkeypatch.setattr(_server.socket, "create_server", create_server)
+    with pytest.raises(ValueError, match=r"could run code.*keygen.*--insecure"):
+        rpc.Server(host, 0)
+    for options in {"insecure": True}, {"credentials": credentials}:
+        with pytest.raises(WouldListen):
+            rpc.Server(host, 0, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"port": "9090"}, TypeError),
+        ({"port": 65536}, ValueError),
+        ({"host": None}, TypeError),
+        ({"session_timeout": -1}, ValueError),
+        ({"session_timeout": "1"}, TypeError),
+        ({"heartbeat_timeout": float("nan")}, ValueError),
+    ],
+    ids=str,
+)
+def test_a_wrong_argument_to_connect_is_named(board, options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        rpc.connect(**{"host": "127.0.0.1", "port": board.port, **options})
+
+
+def test_devices_are_known_without_asking(proxy):
+    remote = rpc.connect("127.0.0.1", proxy.port)
+    proxy.freeze()
+    assert (remote.cpu(0).exist, remote.device("cuda").exist) == (True, False)
+    assert remote.cpu(0).device_name == packcall.cpu(0).device_name
+    with pytest.raises(
+        packcall.DeviceUnavailableError, match=r"pi4-a.* no cuda\(0\).*has cpu\(0\)"
+    ):
+        packcall.empty(1, "int8", remote.device("cuda"))
+
+
+def test_an_opencl_device_gives_real_answers(remote):
+    pyopencl = pytest.importorskip("pyopencl")
+    if not packcall.device("opencl").exist:
+        pytest.skip("needs an OpenCL driver, such as PoCL")
+    real = pyopencl.get_platforms()[0].get_devices()[0]
+    device = remote.cl(0)
+    assert device.exist
+    assert (device.device_name, device.driver_version) == (real.name.strip(), real.driver_version)
+    assert not remote.cl(99).exist
+
+
+def test_sessions_and_crashes_leave_no_descriptor_or_thread(board):
+    def run(count):
+        for number in range(count):
+            with board.connect() as remote, contextlib.suppress(rpc.WorkerCrashedError):
+                remote.get_function("board.echo" if number % 10 else "board.crash")("abort")
+
+    def held():
+        return [each.num_fds() for each in (board.supervisor, *board.supervisor.children())]
+
+    run(1)
+    before = held()
+    with leaving_nothing():
+        run(30)
+    eventually(lambda: all(now <= then + 5 for now, then in zip(held(), before)))

@@ -10,10 +10,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.schema_py_generated import ActivationFunctionType, Padding
 from numpy.typing import NDArray
 
 from modelgen._builder import Builder, Graph, Tensor
+from modelgen._schema import schema
 
 # Expansion, channels, blocks, and the stride of the first block.
 _STAGES = [
@@ -126,13 +126,15 @@ class _Layers:
         bias = graph.constant(np.zeros(channels, np.int32), x.scale * scale)
         side = (x.shape[1] + stride - 1) // stride
         y = graph.tensor((1, side, side, channels), "int8", **(_RELU6 if relu else _LINEAR))
-        activation = ActivationFunctionType.RELU6 if relu else ActivationFunctionType.NONE
+        activation = (
+            schema.ActivationFunctionType.RELU6 if relu else schema.ActivationFunctionType.NONE
+        )
         graph.op(
             operator,
             [x, kernel, bias],
             [y],
             options,
-            padding=Padding.SAME,
+            padding=schema.Padding.SAME,
             strideW=stride,
             strideH=stride,
             fusedActivationFunction=activation,

@@ -22,6 +22,7 @@ enum { OP_CUSTOM_OFFSET = 9, OP_CUSTOM_SIZE, OP_LATER_OPTIONS = 12 };
 enum { SIGNATURE_INPUTS, SIGNATURE_OUTPUTS, SIGNATURE_KEY, SIGNATURE_GRAPH = 4 };
 enum { ENTRY_NAME, ENTRY_INDEX }; /* of metadata, and of a signature's inputs and outputs */
 
+enum { TOPK_V2 = 48, SLICE = 65, SHAPE = 77, RANK = 110 };
 enum { READ_VARIABLE = 143, ASSIGN_VARIABLE = 144 };
 enum { OMITTED = -1 };
 enum { MAX_LISTED = 4096 }; /* signatures, inputs, outputs, operator codes or metadata */
@@ -82,22 +83,6 @@ static void check_tensor_ids(Vector ids, Vector tensors, bool may_omit) {
     }
 }
 
-static bool is_shaped_by_run(Reader *reader, Table op, int32_t code, Vector tensors) {
-    if (code == READ_VARIABLE) { /* whose kernel cannot tell a scalar from an unknown shape */
-        Table output = fb_table_at(tensors, fb_int_at(fb_vector(op, OP_OUTPUTS, 4), 0));
-        return fb_vector(output, TENSOR_SHAPE, 4).count == 0;
-    }
-    int operands = shape_operands(code);
-    if (operands == ALWAYS_SHAPED_BY_RUN) return true;
-    Vector inputs = fb_vector(op, OP_INPUTS, 4);
-    for (uint32_t i = 0; i < inputs.count && operands >> i; i++) {
-        int64_t id = fb_int_at(inputs, i);
-        if (operands >> i & 1 && id != OMITTED && !is_constant(reader, fb_table_at(tensors, id)))
-            return true;
-    }
-    return false;
-}
-
 static void read_operator(Reader *reader, Table op, Vector tensors) {
     check_tensor_ids(fb_vector(op, OP_INPUTS, 4), tensors, true);
     check_tensor_ids(fb_vector(op, OP_OUTPUTS, 4), tensors, true);
@@ -115,7 +100,6 @@ static void read_operator(Reader *reader, Table op, Vector tensors) {
     Operator *kind = &file->operators[index];
     kind->uses++;
     file->stateful |= kind->code == ASSIGN_VARIABLE;
-    file->shaped_by_run |= is_shaped_by_run(reader, op, kind->code, tensors);
 }
 
 static void read_graph(Reader *reader, Table graph) {
@@ -134,6 +118,70 @@ static Operator read_code(Table code) {
     const char *name = fb_text(code, CODE_CUSTOM_NAME);
     if (old > builtin) builtin = old;
     return (Operator){builtin, builtin == CUSTOM_OP ? name : NULL, 0};
+}
+
+/* ---- Sizing. `marks` has a byte for each tensor of the graph. ---------------------------------
+ */
+
+enum { FROM_SHAPES = 1, GRAPH_OUTPUT = 2 }; /* FROM_SHAPES: no input's values go into it */
+
+static bool has_dynamic_axis(Table tensor) {
+    Vector dims = fb_vector(tensor, TENSOR_DECLARED_SHAPE, 4);
+    EACH(i, dims) {
+        if (fb_int_at(dims, i) == DYNAMIC) return true;
+    }
+    return false;
+}
+
+static Sizing later(Sizing a, Sizing b) { return a > b ? a : b; }
+
+/* When an operator's own kernel sizes its outputs. Also marks those. */
+static Sizing follow_operator(Reader *reader, Table op, int32_t code, Vector tensors,
+                              uint8_t *marks) {
+    Vector inputs = fb_vector(op, OP_INPUTS, 4), outputs = fb_vector(op, OP_OUTPUTS, 4);
+    int operands = shape_operands(code);
+    Sizing sizing = operands == ALWAYS_SHAPED_BY_RUN ? SIZED_BY_EACH_RUN : SIZED_BEFORE_RUN;
+    bool from_shapes = inputs.count && is_pure(code);
+    EACH(i, inputs) {
+        int64_t id = fb_int_at(inputs, i);
+        if (id == OMITTED) continue;
+        Table tensor = fb_table_at(tensors, id);
+        if (is_constant(reader, tensor)) continue;
+        from_shapes &= marks[id] & FROM_SHAPES || code == SHAPE || code == RANK;
+        if (i < 8 && operands >> i & 1)
+            sizing =
+                later(sizing, marks[id] & FROM_SHAPES ? SIZED_BY_FIRST_RUN : SIZED_BY_EACH_RUN);
+        /* These kernels wait for a run whenever the file leaves a size open. */
+        if (i == 0 && (code == SLICE || code == TOPK_V2) && has_dynamic_axis(tensor))
+            sizing = later(sizing, SIZED_BY_FIRST_RUN);
+    }
+    EACH(i, outputs) {
+        int64_t id = fb_int_at(outputs, i);
+        if (id == OMITTED) continue;
+        if (from_shapes) marks[id] |= FROM_SHAPES;
+        /* READ_VARIABLE cannot tell a scalar from an unknown shape. */
+        bool is_scalar = !fb_vector(fb_table_at(tensors, id), TENSOR_SHAPE, 4).count;
+        if ((code == READ_VARIABLE && is_scalar) || (sizing && marks[id] & GRAPH_OUTPUT))
+            sizing = SIZED_BY_EACH_RUN;
+    }
+    return sizing;
+}
+
+/* For a graph whose indices have all been checked. */
+static void find_sizing(Reader *reader, Table graph) {
+    Vector tensors = fb_tables(graph, GRAPH_TENSORS), ops = fb_tables(graph, GRAPH_OPERATORS);
+    Vector outputs = fb_vector(graph, GRAPH_OUTPUTS, 4);
+    uint8_t *marks = allocate(tensors.count, 1);
+    reader->out_of_memory |= !marks;
+    if (!marks) return;
+    EACH(i, outputs) marks[fb_int_at(outputs, i)] = GRAPH_OUTPUT;
+    File *file = reader->file;
+    EACH(i, ops) {
+        Table op = fb_table_at(ops, i);
+        int32_t code = file->operators[fb_number(op, OP_CODE, 4)].code;
+        file->sizing = later(file->sizing, follow_operator(reader, op, code, tensors, marks));
+    }
+    free(marks);
 }
 
 /* ---- Signatures ------------------------------------------------------------------------------ */
@@ -229,6 +277,7 @@ static void read_model(Reader *reader, Table model) {
     reader->graphs = fb_tables(model, MODEL_GRAPHS);
     if (!reader->graphs.count) fb_fail(&reader->buffer, "has no graph");
     EACH(i, reader->graphs) read_graph(reader, fb_table_at(reader->graphs, i));
+    EACH(i, reader->graphs) find_sizing(reader, fb_table_at(reader->graphs, i));
 
     Vector metadata = fb_tables(model, MODEL_METADATA);
     file->metadata = room_for(reader, &metadata, sizeof *file->metadata);

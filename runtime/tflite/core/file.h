@@ -19,6 +19,13 @@ typedef struct {
     int64_t uses;
 } Operator;
 
+/* When every tensor has its shape, for inputs of given shapes. */
+typedef enum {
+    SIZED_BEFORE_RUN,
+    SIZED_BY_FIRST_RUN, /* the graph computes shapes from other shapes, as Keras's Flatten does */
+    SIZED_BY_EACH_RUN,  /* or from values; or the runtime keeps an output in memory of its own */
+} Sizing;
+
 typedef struct {
     PCObject *bytes; /* which every string here points into */
     PCSpan span;
@@ -29,8 +36,8 @@ typedef struct {
     uint32_t metadata_count, operator_count, signature_count;
     uint32_t greatest_rank;
     bool variable_tensors;
-    bool stateful;      /* a run may depend on the runs before it */
-    bool shaped_by_run; /* some tensor gets its shape only while the model runs */
+    bool stateful; /* a run may depend on the runs before it */
+    Sizing sizing;
 } File;
 
 /* Checks a model from end to end, and raises a ModelError that calls it `name` if it is not whole.
@@ -49,5 +56,8 @@ Signature *file_signature(const File *file, const char *key);
  * those are constants, the shape is known only once the operator runs. */
 enum { ALWAYS_SHAPED_BY_RUN = -1 };
 int shape_operands(int32_t code);
+
+/* Whether an operator always gives the same outputs for the same inputs. */
+bool is_pure(int32_t code);
 
 #endif

@@ -1,6 +1,7 @@
 /* The `native` engine: LiteRT's compiled model, one for each state, driven with no Python.
  *
- * LiteRT runs in place on tensors that we allocate, so it must know every shape before a run. */
+ * LiteRT runs in place on tensors that we allocate, so the outputs must keep their shapes from
+ * one run to the next. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +19,7 @@ typedef struct {
     void **buffers;    /* LiteRT's handles on the inputs, then on the outputs */
     void **no_buffers; /* NULLs, which tell LiteRT to keep the inputs that it has */
     PCTensor **outputs;
+    const Port *output_ports;
     bool has_run;
 } Plan;
 
@@ -46,12 +48,21 @@ static bool are_distinct(const Ports *ports, const Ports *others) {
     return true;
 }
 
+static bool has_complex128(const Ports *ports) {
+    for (int32_t i = 0; i < ports->count; i++)
+        if (ports->items[i].type->dtype.bits > 64) return true;
+    return false;
+}
+
 static const char *obstacle(const File *file) {
     if (file->variable_tensors) return "it keeps state in variable tensors";
-    if (file->shaped_by_run) return "some of its shapes are known only during a run";
+    if (file->sizing == SIZED_BY_EACH_RUN || (file->sizing == SIZED_BY_FIRST_RUN && file->stateful))
+        return "some of its shapes are known only during a run";
     if (file->greatest_rank > LITERT_MAX_RANK) return "it has a tensor of more than 8 dimensions";
     for (uint32_t i = 0; i < file->signature_count; i++) {
         const Ports *inputs = &file->signatures[i].inputs, *outputs = &file->signatures[i].outputs;
+        if (has_complex128(inputs) || has_complex128(outputs))
+            return "it takes or gives complex128";
         if (!are_distinct(inputs, inputs) || !are_distinct(outputs, outputs) ||
             !are_distinct(inputs, outputs))
             return "two of its inputs or outputs share a tensor or a name";
@@ -140,13 +151,12 @@ static int start(const Model *model, bool traced, void **out) {
 /* ---- Plans ----------------------------------------------------------------------------------- */
 
 static LiteRtTensorType type_of(const PCDLTensor *tensor) {
-    static const int32_t codes[][5] = {
-        /* by the number of bytes: 1, 2, 4, 8 and 16 */
+    static const int32_t codes[][4] = {
+        /* by the number of bytes: 1, 2, 4 and 8 */
         [PC_KIND_INT] = {9, 7, 2, 4},
         [PC_KIND_UINT] = {3, 17, 16, 13},
         [PC_KIND_FLOAT] = {0, 10, 1, 11},
-        [PC_KIND_COMPLEX] = {0, 0, 0, 8,
-                             8}, /* LiteRT cannot size a complex128, and goes by bytes */
+        [PC_KIND_COMPLEX] = {0, 0, 0, 8},
         [PC_KIND_BOOL] = {6},
     };
     LiteRtTensorType type = {
@@ -179,24 +189,40 @@ static int attach_inputs(Plan *plan, PCTensor *const *inputs) {
     return 0;
 }
 
-static int attach_outputs(Plan *plan, const Ports *ports, Shape *shapes) {
+/* Leaves an output alone if it has this shape already. */
+static int attach_output(Plan *plan, size_t output, const LiteRtLayout *layout, bool *changed) {
+    Shape shape = {.rank = layout->rank};
+    for (int32_t axis = 0; axis < shape.rank; axis++) shape.dims[axis] = layout->dims[axis];
+    PCTensor *old = plan->outputs[output], *tensor;
+    if (old && has_shape(&old->dl, shape.dims, shape.rank)) return 0;
+
+    void *buffer, **slot = &plan->buffers[plan->input_count + output];
+    if (engine_tensor(shape.dims, shape.rank, plan->output_ports[output].type->dtype, &tensor))
+        return -1;
+    if (lend(&tensor->dl, &buffer)) {
+        pc_release(&tensor->header);
+        return -1;
+    }
+    if (old) litert.DestroyTensorBuffer(*slot);
+    pc_release((PCObject *)old);
+    plan->outputs[output] = tensor;
+    *slot = buffer;
+    *changed = true;
+    return 0;
+}
+
+/* Gives each output the shape that LiteRT has for it now. */
+static int attach_outputs(Plan *plan, bool allocating, bool *changed) {
     void *compiled = plan->runner->compiled;
     LiteRtLayout *layouts = allocate(plan->output_count, sizeof *layouts);
     if (!layouts) return -1;
-    bool failed = check(litert.GetCompiledModelOutputTensorLayouts(
-                            compiled, plan->signature, plan->output_count, layouts, true),
-                        compiled, "work out the shapes");
-    for (size_t i = 0; i < plan->output_count && !failed; i++) {
-        Shape *shape = &shapes[i];
-        shape->rank = layouts[i].rank;
-        for (int32_t axis = 0; axis < shape->rank; axis++)
-            shape->dims[axis] = layouts[i].dims[axis];
-        PCDataType dtype = ports->items[i].type->dtype;
-        failed = engine_tensor(shape->dims, shape->rank, dtype, &plan->outputs[i]) ||
-                 lend(&plan->outputs[i]->dl, &plan->buffers[plan->input_count + i]);
-    }
+    int status = check(litert.GetCompiledModelOutputTensorLayouts(
+                           compiled, plan->signature, plan->output_count, layouts, allocating),
+                       compiled, "work out the shapes");
+    for (size_t i = 0; i < plan->output_count && !status; i++)
+        status = attach_output(plan, i, &layouts[i], changed);
     free(layouts);
-    return failed ? -1 : 0;
+    return status;
 }
 
 static void discard(void *self) {
@@ -222,25 +248,51 @@ static int prepare(void *runner, const Signature *signature, PCTensor *const *in
         .buffers = buffers,
         .no_buffers = buffers + count,
         .outputs = (PCTensor **)(buffers + count + input_count),
+        .output_ports = signature->outputs.items,
     };
-    if (attach_inputs(plan, inputs) || attach_outputs(plan, &signature->outputs, output_shapes)) {
+    bool changed;
+    if (attach_inputs(plan, inputs) || attach_outputs(plan, true, &changed)) {
         discard(plan);
         return -1;
+    }
+    for (size_t i = 0; i < output_count; i++) {
+        const PCDLTensor *tensor = &plan->outputs[i]->dl;
+        output_shapes[i].rank = tensor->ndim;
+        for (int32_t axis = 0; axis < tensor->ndim; axis++)
+            output_shapes[i].dims[axis] = tensor->shape[axis];
     }
     *out = plan;
     return 0;
 }
 
+static int run_on(Plan *plan, void **inputs) {
+    if (plan->runner->profiler) litert.StartProfiler(plan->runner->profiler); /* afresh */
+    return litert.RunCompiledModel(plan->runner->compiled, plan->signature, plan->input_count,
+                                   inputs, plan->output_count, plan->buffers + plan->input_count);
+}
+
+/* In a model that is SIZED_BY_FIRST_RUN, this is when the outputs get their true shapes. A run
+ * stops at the first whose buffer is too small, so it may take a try for each. */
+static int run_first(Plan *plan) {
+    void *compiled = plan->runner->compiled;
+    for (size_t tries = 0; tries <= plan->output_count; tries++) {
+        bool changed = false;
+        int status = run_on(plan, plan->buffers);
+        if (attach_outputs(plan, false, &changed)) return -1;
+        if (!changed) return check(status, compiled, "run it");
+        litert.CompiledModelClearErrors(compiled);
+    }
+    return pc_error_raise("ModelError", "the shapes of its outputs change with every run.");
+}
+
 static int run(void *self, bool inputs_changed) {
     (void)inputs_changed;
     Plan *plan = self;
-    void *compiled = plan->runner->compiled;
-    if (plan->runner->profiler) litert.StartProfiler(plan->runner->profiler); /* afresh */
-    int status = litert.RunCompiledModel(compiled, plan->signature, plan->input_count,
-                                         plan->has_run ? plan->no_buffers : plan->buffers,
-                                         plan->output_count, plan->buffers + plan->input_count);
+    int status = plan->has_run
+                     ? check(run_on(plan, plan->no_buffers), plan->runner->compiled, "run it")
+                     : run_first(plan);
     plan->has_run = status == 0;
-    return check(status, compiled, "run it");
+    return status;
 }
 
 static int read_output(void *plan, int32_t output, PCTensor **out) {

@@ -185,7 +185,8 @@ int lane_warm_up(Lane *lane, PCValue *outputs) {
     List list = {0};
     for (int32_t i = 0; i < signature->outputs.count; i++) {
         const Port *port = &signature->outputs.items[i];
-        bool awaits_run = lane->state->model->file.shaped_by_run && !is_known(&port->declared);
+        bool awaits_run =
+            lane->state->model->file.sizing != SIZED_BEFORE_RUN && !is_known(&port->declared);
         const Shape *shape = known && !awaits_run ? &lane->output_shapes[i] : &port->declared;
         append(&list, port_value(port, shape));
     }

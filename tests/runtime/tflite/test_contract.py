@@ -14,7 +14,7 @@ from support.oracle import Oracle, assert_same, inputs_for, noise
 
 X = np.array([[1, 2, 3, 4]], np.float32)
 A, B = noise((2, 3), seed=1), noise((2, 3), seed=2)
-TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+TYPES = "bool int8 int16 int32 int64 uint8 uint32 uint64 float16 float32 float64 complex64"
 
 
 def test_three_steps_and_one_call_agree(load, engine, dev):
@@ -39,11 +39,22 @@ def test_a_real_network_matches_the_interpreter(load, threads):
         assert_same(model(*inputs), oracle(*inputs))
 
 
-@pytest.mark.parametrize("dtype", [*TYPES.split(), "complex64", "complex128"])
+@pytest.mark.parametrize("dtype", TYPES.split())
 def test_every_numeric_type(load, dtype):
     model, x = load(tiny.identity((2, 5), dtype)), noise((2, 5), dtype)
     assert model.inputs[0].dtype == model.outputs[0].dtype == np.dtype(dtype)
     assert_same(model(x), [x])
+
+
+@pytest.mark.native  # tflite-runtime has no uint16.
+def test_uint16(load):
+    x = noise((2, 5), "uint16")
+    assert_same(load(tiny.identity((2, 5), "uint16"))(x), [x])
+
+
+def test_complex128(dev):
+    x = noise((2, 5), "complex128")
+    assert_same(tflite.create(tiny.identity((2, 5), "complex128"), dev)(x), [x])
 
 
 @pytest.mark.parametrize("dtype", ["string", "int4", "resource"])

@@ -102,24 +102,65 @@ def test_an_output_whose_shape_depends_on_the_values(dev):
         assert_same(model(np.array(mask, bool)), [np.argwhere(mask)])
 
 
-def flatten_each():
-    """As a converter writes Keras's Flatten or Reshape for a dynamic batch."""
-    builder = Builder()
-    graph = builder.graph()
-    x, shape = graph.input("x", (-1, 2, 3)), graph.tensor((3,), "int32")
-    batch, target = graph.tensor((), "int32"), graph.tensor((2,), "int32")
+def flatten(graph, x):
+    """As a converter writes Keras's Flatten, for a dynamic batch."""
+    shape, batch = graph.tensor((3,), "int32"), graph.tensor((), "int32")
+    target, flat = graph.tensor((2,), "int32"), graph.tensor((-1, 6))
     begin, end, step = (graph.constant(np.int32([n])) for n in (0, 1, 1))
     graph.op("SHAPE", [x], [shape], "ShapeOptions", outType=2)
     slicing = [shape, begin, end, step]
     graph.op("STRIDED_SLICE", slicing, [batch], "StridedSliceOptions", shrinkAxisMask=1)
     six = graph.constant(np.array(6, np.int32))
     graph.op("PACK", [batch, six], [target], "PackOptions", valuesCount=2)
-    graph.op("RESHAPE", [x, target], [graph.output("y", (-1, 6))])
-    return builder.build()
+    graph.op("RESHAPE", [x, target], [flat])
+    return flat
 
 
-def test_a_shape_computed_from_other_shapes(dev):
-    model = tflite.create(flatten_each(), dev)
-    for batch in 1, 4, 2:
-        x = noise((batch, 2, 3))
-        assert_same(model(x), [x.reshape(batch, 6)])
+def first_row(graph, x):
+    row = graph.tensor((-1, 1, 3))
+    begin, size = graph.constant(np.int32([0, 0, 0])), graph.constant(np.int32([-1, 1, 3]))
+    graph.op("SLICE", [x, begin, size], [row], "SliceOptions")
+    return row
+
+
+def top_two(graph, x):
+    values, indices = graph.tensor((-1, 2, 2)), graph.tensor((-1, 2, 2), "int32")
+    graph.op("TOPK_V2", [x, graph.constant(np.array(2, np.int32))], [values, indices])
+    return values
+
+
+def check_batches(model, content):
+    for batch in 1, 4, 4, 2, 900, 1:
+        for seed in range(2):
+            x = noise((batch, 2, 3), seed=seed)
+            assert_same(model(x), Oracle(content)(x))
+
+
+@pytest.mark.parametrize("step", [flatten, first_row, top_two])
+def test_an_inner_tensor_that_the_first_run_sizes(load, step):
+    builder = Builder()
+    graph = builder.graph()
+    inner = step(graph, graph.input("x", (-1, 2, 3)))
+    graph.op("ADD", [inner, inner], [graph.output("doubled", inner.shape)], "AddOptions")
+    graph.op("SIN", [inner], [graph.output("sine", inner.shape)])
+    graph.op("TANH", [inner], [graph.output("tanh", inner.shape)])
+    check_batches(load(builder.build()), builder.build())
+
+
+@pytest.mark.parametrize("step", [flatten, first_row, top_two])
+def test_an_output_that_each_run_sizes(dev, step):
+    builder = Builder()
+    graph = builder.graph()
+    graph.also_output(step(graph, graph.input("x", (-1, 2, 3))))
+    check_batches(tflite.create(builder.build(), dev), builder.build())
+
+
+def test_an_inner_tensor_whose_shape_is_an_input(dev):
+    builder = Builder()
+    graph = builder.graph()
+    inner = graph.tensor((-1, -1))
+    graph.op("RESHAPE", [graph.input("x", (6,)), graph.input("shape", (2,), "int32")], [inner])
+    graph.op("NEG", [inner], [graph.output("y", (-1, -1))])
+    model, x = tflite.create(builder.build(), dev), noise((6,))
+    for shape in (2, 3), (3, 2), (1, 6):
+        assert_same(model(x, np.int32(shape)), [-x.reshape(shape)])

@@ -80,7 +80,8 @@ static bool is_utf8(const unsigned char *text) {
             if (*text >> 6 != 2) return false;
             point = point << 6 | (*text++ & 0x3F);
         }
-        if (point < least[more] || point > 0x10FFFF) return false;
+        bool is_surrogate = point >> 11 == 0xD800 >> 11;
+        if (point < least[more] || point > 0x10FFFF || is_surrogate) return false;
     }
     return true;
 }

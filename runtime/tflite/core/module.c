@@ -182,6 +182,21 @@ METHOD(tracer) {
 METHOD(get_num_inputs) { return deliver(pc_int(self->signature->inputs.count), result); }
 METHOD(get_num_outputs) { return deliver(pc_int(self->signature->outputs.count), result); }
 
+METHOD(new_input) {
+    int32_t input = ports_find(&self->signature->inputs, args);
+    if (input < 0) return -1;
+    const Port *port = &self->signature->inputs.items[input];
+    if (!is_known(&port->initial))
+        return pc_error_raise("ValueError",
+                              "input %s has no size of its own where -1 stands. Choose one with "
+                              "the option `shapes`.",
+                              port_text(port).chars);
+    PCTensor *tensor;
+    if (engine_tensor(port->initial.dims, port->initial.rank, port->type->dtype, &tensor))
+        return -1;
+    return deliver(pc_object(&tensor->header), result);
+}
+
 METHOD(describe) {
     const Model *model = pool_model(self->pool);
     List inputs = {0}, keys = {0};
@@ -217,6 +232,7 @@ static const Method methods[] = {
     {"signature", "key", 1, 1, signature, STATELESS},
     {"get_num_inputs", "", 0, 0, get_num_inputs, STATELESS},
     {"get_num_outputs", "", 0, 0, get_num_outputs, STATELESS},
+    {"new_input", "key", 1, 1, new_input, STATELESS},
     {"describe", "", 0, 0, describe, STATELESS},
 };
 

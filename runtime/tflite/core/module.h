@@ -10,6 +10,7 @@
  *   get_output(key, out)        Fills `out`, which has exactly the output's type and shape.
  *   infer(*tensors) -> tuple    Sets every input, runs, and gives a copy of every output.
  *   reset_state()               Makes the next run a first run. The inputs stay set.
+ *   new_input(key) -> tensor    Zeros, in the input's type and shape, for the caller to fill.
  *   get_num_inputs(), get_num_outputs()
  *   instance() -> module        These functions over one new state, for any thread, one at a time.
  *   signature(key) -> module    These functions for another signature, over the same states.

@@ -15,6 +15,7 @@ def test_a_dynamic_batch_is_one_until_an_input_says_otherwise(load):
     model = load(tiny.affine((-1, 3)))
     assert (model.inputs[0].shape, model.inputs[0].dynamic_axes) == ((1, 3), (0,))
     assert model.outputs[0].shape == (1, 3)
+    assert_same([model.module["new_input"]("x")], [np.zeros((1, 3), np.float32)])
     for batch in 1, 5, 5, 2, 3000, 1:
         x = noise((batch, 3), seed=batch)
         assert_same(model(x), [2 * x + 1])
@@ -23,6 +24,8 @@ def test_a_dynamic_batch_is_one_until_an_input_says_otherwise(load):
 def test_a_dynamic_height_has_no_size_of_its_own(load):
     model = load(tiny.affine((1, -1, -1, 3)))
     assert model.inputs[0].shape == model.outputs[0].shape == (1, -1, -1, 3)
+    with pytest.raises(ValueError, match="no size of its own"):
+        model.module["new_input"](0)
 
     @settings(max_examples=20)
     @given(st.integers(1, 40), st.integers(1, 40))

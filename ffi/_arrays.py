@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +11,14 @@ import numpy as np
 from packcall.ffi._binding import binding, builtins
 from packcall.ffi._native import NativeTensor
 from packcall.ffi._scalars import DataType
+from packcall.ffi._tensor import refuse_masked
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
 def to_tensor(array: NDArray[Any]) -> NativeTensor:
-    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask. Pass its filled() or its data.")
+    refuse_masked(array)
     dtype = DataType(array.dtype)
     # NumPy gives any stride at all to an axis that is never stepped along.
     steps = [
@@ -40,6 +41,8 @@ def to_array(tensor: NativeTensor) -> NDArray[Any]:
     layout = tensor._layout()
     if layout.device.kind != "cpu":
         raise ValueError(f"NumPy cannot read a tensor on {layout.device}")
+    if layout.dtype == "bfloat16":
+        importlib.import_module("ml_dtypes")  # It teaches NumPy that type.
     itemsize = layout.dtype.itemsize
     if not layout.address and 0 in layout.shape:
         return np.empty(layout.shape, layout.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import itertools
+import os
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,10 @@ _CONTAINERS = (list, tuple, dict)
 def install() -> None:
     binding.configure(_abi.Policy(_lower, _lift, _arrays.to_array, NativeTensor, NativeModule))
     atexit.register(builtins["close_python"])
+    resume = builtins["after_fork"]
+    os.register_at_fork(
+        before=builtins["before_fork"], after_in_parent=resume, after_in_child=resume
+    )
 
 
 def _lower(value: Any) -> Any:
@@ -39,8 +44,8 @@ def _lower(value: Any) -> Any:
         return Scalar(_abi.DEVICE, CODES[value.kind] | value.index << 32)
     if isinstance(value, Pointer):
         return Scalar(_abi.POINTER, value.address)
-    if isinstance(value, ctypes.c_void_p):
-        return Scalar(_abi.POINTER, value.value or 0)
+    if isinstance(value, (ctypes.c_void_p, ctypes.c_char_p, ctypes._Pointer)):
+        return Scalar(_abi.POINTER, ctypes.cast(value, ctypes.c_void_p).value or 0)
     # The base type's own method gives the exact type, whatever a subclass overrides.
     if isinstance(value, int):
         return _check_int(int.__int__(value))

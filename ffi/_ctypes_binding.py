@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from packcall.ffi import _abi
 from packcall.ffi import _libraries as c
-from packcall.ffi._errors import exception_for
+from packcall.ffi._errors import exception_for, raise_as_it_is
 
 _Owner = TypeVar("_Owner", bound="Object")
 _policy: _abi.Policy
@@ -20,17 +20,13 @@ _NONE = bytes(c.VALUE.size)
 class Object:
     """Owns one reference to a native object."""
 
-    __slots__ = ("__weakref__", "_handle", "_value")
+    __slots__ = ("__weakref__", "_handle", "_owner", "_value")
     _handle: ctypes.c_void_p
+    _owner: object
     _value: bytes
 
     def __new__(cls) -> Any:
         raise TypeError(f"only packcall can create a {cls.__name__}")
-
-    # The defaults outlive this module's globals, which are cleared at exit.
-    def __del__(self, quietly: Any = c.release_if_quiet, release: Any = c.release) -> None:
-        if not quietly(self._handle):
-            release(self._handle)
 
     def __eq__(self, other: object) -> bool:
         return self._value == other._value if isinstance(other, Object) else NotImplemented
@@ -51,7 +47,7 @@ class Function(Object):
         keep: list[Object] = []
         result = c.Slot()
         if c.function_call(self._handle, _pack_all(args, keep), len(args), result):
-            raise _take_exception()
+            raise_as_it_is(_take_exception())
         kind, _, bits = _unpack_value(result)
         return bits if kind == _abi.INT else _take(bytes(result))
 
@@ -137,16 +133,16 @@ def _create(function: Callable[..., int], *args: Any) -> bytes:
     """Call a C function whose last parameter receives a value, and return that value, owned."""
     result = c.Slot()
     if function(*args, result):
-        raise _take_exception()
+        raise_as_it_is(_take_exception())
     return bytes(result)
 
 
 def _adopt(cls: type[_Owner], value: bytes) -> _Owner:
     """Hand an owned reference over to a new instance of `cls`."""
     handle = ctypes.c_void_p(_unpack_value(value)[2])
-    owner = object.__new__(cls)
-    owner._handle, owner._value = handle, value
-    return owner
+    adopted = object.__new__(cls)
+    adopted._owner, adopted._handle, adopted._value = c.py_owner(handle), handle, value
+    return adopted
 
 
 def _take(value: bytes) -> Any:
@@ -229,4 +225,4 @@ def _invoke(function: Callable[..., Any], args: int, count: int, result: int) ->
     keep: list[Object] = []
     returned = function(*_unpack_all(ctypes.cast(args, c.Pointer), count))
     if c.value_own(_pack(returned, keep), result):
-        raise _take_exception()
+        raise_as_it_is(_take_exception())

@@ -15,10 +15,11 @@ from _core cimport *
 from types import FunctionType
 
 from packcall.ffi._abi import Scalar
-from packcall.ffi._errors import exception_for
+from packcall.ffi._errors import exception_for, raise_as_it_is
 
 
 cdef extern from "Python.h":
+    object PyType_GenericAlloc(PyTypeObject *cls, Py_ssize_t items)
     Py_ssize_t PyVectorcall_NARGS(size_t count)
     PyObject **PySequence_Fast_ITEMS(object sequence)
     bint PyUnicode_IS_COMPACT_ASCII(object text)
@@ -29,7 +30,7 @@ cdef extern from "Python.h":
 cdef enum:
     STACK_ARGUMENTS = 16
 
-cdef object function_type = FunctionType, scalar_type = Scalar, no_arguments = ()
+cdef object function_type = FunctionType, scalar_type = Scalar
 cdef object lower, lift, slow_array, tensor_class, module_class
 
 
@@ -39,7 +40,7 @@ cdef class Object:
     cdef PCObject *handle
     cdef object __weakref__
 
-    def __init__(self):
+    def __cinit__(self):
         raise TypeError(f"only packcall can create a {type(self).__name__}")
 
     def __dealloc__(self):
@@ -60,9 +61,6 @@ cdef class Function(Object):
     """A packed function in this process."""
 
     cdef object (*vectorcall)(Function, PyObject **, size_t, PyObject *)
-
-    def __cinit__(self):
-        self.vectorcall = vectorcall
 
     def __call__(self, *args):
         return vectorcall(self, PySequence_Fast_ITEMS(args), len(args), NULL)
@@ -166,7 +164,7 @@ cdef int invoke(object function, const PCValue *args, int32_t count, PCValue *re
 
 cdef inline int check(int status) except -1:
     if status:
-        raise take_exception()
+        raise_as_it_is(take_exception())
     return 0
 
 
@@ -237,8 +235,10 @@ cdef inline int pack_str(str text, PCValue *out) except -2:
 
 cdef Object adopt(cls, PCObject *handle):
     """Hand an owned reference over to a new instance of `cls`."""
-    cdef Object owner = (<PyTypeObject *>cls).tp_new(<type>cls, <PyObject *>no_arguments, NULL)
+    cdef Object owner = <Object>PyType_GenericAlloc(<PyTypeObject *>cls, 0)
     owner.handle = handle
+    if cls is Function:
+        (<Function>owner).vectorcall = vectorcall
     return owner
 
 
@@ -301,5 +301,5 @@ cdef tuple unpack_all(const PCValue *values, size_t count):
 
 
 import_numpy()
-cdef Function prototype = Function.__new__(Function)
+cdef Function prototype = adopt(Function, NULL)
 enable_vectorcall(Function, prototype, &prototype.vectorcall)

@@ -31,12 +31,12 @@ class Device:
 
     __slots__ = ("_host", "_index", "_kind")
 
-    def __init__(self, kind: str, index: int = 0, host: Host = LOCAL) -> None:
+    def __init__(self, kind: str, index: int = 0, *, _host: Host = LOCAL) -> None:
         if kind not in CODES:
             raise ValueError(f"unknown kind of device {kind!r}. The kinds are {', '.join(CODES)}.")
         if not 0 <= operator.index(index) < 2**31:
             raise ValueError(f"a device's index counts from 0, so it cannot be {index}")
-        self._kind, self._index, self._host = kind, int(index), host
+        self._kind, self._index, self._host = kind, int(index), _host
 
     @property
     def kind(self) -> str:

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+from typing import NoReturn
 
 
 class Error(Exception):
     """The base of packcall's own errors. A wrong argument is a plain TypeError or ValueError."""
 
+    __module__ = "packcall"
+
 
 class ModelError(Error):
     """A model cannot be loaded or run, or was used out of order."""
 
+    __module__ = "packcall"
+
 
 class DeviceUnavailableError(Error):
     """The machine has no such device, or cannot use it."""
+
+    __module__ = "packcall"
 
 
 _KINDS: dict[str, type[BaseException]] = {
@@ -31,3 +38,14 @@ def exception_for(kind: bytes, message: bytes) -> BaseException:
     with contextlib.suppress(KeyError, TypeError):  # Some, like UnicodeError's, need more.
         return _KINDS[name](text)
     return Error(f"{name}: {text}")
+
+
+def raise_as_it_is(exception: BaseException) -> NoReturn:
+    """A plain `raise` would replace its context with whatever the caller is handling."""
+    context = exception.__context__
+    try:
+        raise exception
+    finally:
+        if context is not None:
+            exception.__context__ = context
+        del exception  # Its traceback holds this frame.

@@ -17,6 +17,7 @@ class Module(abc.ABC):
     """Named functions: a shared library, or a model. Each function outlives its module."""
 
     __slots__ = ()
+    __iter__ = None  # A library cannot list its functions.
     _host: Host
 
     @property

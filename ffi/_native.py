@@ -13,7 +13,7 @@ from packcall.ffi._local import LOCAL
 from packcall.ffi._module import Module
 from packcall.ffi._registry import register_func
 from packcall.ffi._scalars import DataType
-from packcall.ffi._tensor import EMPTY, Tensor
+from packcall.ffi._tensor import EMPTY, Tensor, refuse_masked
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -109,6 +109,7 @@ class NativeModule(binding.Object, Module):
 
 def from_dlpack(source: Any) -> Tensor:
     """Return a tensor that shares the memory of a DLPack capsule or an object with `__dlpack__`."""
+    refuse_masked(source)
     capsule = source
     if hasattr(source, "__dlpack__"):
         try:

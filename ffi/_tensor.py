@@ -90,6 +90,13 @@ def tensor(array: ArrayLike, dev: Device | None = None) -> Tensor:
     return empty(source.shape, source.dtype, dev).copyfrom(source)
 
 
+def refuse_masked(source: object) -> None:
+    is_subclass = type(source) is not np.ndarray and isinstance(source, np.ndarray)
+    if is_subclass and isinstance(source, np.ma.MaskedArray):  # Touching np.ma imports it.
+        raise TypeError("a masked array would lose its mask. Pass its filled() or its data.")
+
+
 def _in_native_order(source: ArrayLike) -> NDArray[Any]:
+    refuse_masked(source)
     array = np.asarray(source)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -82,6 +82,7 @@ static inline bool lend_array(PyObject *value, PCValue *out) {
     PyArrayObject *array = (PyArrayObject *)value;
     int ndim = PyArray_NDIM(array), type = PyArray_TYPE(array);
     if (!PyArray_ISCARRAY_RO(array) || ndim > LENT_DIMENSIONS) return false;
+    if (PyArray_FLAGS(array) < 0) return false; /* the private flag by which a write would warn */
     if (type > NPY_HALF || !dtypes[type].bits) return false;
     LentArray *lent = spare_count ? spares[--spare_count] : malloc(sizeof *lent);
     if (!lent) return false;

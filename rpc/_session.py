@@ -47,7 +47,7 @@ class Session:
 
     def device(self, kind: str, index: int = 0) -> Device:
         """Return a device of the board. Its `exist` says whether the board has it."""
-        return Device(kind, index, self._peer)
+        return Device(kind, index, _host=self._peer)
 
     def cpu(self, index: int = 0) -> Device:
         return self.device("cpu", index)

@@ -30,20 +30,37 @@ PC_API int pc_py_function(PyObject *callable, PCValue *out);
 /* Drops a reference to a PyObject, from any thread at any time; after exit, by leaking it. */
 PC_API void pc_py_release(void *object);
 
+/* A Python object that takes over a reference, and releases it on being deallocated. A __del__
+ * would be too early, as the collector may run others after it that use the object. Needs the GIL.
+ */
+PC_API PyObject *pc_py_owner(PCObject *object);
+
 /* A map of the bridge's packed functions. */
 PC_API int pc_py_builtins(PCValue *out);
 
 /* ---- Within the bridge ----------------------------------------------------------------------- */
 
-/* Runs `body` with the GIL, and returns whether it could: it cannot once Python is exiting. With
- * `keep_state`, a thread that Python did not start keeps its thread state until it ends. */
-bool pc_py_run(void (*body)(void *), void *context, bool keep_state);
+/* Runs `body` with the GIL, or raises an error if it is not safe to enter Python. A thread that
+ * Python did not start keeps its thread state from then until it ends. */
+int pc_py_run(void (*body)(void *), void *context);
+
+/* Runs a destructor with the GIL or, if it is not safe to enter Python, never. */
+void pc_py_destroy(PCDestructor destructor, void *context);
+
+/* Releases a PCObject. Needs the GIL. */
+void pc_py_release_native(void *object);
+
+/* Make and free this thread's Python state. Call all four without the GIL. */
+void *pc_py_state_create(void);
+void pc_py_state_free(void *state);
+void pc_py_before_fork(void);
+void pc_py_after_fork(void);
 
 /* Admits no more threads to Python, and gives those inside a moment to leave. Call without the GIL.
  */
 void pc_py_close(void);
 
-/* Runs a packed function with the GIL, or raises an error if Python is exiting. */
+/* Runs a packed function as pc_py_run would. */
 int pc_py_call(PCPackedCall call, void *context, const PCValue *args, int32_t count,
                PCValue *result);
 

@@ -53,10 +53,21 @@ BUILTIN(close_python) {
     return 0;
 }
 
+BUILTIN(before_fork) {
+    pc_py_before_fork();
+    return 0;
+}
+
+BUILTIN(after_fork) {
+    pc_py_after_fork();
+    return 0;
+}
+
 static const PCBuiltin bridge_builtins[] = {
     {"view", "oibd*", view, PC_FUNCTION_LEAF}, {"from_dlpack", "o", from_dlpack, 0},
     {"to_dlpack", "tbb", to_dlpack, 0},        {"buffer_base", "", buffer_base, 0},
-    {"close_python", "", close_python, 0},     {0},
+    {"close_python", "", close_python, 0},     {"before_fork", "", before_fork, 0},
+    {"after_fork", "", after_fork, 0},         {0},
 };
 
 int pc_py_builtins(PCValue *out) { return pc_builtins_create(bridge_builtins, out); }

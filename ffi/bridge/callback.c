@@ -25,7 +25,7 @@ void pc_py_set_invoke_object(PyObject *object) {
 
 static void decref(void *object) { Py_DecRef(object); }
 
-void pc_py_release(void *object) { pc_py_run(decref, object, false); }
+void pc_py_release(void *object) { pc_py_destroy(decref, object); }
 
 static void delete_opaque(PCObject *self, int flags) {
     (void)flags;
@@ -91,8 +91,7 @@ static void run_call(void *context) {
 int pc_py_call(PCPackedCall function, void *context, const PCValue *args, int32_t count,
                PCValue *result) {
     Call call = {function, context, args, count, result, 0};
-    if (pc_py_run(run_call, &call, true)) return call.status;
-    return pc_error_raise("RuntimeError", "cannot call Python: the interpreter is exiting");
+    return pc_py_run(run_call, &call) ? -1 : call.status;
 }
 
 static int invoke_callable(void *callable, const PCValue *args, int32_t count, PCValue *result) {

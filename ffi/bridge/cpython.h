@@ -1,6 +1,6 @@
-/* The few functions of CPython's stable ABI that the bridge calls. They are declared here so that
- * it builds without Python's headers, and one binary serves every version. The interpreter supplies
- * them when the bridge is loaded, as it does for any extension module. */
+/* The few functions of CPython that the bridge calls, all alike in every version. They are declared
+ * here so that it builds without Python's headers, and one binary serves them all. The interpreter
+ * supplies them when the bridge is loaded, as it does for any extension module. */
 #ifndef PACKCALL_CPYTHON_H
 #define PACKCALL_CPYTHON_H
 
@@ -15,6 +15,11 @@ void Py_DecRef(PyObject *object);
 int PyGILState_Ensure(void);
 void PyGILState_Release(int state);
 void *PyGILState_GetThisThreadState(void);
+void *PyInterpreterState_Main(void);
+void *PyThreadState_New(void *interpreter);
+void PyThreadState_Clear(void *thread_state);
+void PyThreadState_Delete(void *thread_state);
+void PyThreadState_DeleteCurrent(void);
 void *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *thread_state);
 

@@ -31,8 +31,14 @@ static void run_versioned_deleter(void *managed) {
     if (((Versioned *)managed)->deleter) ((Versioned *)managed)->deleter(managed);
 }
 
-static void return_legacy(void *managed) { pc_py_run(run_legacy_deleter, managed, false); }
-static void return_versioned(void *managed) { pc_py_run(run_versioned_deleter, managed, false); }
+static void return_legacy(void *managed) { pc_py_destroy(run_legacy_deleter, managed); }
+static void return_versioned(void *managed) { pc_py_destroy(run_versioned_deleter, managed); }
+
+static bool is_aligned(const PCDLTensor *tensor) {
+    size_t size = tensor->dtype.bits / (tensor->dtype.kind == PC_KIND_COMPLEX ? 16 : 8);
+    if (tensor->device.kind != PC_CPU || !size || !pc_tensor_size(tensor)) return true;
+    return (uintptr_t)tensor->data % size == 0;
+}
 
 int pc_py_from_dlpack(void *unused, const PCValue *args, int32_t count, PCValue *result) {
     (void)unused, (void)count;
@@ -56,22 +62,20 @@ int pc_py_from_dlpack(void *unused, const PCValue *args, int32_t count, PCValue 
                               "expected an object with __dlpack__, or a DLPack capsule "
                               "that has not been used");
     }
+    if (!is_aligned(&tensor->dl)) {
+        pc_release(&tensor->header);
+        return pc_error_raise("ValueError", "the tensor is unaligned. Pass a copy.");
+    }
     *result = pc_object(&tensor->header);
     return 0;
 }
 
 /* ---- Exporting. A consumer may call our deleter on any thread, with or without the GIL. ------ */
 
-static void release_without_gil(void *tensor) {
-    void *thread_state = PyEval_SaveThread();
-    pc_release(tensor);
-    PyEval_RestoreThread(thread_state);
-}
-
 /* The stable ABI cannot tell whether this thread holds the GIL, so take it in order to let it go.
  */
 static void release_exported(PCObject *tensor) {
-    if (!pc_release_if_quiet(tensor)) pc_py_run(release_without_gil, tensor, false);
+    if (!pc_release_if_quiet(tensor)) pc_py_destroy(pc_py_release_native, tensor);
 }
 
 static void delete_legacy(Legacy *managed) {
@@ -85,12 +89,9 @@ static void delete_versioned(Versioned *managed) {
 }
 
 static void delete_unused_capsule(PyObject *capsule) {
-    PyObject *type, *exception, *traceback;
-    PyErr_Fetch(&type, &exception, &traceback);
     if (PyCapsule_IsValid(capsule, LEGACY)) delete_legacy(PyCapsule_GetPointer(capsule, LEGACY));
     if (PyCapsule_IsValid(capsule, VERSIONED))
         delete_versioned(PyCapsule_GetPointer(capsule, VERSIONED));
-    PyErr_Restore(type, exception, traceback);
 }
 
 int pc_py_to_dlpack(void *unused, const PCValue *args, int32_t count, PCValue *result) {

@@ -62,6 +62,9 @@ PC_API int pc_core_builtins(PCValue *out);
 /* The lookup function of a shared library. */
 int pc_library_open(const char *path, PCObject **out);
 
+/* The path of the library whose initialisers this thread is running, or NULL. Never freed. */
+PC_API const char *pc_library_being_loaded(void);
+
 /* Refuses a file that the dynamic loader would crash on, or explain wrongly. */
 int pc_library_check(const char *path, int descriptor, int64_t size);
 

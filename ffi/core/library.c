@@ -24,10 +24,12 @@ typedef struct Library {
     struct stat file;
     void *handle;
     PCError *failure; /* what its constructors raised */
-    char path[];
+    const char *path;
+    char spelling[];
 } Library;
 
 static Library *libraries; /* only ever pushed onto, so it needs no lock */
+static _Thread_local const char *being_loaded;
 
 static const struct {
     const char *prefix;
@@ -69,6 +71,8 @@ static int examine(const char *path, struct stat *file) {
     return status;
 }
 
+const char *pc_library_being_loaded(void) { return being_loaded; }
+
 /* The dynamic loader knows a library by its path's spelling, so each new file at one path is given
  * one more leading slash. */
 static Library *load(const char *path, const struct stat *file, size_t earlier_files) {
@@ -77,16 +81,18 @@ static Library *load(const char *path, const struct stat *file, size_t earlier_f
         pc_error_no_memory();
         return NULL;
     }
-    memset(library->path, '/', earlier_files);
-    strcpy(library->path + earlier_files, path);
+    memset(library->spelling, '/', earlier_files);
+    library->path = strcpy(library->spelling + earlier_files, path);
     pc_release((PCObject *)pc_error_take_if_any());
-    library->handle = dlopen(library->path, RTLD_NOW | RTLD_LOCAL);
+    const char *outer = being_loaded;
+    being_loaded = library->path;
+    library->handle = dlopen(library->spelling, RTLD_NOW | RTLD_LOCAL);
+    being_loaded = outer;
     if (!library->handle) {
         pc_error_raise("OSError", "cannot load %s: %s", path, dlerror());
         free(library);
         return NULL;
     }
-    strcpy(library->path, path);
     library->file = *file;
     library->failure = pc_error_take_if_any();
     library->next = __atomic_load_n(&libraries, __ATOMIC_RELAXED);
@@ -107,15 +113,16 @@ int pc_library_open(const char *path, PCObject **out) {
         if (library->file.st_dev == file.st_dev && library->file.st_ino == file.st_ino) break;
         earlier_files += strcmp(library->path, absolute) == 0;
     }
+    const char *when = library ? " earlier in this process" : "";
     if (!library && !(library = load(absolute, &file, earlier_files))) return -1;
 
     if (memcmp(&library->file.st_mtim, &file.st_mtim, sizeof file.st_mtim))
         return pc_error_raise("OSError",
-                              "%s was overwritten in place while loaded; restart the process, and "
+                              "%s was changed in place while loaded; restart the process, and "
                               "next time delete the old file first",
                               path);
     if (library->failure)
-        return pc_error_raise(library->failure->kind, "while loading %s: %s", path,
+        return pc_error_raise(library->failure->kind, "while loading %s%s: %s", path, when,
                               library->failure->message);
     return pc_function_create(find_function, library->handle, NULL, 0, out);
 }

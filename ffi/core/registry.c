@@ -11,6 +11,7 @@
 typedef struct {
     char *name;
     PCObject *function;
+    const char *library; /* whose initialiser registered it, or NULL */
 } Entry;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -43,8 +44,14 @@ static bool insert(size_t index, const char *name, PCObject *function) {
     char *copy = strdup(name);
     if (!copy) return false;
     memmove(entries + index + 1, entries + index, (size++ - index) * sizeof *entries);
-    entries[index] = (Entry){copy, pc_retain(function)};
+    entries[index] = (Entry){copy, pc_retain(function), pc_library_being_loaded()};
     return true;
+}
+
+static bool is_from_an_earlier_build(const Entry *entry) {
+    const char *library = pc_library_being_loaded();
+    return library && entry->library && library != entry->library &&
+           !strcmp(library, entry->library);
 }
 
 int pc_global_set(const char *name, PCObject *function, bool replace) {
@@ -55,10 +62,12 @@ int pc_global_set(const char *name, PCObject *function, bool replace) {
     PCObject *replaced = NULL;
     lock();
     bool taken = find(name, &index);
+    replace = replace || (taken && is_from_an_earlier_build(&entries[index]));
     bool stored = taken ? replace : insert(index, name, function);
     if (taken && replace) {
         replaced = entries[index].function;
         entries[index].function = pc_retain(function);
+        entries[index].library = pc_library_being_loaded();
     }
     unlock();
     pc_release(replaced);
@@ -80,7 +89,7 @@ PCObject *pc_global_get(const char *name) {
 
 bool pc_global_remove(const char *name) {
     size_t index;
-    Entry removed = {NULL, NULL};
+    Entry removed = {0};
     lock();
     bool found = find(name, &index);
     if (found) {

@@ -99,7 +99,7 @@ class Unpacker:
         return self._payload
 
     def _device(self, token: wire.BoardDevice) -> Device:
-        return Device(token.kind, token.index, self._peer.board)
+        return Device(token.kind, token.index, _host=self._peer.board)
 
     def _tensor(self, token: wire.TensorHandle) -> RemoteTensor:
         dtype, device = _arrays.checked_dtype(token.dtype), self._device(token.device)

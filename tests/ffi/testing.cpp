@@ -14,8 +14,7 @@
 
 using namespace packcall;
 
-// ---- Values
-// --------------------------------------------------------------------------------------
+// ---- Values ----
 
 static int64_t add(int64_t a, int64_t b) { return a + b; }
 PACKCALL_EXPORT(add, add);
@@ -47,8 +46,7 @@ PACKCALL_EXPORT(echo_map, identity<std::map<std::string, std::vector<int>>>);
 PACKCALL_EXPORT(largest_uint64, [] { return UINT64_MAX; });
 PACKCALL_EXPORT(as_text, [](Bytes bytes) { return bytes.data; });
 
-// ---- Tensors
-// -------------------------------------------------------------------------------------
+// ---- Tensors ----
 
 PACKCALL_EXPORT(address, [](TensorView tensor) { return tensor.dl().data; });
 
@@ -81,8 +79,7 @@ PACKCALL_EXPORT(lend_views, [](Function callback) {
     std::fill(text.begin(), text.end(), '?');
 });
 
-// ---- Failures
-// ------------------------------------------------------------------------------------
+// ---- Failures ----
 
 PACKCALL_EXPORT(fail, [](std::string kind, std::string text) { throw Error(kind.c_str(), text); });
 
@@ -105,10 +102,9 @@ PACKCALL_EXPORT(describe_failure, [](Function callback) -> Value {
     }
 });
 
-extern "C" PC_EXPORT(fail_silently)(void *, const PCValue *, int32_t, PCValue *) { return -1; }
+PC_EXPORT(fail_silently)(void *, const PCValue *, int32_t, PCValue *) { return -1; }
 
-// ---- Callbacks and threads
-// -----------------------------------------------------------------------
+// ---- Callbacks and threads ----
 
 static Value apply_here(Function function, Args args) { return function.call(args); }
 PACKCALL_EXPORT(apply, apply_here);
@@ -150,8 +146,7 @@ PACKCALL_EXPORT(sleep_ms, [](double milliseconds) {
     std::this_thread::sleep_for(std::chrono::duration<double, std::milli>(milliseconds));
 });
 
-// ---- Lifetime
-// ------------------------------------------------------------------------------------
+// ---- Lifetime ----
 
 static Value kept; // If still full, it is released after the interpreter has gone.
 PACKCALL_EXPORT(keep, [](Value value) { return std::exchange(kept, value); });

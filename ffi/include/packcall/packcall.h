@@ -18,7 +18,10 @@
 #include <stdint.h>
 
 #ifdef __cplusplus
+#define PC_DETAIL_C_LINKAGE extern "C"
 extern "C" {
+#else
+#define PC_DETAIL_C_LINKAGE
 #endif
 
 #define PC_API __attribute__((visibility("default")))
@@ -192,8 +195,8 @@ enum { PC_FUNCTION_LEAF = 1 };
 
 /* Begin the definition of a function that pc_module_load finds in a shared library:
  *     PC_EXPORT(add)(void *context, const PCValue *args, int32_t count, PCValue *result) {...} */
-#define PC_EXPORT(name) PC_API int packcall_export_##name
-#define PC_EXPORT_LEAF(name) PC_API int packcall_leaf_##name
+#define PC_EXPORT(name) PC_DETAIL_C_LINKAGE PC_API int packcall_export_##name
+#define PC_EXPORT_LEAF(name) PC_DETAIL_C_LINKAGE PC_API int packcall_leaf_##name
 
 /* Takes over `context` even on failure: `destructor`, unless NULL, is run on it exactly once. */
 PC_API int pc_function_create(PCPackedCall call, void *context, PCDestructor destructor,
@@ -204,7 +207,8 @@ PC_API int pc_function_call(PCObject *function, const PCValue *args, int32_t cou
 
 /* ---- The global registry --------------------------------------------------------------------- */
 
-/* Fails if the name is taken, unless `replace`; the function that is replaced is released. */
+/* Fails if the name is taken, unless `replace`, or unless a rebuilt library's initialiser is
+ * registering what an earlier build's did. The function that is replaced is released. */
 PC_API int pc_global_set(const char *name, PCObject *function, bool replace);
 
 /* The function of that name, which the caller owns, or NULL. Raises nothing. */

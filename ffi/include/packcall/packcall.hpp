@@ -4,7 +4,8 @@
 //     PACKCALL_EXPORT(apply, apply);
 //
 // Handles are counted references: cheap to copy, and safe to use and drop on any thread. Whatever
-// fails throws packcall::Error. The namespace packcall::detail is private.
+// fails throws packcall::Error. The namespace packcall::detail is private, as are the names of the
+// files in cxx/.
 #ifndef PACKCALL_PACKCALL_HPP
 #define PACKCALL_PACKCALL_HPP
 

@@ -49,7 +49,11 @@ inline const char *kind_of(const std::exception *error) noexcept {
     if (dynamic_cast<const std::bad_alloc *>(error)) return "MemoryError";
     if (dynamic_cast<const std::out_of_range *>(error)) return "IndexError";
     if (dynamic_cast<const std::overflow_error *>(error)) return "OverflowError";
-    if (dynamic_cast<const std::system_error *>(error)) return "OSError";
+    if (auto *system = dynamic_cast<const std::system_error *>(error)) {
+        if (system->code() == std::errc::no_such_file_or_directory) return "FileNotFoundError";
+        if (system->code() == std::errc::permission_denied) return "PermissionError";
+        return system->code() == std::errc::timed_out ? "TimeoutError" : "OSError";
+    }
     bool bad_value = dynamic_cast<const std::invalid_argument *>(error) ||
                      dynamic_cast<const std::domain_error *>(error) ||
                      dynamic_cast<const std::length_error *>(error) ||

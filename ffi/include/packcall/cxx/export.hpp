@@ -12,14 +12,17 @@
     PACKCALL_DETAIL_EXPORT(PC_EXPORT_LEAF(name), #name, __VA_ARGS__)
 
 // PACKCALL_REGISTER_GLOBAL("my.add", function) registers it as the library is loaded. If the name
-// is taken, loading the module fails.
+// is taken, other than by an earlier build of this library, loading the module fails.
 #define PACKCALL_REGISTER_GLOBAL(name, ...)                                                        \
     [[maybe_unused]] static const int PACKCALL_DETAIL_JOIN(packcall_registered_, __COUNTER__) =    \
         ::packcall::detail::register_at_load(name, __VA_ARGS__)
 
 #define PACKCALL_DETAIL_EXPORT(declaration, name, ...)                                             \
-    extern "C" declaration(void *, const PCValue *pc_args, int32_t pc_count, PCValue *pc_result) { \
-        return ::packcall::detail::call_typed(name, __VA_ARGS__, {pc_args, pc_count}, pc_result);  \
+    declaration(void *, const PCValue *pc_args, int32_t pc_count, PCValue *pc_result) try {        \
+        static auto &&pc_function = __VA_ARGS__;                                                   \
+        return ::packcall::detail::call_typed(name, pc_function, {pc_args, pc_count}, pc_result);  \
+    } catch (...) {                                                                                \
+        return ::packcall::detail::raise_current(name);                                            \
     }                                                                                              \
     static_assert(true, "so that a semicolon may follow")
 

@@ -3,6 +3,7 @@
 #define PACKCALL_CXX_TENSOR_HPP
 
 #include <complex>
+#include <memory>
 #include <vector>
 
 #include "value.hpp"
@@ -24,8 +25,7 @@ constexpr DataType dtype_of() {
 }
 
 namespace detail {
-template <class T>
-T parameter(Origin origin, const PCValue &value);
+struct Attribute;
 inline Value argument(const TensorView &view);
 } // namespace detail
 
@@ -80,8 +80,7 @@ protected:
 
 private:
     friend Convert<TensorView>;
-    template <class T>
-    friend T detail::parameter(detail::Origin, const PCValue &);
+    friend detail::Attribute;
     friend Value detail::argument(const TensorView &);
 
     const PCDLTensor *dl_;
@@ -114,7 +113,10 @@ public:
     PCObject *get() const noexcept { return handle_.get(); }
 
 private:
+    friend detail::Attribute;
+
     Handle handle_;
+    std::shared_ptr<const std::string> function_; // of the origin, which this may outlive
 };
 
 template <>

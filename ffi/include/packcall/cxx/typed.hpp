@@ -3,6 +3,7 @@
 #define PACKCALL_CXX_TYPED_HPP
 
 #include <functional>
+#include <optional>
 #include <tuple>
 
 #include "tensor.hpp"
@@ -29,10 +30,31 @@ private:
 
 namespace detail {
 
+// Tells the tensors in a parameter which argument they were, for the errors that they raise later.
+struct Attribute {
+    Origin origin;
+
+    void operator()(TensorView &view) const { view.origin_ = origin; }
+    void operator()(Tensor &tensor) const {
+        tensor.function_ = std::make_shared<std::string>(origin.function);
+        tensor.origin_ = {tensor.function_->c_str(), origin.index};
+    }
+    template <class T>
+    void operator()(std::optional<T> &item) const {
+        if (item) (*this)(*item);
+    }
+    template <class T>
+    void operator()(std::vector<T> &items) const {
+        for (auto &&item : items) (*this)(item);
+    }
+    template <class T>
+    void operator()(T &) const {}
+};
+
 template <class T>
 T parameter(Origin origin, const PCValue &value) try {
     T converted = Convert<T>::from(value);
-    if constexpr (std::is_same_v<T, TensorView>) converted.origin_ = origin;
+    Attribute{origin}(converted);
     return converted;
 } catch (const Error &error) {
     origin.refuse(error.kind(), error.what());

@@ -2,6 +2,7 @@
 #ifndef PACKCALL_CXX_VALUE_HPP
 #define PACKCALL_CXX_VALUE_HPP
 
+#include <cmath>
 #include <cstddef>
 #include <limits>
 #include <string_view>
@@ -155,7 +156,11 @@ template <class T>
 struct Convert<T, std::enable_if_t<std::is_floating_point_v<T>>> {
     static T from(const PCValue &value) {
         if (value.type == PC_INT || value.type == PC_BOOL) return static_cast<T>(value.as_int);
-        return static_cast<T>(detail::expect(PC_FLOAT, value).as_float);
+        double number = detail::expect(PC_FLOAT, value).as_float;
+        auto result = static_cast<T>(number);
+        if (std::isinf(result) && !std::isinf(number))
+            throw Error("OverflowError", "the number is too large for a 32-bit float");
+        return result;
     }
     static Value to(T number) { return Value::adopt(pc_float(static_cast<double>(number))); }
 };

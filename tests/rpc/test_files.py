@@ -13,6 +13,7 @@ import packcall
 from packcall import rpc
 from packcall.rpc._board._cache import Cache
 from packcall.rpc._wire._payload import PIECE, Outflow
+from support.boards import peak_memory
 from support.native import compile_library
 
 MIB = 1 << 20
@@ -121,16 +122,12 @@ def test_a_large_transfer_reports_its_progress(remote):
     assert reports == []
 
 
-def test_sending_takes_no_second_copy(remote, tmp_path):
-    def peak(process):
-        with open(f"/proc/{process.pid}/status") as status:
-            return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
-
+def test_sending_takes_no_second_copy(remote):
     worker = psutil.Process(remote.get_function("board.getpid")())
-    before = peak(worker)
+    before = peak_memory(worker)
     tensor = packcall.tensor(np.broadcast_to(np.uint8(1), 128 * MIB), remote.cpu(0))
     assert tensor.numpy()[-1] == 1
-    assert peak(worker) - before < (128 + 32) * MIB
+    assert peak_memory(worker) - before < (128 + 32) * MIB
 
 
 # ---- The cache -----------------------------------------------------------------------------------

@@ -67,6 +67,11 @@ def is_gone(process):
         return True
 
 
+def peak_memory(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+
 def eventually(condition, within=20):
     """For what has no event to wait on, such as the end of a process that is not our child."""
     deadline = time.monotonic() + within

@@ -1,0 +1,240 @@
+"""RPC on loopback, beside a raw socket, Apache TVM and grpcio. Both ends share one core.
+
+TVM runs in the Python that PACKCALL_BENCH_TVM_PYTHON names, as it needs its own tvm-ffi.
+"""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import modelgen
+import packcall
+from packcall import rpc
+from packcall.runtime import tflite
+from peers import rpc_grpc, rpc_socket
+from ratios import Measured
+from support.boards import Board, eventually, peak_memory
+from support.proxy import Proxy
+
+pytestmark = pytest.mark.timeout(300)
+
+MIB = 1 << 20
+IMAGE = 224 * 224 * 3
+JOBS = {
+    "Small call": ("call", 0),
+    "Send a 150 KB tensor": ("send", IMAGE),
+    "Send a 64 MiB tensor": ("send", 64 * MIB),
+    "Fetch a 64 MiB tensor": ("fetch", 64 * MIB),
+}
+# Unlike a copy into a tensor, these allocate on the board, and look for writes to send back.
+ARGUMENTS = {
+    "Pass a 150 KB array to a function": ("pass", IMAGE),
+    "Pass a 64 MiB array to a function": ("pass", 64 * MIB),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _pinned():
+    """Unpinned, a round trip varies threefold with scheduling. Child processes inherit this."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    yield
+    os.sched_setaffinity(0, allowed)
+
+
+@pytest.fixture(scope="module")
+def board(tmp_path_factory):
+    with Board(tmp_path_factory.mktemp("board")) as running:
+        yield running
+
+
+@pytest.fixture
+def remote(board):
+    with board.connect() as session:
+        yield session
+
+
+@contextlib.contextmanager
+def port_of(peer, *args):
+    with subprocess.Popen([sys.executable, peer.__file__, *args], stdout=subprocess.PIPE) as server:
+        try:
+            yield int(server.stdout.readline())
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def raw():
+    with port_of(rpc_socket) as port:
+        yield rpc_socket.Client(port, None)
+
+
+@pytest.fixture(scope="module")
+def with_tls(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")
+    rpc.keygen(credentials := str(folder / "lab.pem"))
+    with (
+        Board(folder, f"--credentials={credentials}") as board,
+        board.connect(credentials=credentials) as session,
+        port_of(rpc_socket, credentials) as port,
+    ):
+        yield session, rpc_socket.Client(port, credentials)
+
+
+@pytest.fixture(scope="module")
+def grpcio():
+    with port_of(rpc_grpc) as port, (client := rpc_grpc.Client(port)).channel:
+        yield client
+
+
+class TvmJob:
+    def __init__(self, driver, job, size=0):
+        self._driver, self._request = driver, f"{job} {size}"
+
+    def timeit(self, number):
+        print(self._request, number, file=self._driver.stdin, flush=True)
+        return float(self._driver.stdout.readline())
+
+
+@pytest.fixture(scope="module")
+def tvm():
+    if not (python := os.environ.get("PACKCALL_BENCH_TVM_PYTHON")):
+        pytest.skip("set PACKCALL_BENCH_TVM_PYTHON to a Python that has apache-tvm")
+    command = [python, Path(__file__).parent / "peers" / "rpc_tvm.py"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as driver:
+        yield functools.partial(TvmJob, driver)
+
+
+@pytest.fixture
+def job(name, quick):
+    kind, size = {**JOBS, **ARGUMENTS}[name]
+    return kind, min(size, 5 * MIB) if quick else size
+
+
+def ours(remote, kind, size):
+    if kind == "call":
+        return functools.partial(remote.get_function("board.echo"), 1)
+    array = np.ones(size, "uint8")
+    if kind == "pass":
+        return functools.partial(remote.get_function("board.ignore"), array)
+    tensor = packcall.tensor(array, remote.cpu(0))
+    return tensor.numpy if kind == "fetch" else functools.partial(tensor.copyfrom, array)
+
+
+def theirs(client, kind, size):
+    if kind == "call":
+        return client.call
+    if kind == "fetch":
+        return functools.partial(client.fetch, size)
+    return functools.partial(client.send, np.ones(size, "uint8"))
+
+
+@pytest.mark.parametrize("name", [*JOBS, *ARGUMENTS])
+def test_beside_a_raw_socket(ratio, remote, raw, name, job):
+    most = {"call": 2, "pass": None}.get(job[0], 1.5)
+    ratio(name, ours(remote, *job), theirs(raw, *job), peer_name="raw socket", at_most=most)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_beside_a_raw_tls_socket(ratio, with_tls, name, job):
+    session, raw = with_tls
+    most = None if job[0] == "call" else 1.3
+    ratio(name, ours(session, *job), theirs(raw, *job), peer_name="raw TLS socket", at_most=most)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_beside_grpcio(ratio, remote, grpcio, name, job):
+    ratio(name, ours(remote, *job), theirs(grpcio, *job), peer_name="grpcio")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_beside_tvm(ratio, remote, tvm, name, job):
+    ratio(name, ours(remote, *job), tvm(*job), peer_name="TVM")
+
+
+def test_connecting(ratio, board, tvm):
+    def connect():
+        time.sleep(0.1)  # As TVM's gets, to be idle again.
+        start = time.perf_counter()
+        with board.connect() as remote:
+            remote.get_function("board.echo")(1)
+            return time.perf_counter() - start
+
+    name = "Connect and make a first call"
+    ratio(name, Measured(connect), tvm("connect"), peer_name="TVM", at_most=1.5)
+
+
+@pytest.mark.parametrize("how", ["map", "loop"])
+def test_a_model_over_a_slow_network(ratio, board, quick, how):
+    data = modelgen.mobilenet_v2()
+    local = tflite.create(data)
+    frames = [np.ones(local.inputs[0].shape, local.inputs[0].dtype)] * (2 if quick else 50)
+    with Proxy(board.port, 0.010) as proxy, rpc.connect("127.0.0.1", proxy.port) as remote:
+        proxy.recording = False
+        model = tflite.create(data, remote.cpu(0))
+        run = model.map if how == "map" else functools.partial(map, model)
+        ratio(
+            f"MobileNetV2 {how} of 50 frames, with a 10 ms round trip",
+            lambda: list(run(frames)),
+            lambda: list(map(local, frames)),
+            peer_name="local",
+            at_most=1.15 if how == "map" else None,
+        )
+
+
+def test_an_idle_server(figure, board):
+    eventually(lambda: len(board.processes()) == 3)
+    memory = [each.memory_full_info() for each in board.processes()]
+    # An upper bound: only the pages that the worker was forked with are counted once.
+    supervisor, nursery, worker = memory
+    total = supervisor.rss + nursery.rss + worker.uss
+    resident = sum(each.rss for each in memory)
+    figure("Idle server, all 3 processes", total / 1e6, "MB", at_most=100)
+    figure("Idle server, counting shared pages in each process", resident / 1e6, "MB")
+
+
+def test_memory_while_sending(figure, remote, quick):
+    array = np.ones((16 if quick else 1024) * MIB, "uint8")
+    sides = {
+        "client": psutil.Process(),
+        "worker": psutil.Process(remote.get_function("board.getpid")()),
+    }
+    for each in sides.values():
+        Path(f"/proc/{each.pid}/clear_refs").write_text("5")  # This resets the peak.
+    before = {name: peak_memory(each) for name, each in sides.items()}
+    before["worker"] += array.nbytes
+    packcall.tensor(array, remote.cpu(0))
+    remote.get_function("board.ignore")(array.reshape(1024, -1)[::-1])
+    for name, each in sides.items():
+        extra = (peak_memory(each) - before[name]) / MIB
+        figure(f"Extra memory in the {name} to send 1 GiB", extra, "MiB", at_most=64)
+
+
+def test_a_thousand_sessions(figure, board, quick):
+    def run(count):
+        for number in range(count):
+            with board.connect() as remote:
+                if number % 10:
+                    assert remote.get_function("board.echo")(number) == number
+                else:
+                    with pytest.raises(rpc.WorkerCrashedError):
+                        remote.get_function("board.crash")("segfault")
+        time.sleep(0.2)
+        lasting = board.supervisor, *board.supervisor.children()
+        return np.sum([(each.memory_info().rss, each.num_fds()) for each in lasting], axis=0)
+
+    before = run(10)
+    memory, descriptors = run(10 if quick else 1000) - before
+    name = "1,000 sessions, 100 of them crashing: growth of the server's"
+    figure(f"{name} memory", memory / 1e6, "MB", at_most=2)
+    figure(f"{name} descriptors", descriptors, "files", at_most=0)

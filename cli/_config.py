@@ -18,7 +18,8 @@ def config(cflags: bool, ldflags: bool, cmakedir: bool) -> None:
 
     \b
     Examples:
-      c++ -std=c++17 -shared -fPIC lib.cpp -o lib.so $(packcall config --cflags --ldflags)
+      c++ -std=c++17 -shared -fPIC -fvisibility=hidden lib.cpp -o lib.so \\
+          $(packcall config --cflags --ldflags)
       cmake -B build -Dpackcall_DIR="$(packcall config --cmakedir)"
     """
     if cmakedir == (cflags or ldflags):

@@ -1,6 +1,7 @@
 """Call the extension from Python.
 
-c++ -std=c++17 -O2 -shared -fPIC imaging.cpp -o libimaging.so $(packcall config --cflags --ldflags)
+c++ -std=c++17 -O2 -shared -fPIC -fvisibility=hidden imaging.cpp -o libimaging.so \\
+    $(packcall config --cflags --ldflags)
 python use.py libimaging.so
 """
 

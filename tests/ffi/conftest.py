@@ -23,8 +23,9 @@ def lib(testing_library):
 def in_child(testing_library):
     """Run a script that has `lib` in a process of its own, which must exit cleanly and in time."""
 
-    def run(script, options=("-X", "dev"), timeout=45):
-        command = [sys.executable, *options, "-c", PRELUDE + textwrap.dedent(script)]
+    def run(script, options=("-X", "dev"), timeout=45, before_import=""):
+        source = textwrap.dedent(before_import) + PRELUDE + textwrap.dedent(script)
+        command = [sys.executable, *options, "-c", source]
         child = subprocess.run(
             [*command, testing_library], capture_output=True, text=True, timeout=timeout
         )

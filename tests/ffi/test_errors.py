@@ -1,3 +1,5 @@
+import errno
+
 import pytest
 
 import packcall
@@ -80,3 +82,30 @@ def test_endless_recursion_through_native_code_is_a_recursion_error(in_child):
         except RecursionError:
             print("caught")
     """) == ["caught"]
+
+
+@pytest.mark.parametrize("code", [errno.ENOENT, errno.EACCES, errno.ETIMEDOUT, errno.EIO])
+def test_a_system_error_becomes_what_python_would_raise(lib, code):
+    with pytest.raises(OSError) as caught:
+        lib["throw_errno"](code)
+    assert caught.type is type(OSError(code, ""))
+
+
+def test_a_callbacks_exception_keeps_its_context(lib):
+    def callback():
+        try:
+            {}["inner"]
+        except KeyError:
+            int("x")
+
+    try:
+        raise IndexError("outer")
+    except IndexError:
+        with pytest.raises(ValueError) as caught:
+            lib["apply"](callback)
+    assert type(caught.value.__context__) is KeyError
+
+
+@pytest.mark.parametrize("name", ["Error", "ModelError", "DeviceUnavailableError"])
+def test_a_traceback_shows_the_public_name(name):
+    assert getattr(packcall, name).__module__ == "packcall"

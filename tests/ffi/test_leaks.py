@@ -9,9 +9,14 @@ KINDS = {
     "scalars": "count(1, 2.0, None, True, packcall.cpu())",
     "text": "echo(text), echo(data)",
     "array": "echo(array)",
+    "strided array": "count(strided)",
+    "buffer": "count(buffer)",
+    "module": "echo(lib)",
+    "many arguments": "count(*range(17), text)",
     "container": "echo({1: (text,)})",
     "opaque": "echo(thing)",
     "callback": "apply(identity, text)",
+    "native thread": "_ % 100 or apply_in_threads(max, 1, 100)",
     "closure": "adder(1)(2)",
     "dlpack": "packcall.from_dlpack(tensor)",
     "native error": "fails(add, text, array)",
@@ -31,6 +36,7 @@ add, adder, apply, count, echo = map(lib.get_function, "add adder apply count ec
 watched = text, data, array, thing, identity, tensor = (
     "é" * 20, bytes(20), np.zeros(3), object(), lambda x: x, packcall.empty(3)
 )
+strided, buffer, apply_in_threads = array[::2], memoryview(data), lib["apply_in_threads"]
 
 def fails(function, *args):
     try:

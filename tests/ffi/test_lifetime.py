@@ -53,12 +53,60 @@ def test_daemon_threads_may_be_in_calls_at_exit(in_child):
     """) == ["True"]
 
 
-def test_the_exiting_thread_can_still_use_callbacks(in_child):
+def test_an_exit_handler_can_use_callbacks_on_any_thread(in_child):
     assert in_child("""
         import atexit
         atexit.register(lib["apply_in_thread"], print, "from a thread")
-        atexit.register(lib["apply"], print, "here")
-    """) == ["here", "from a thread"]
+    """) == ["from a thread"]
+
+
+def test_a_handler_that_runs_after_packcalls_can_use_callbacks_on_its_own_thread(in_child):
+    handler = """
+        import atexit
+        @atexit.register
+        def last():
+            lib["apply"](print, "here")
+            lib["call_until_refused"](print, False)
+    """
+    assert in_child("", before_import=handler) == ["here", REFUSED]
+
+
+def test_a_callback_that_is_under_way_at_exit_can_make_further_calls(in_child):
+    assert in_child("""
+        entered = threading.Event()
+        def callback():
+            entered.set()
+            try:
+                while True:
+                    lib["apply_in_thread"](int)
+            except RuntimeError:  # The exit has begun.
+                lib["apply"](print, "nested")
+        lib["apply_detached"](callback)
+        entered.wait()
+    """) == ["nested"]
+
+
+def test_fork_while_native_threads_start(in_child):
+    assert in_child(
+        """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        done, statuses = threading.Event(), set()
+        def start_threads():
+            while not done.is_set():
+                lib["apply_in_threads"](max, 4, 1)
+        starter = threading.Thread(target=start_threads)
+        starter.start()
+        for _ in range(40):
+            if (child := os.fork()) == 0:
+                os._exit(lib["apply_in_thread"](int, 7))
+            statuses.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        done.set()
+        starter.join()
+        print(statuses)
+    """,
+        options=(),
+    ) == ["{7}"]
 
 
 def test_fork_while_another_thread_uses_the_registry(in_child):
@@ -75,6 +123,27 @@ def test_fork_while_another_thread_uses_the_registry(in_child):
             return list(statuses)
         print(lib["while_using_registry"](fork_often))
     """) == ["[7]"]
+
+
+def test_a_finaliser_in_a_cycle_can_use_its_functions(in_child):
+    assert in_child("""
+        class Cycle:
+            def __init__(self, function):
+                self.function, self.me = function, self
+            def __del__(self):
+                print(self.function(3))
+        Cycle(lib["adder"](2))
+        gc.collect()
+    """) == ["5"]
+
+
+def test_a_destructor_may_run_python_while_an_exception_is_on_its_way(in_child):
+    assert in_child("""
+        try:
+            [lib["joining_function"](lambda: print("joined")), lib["echo"](lambda: 0), 1 / 0]
+        except ZeroDivisionError:
+            print("caught")
+    """) == ["joined", "caught"]
 
 
 def test_functions_and_tensors_outlive_their_module(in_child):

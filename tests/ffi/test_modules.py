@@ -1,8 +1,11 @@
+import os
+
 import pytest
 
 import packcall
 from support.native import compile_library
 
+HEADER = "#include <packcall/packcall.hpp>\n"
 ANSWER = """
 #include <packcall/packcall.h>
 int %s(void *context, const PCValue *args, int32_t count, PCValue *result) {
@@ -40,6 +43,43 @@ def test_a_rebuilt_library_is_loaded_afresh(tmp_path):
     assert [answer() for answer in answers] == [0, 1, 2]
 
 
+def test_a_rebuilt_library_replaces_its_own_global_functions(tmp_path):
+    for version in range(2):
+        source = f'{HEADER}PACKCALL_REGISTER_GLOBAL("tests.version", [] {{ return {version}; }});'
+        packcall.load_module(library_of(source, tmp_path / "lib.so", ".cpp"))
+        assert packcall.get_global_func("tests.version")() == version
+
+
+def test_a_library_that_changed_in_place_is_refused(tmp_path):
+    path = library_of(ANSWER % ("packcall_export_answer", 1), tmp_path / "lib.so")
+    packcall.load_module(path)
+    os.utime(path, (0, 0))
+    with pytest.raises(OSError, match="changed in place while loaded"):
+        packcall.load_module(path)
+
+
+def test_an_initialiser_cannot_call_python(tmp_path):
+    packcall.register_func("tests.early", lambda: None, override=True)
+    source = """
+        static std::string refusal = []() -> std::string {
+            try {
+                packcall::get_global("tests.early")();
+                return "allowed";
+            } catch (const packcall::Error &error) {
+                return error.what();
+            }
+        }();
+        PACKCALL_EXPORT(refusal, [] { return refusal; });
+    """
+    path = library_of(HEADER + source, tmp_path / "lib.so", ".cpp")
+    assert f"from an initialiser of {path}" in packcall.load_module(path)["refusal"]()
+
+
+def test_a_module_cannot_be_listed(lib):
+    with pytest.raises(TypeError, match="not iterable"):
+        list(lib)
+
+
 def test_a_missing_file_or_a_folder_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.so"):
         packcall.load_module(tmp_path / "absent.so")
@@ -70,6 +110,8 @@ def test_an_undefined_symbol_is_an_error_at_load(tmp_path):
 
 
 def test_registering_a_taken_name_fails_the_load(lib, tmp_path):
-    source = '#include <packcall/packcall.hpp>\nPACKCALL_REGISTER_GLOBAL("testing.add", [] {});'
+    source = HEADER + 'PACKCALL_REGISTER_GLOBAL("testing.add", [] {});'
     with pytest.raises(ValueError, match=r"while loading .*testing\.add.* already registered"):
         packcall.load_module(library_of(source, tmp_path / "lib.so", ".cpp"))
+    with pytest.raises(ValueError, match="earlier in this process"):
+        packcall.load_module(tmp_path / "lib.so")

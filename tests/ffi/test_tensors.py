@@ -155,3 +155,19 @@ def test_a_missing_device_lists_those_present():
     assert not packcall.device("vulkan").exist
     with pytest.raises(packcall.DeviceUnavailableError, match=r"no vulkan\(0\). It has cpu\(0\)"):
         packcall.empty(1, "int8", packcall.device("vulkan"))
+
+
+@pytest.mark.parametrize("convert", [packcall.tensor, packcall.from_dlpack])
+def test_a_mask_is_never_dropped(convert):
+    with pytest.raises(TypeError, match="mask"):
+        convert(np.ma.array([1.0, 2.0], mask=[True, False]))
+
+
+def test_unaligned_memory_is_refused_through_dlpack():
+    with pytest.raises(ValueError, match="unaligned"):
+        packcall.from_dlpack(np.frombuffer(bytearray(9), "float32", offset=1))
+
+
+def test_bfloat16_reaches_numpy_without_an_import_by_the_caller(in_child):
+    pytest.importorskip("ml_dtypes")
+    assert in_child('print(packcall.empty(2, "bfloat16").numpy().dtype)') == ["bfloat16"]

@@ -104,3 +104,19 @@ def test_a_foreign_thread_releases_a_python_object(in_child, value):
         lib["release_kept_in_thread"]()
         print("done")
     """) == ["freed elsewhere: True", "done"]
+
+
+@pytest.mark.parametrize("store", ["local.callback = callback", "variable.set(callback)"])
+def test_a_native_thread_may_end_with_a_callback_in_its_own_storage(in_child, store):
+    assert in_child(f"""
+        import contextvars
+        local, variable, held = threading.local(), contextvars.ContextVar("variable"), []
+        def remember():
+            def function(): pass
+            held.append(weakref.ref(function))
+            callback = lib["echo"](function)
+            {store}
+        for _ in range(20):
+            lib["apply_in_thread"](remember)
+        print(len(held), any(function() for function in held))
+    """) == ["20 False"]

@@ -35,7 +35,7 @@ def test_cooling_down_comes_between_repeats_and_off_the_clock(lib):
     timer = lib.time_evaluator("apply", CPU, 1, 4, cooldown_interval_ms=50, repeats_to_cooldown=2)
     timings = timer(lambda: stamps.append(time.monotonic()))
     assert stamps[3] - stamps[2] >= 0.05
-    assert stamps[4] - stamps[0] >= 0.05 + timings.results[1]
+    assert stamps[4] - stamps[0] >= 0.05 + sum(timings.results[:3])
 
 
 def test_f_preproc_sees_the_arguments_before_each_repeat(lib):

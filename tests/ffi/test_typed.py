@@ -61,3 +61,20 @@ def test_a_closure_names_itself(lib):
     assert lib["adder"](2)(3) == 5
     with pytest.raises(TypeError, match="adder, argument 1"):
         lib["adder"](2)("3")
+
+
+def test_a_number_that_is_too_large_for_a_float_is_refused(lib):
+    assert lib["echo_float"](np.inf) == np.inf
+    with pytest.raises(OverflowError, match="too large for a 32-bit float"):
+        lib["echo_float"](1e39)
+
+
+@pytest.mark.parametrize("wrong", range(3))
+def test_a_tensor_knows_which_argument_it_was(lib, wrong):
+    a, b, c = (np.ones(1, "int8" if index == wrong else "float32") for index in range(3))
+    with pytest.raises(TypeError, match=f"firsts, argument {wrong + 1}: expected .* float32"):
+        lib["firsts"](a, b, [c])
+
+
+def test_an_exported_lambda_keeps_its_state(lib):
+    assert lib["next_ticket"]() + 1 == lib["next_ticket"]()

@@ -112,3 +112,14 @@ def test_a_callback_may_keep_arguments_that_were_views(lib):
     lib["lend_views"](lambda *args: kept.extend(args))
     assert same(kept, [np.int32([1, 2, 3]), "more than seven bytes", b"more than seven bytes"])
     assert not np.asarray(kept[0]).flags.writeable
+
+
+def test_a_typed_ctypes_pointer_is_a_pointer(lib):
+    number = ctypes.c_int()
+    assert lib["echo"](ctypes.pointer(number)) == packcall.Pointer(ctypes.addressof(number))
+
+
+def test_a_handle_cannot_be_made_empty(lib):
+    for cls in map(type, (lib, lib["add"], packcall.empty(1))):
+        with pytest.raises(TypeError, match="only packcall can create"):
+            cls.__new__(cls)

@@ -32,6 +32,7 @@ static T identity(T value) {
 PACKCALL_EXPORT(echo_bool, identity<bool>);
 PACKCALL_EXPORT(echo_uint8, identity<uint8_t>);
 PACKCALL_EXPORT(echo_uint64, identity<uint64_t>);
+PACKCALL_EXPORT(echo_float, identity<float>);
 PACKCALL_EXPORT(echo_double, identity<double>);
 PACKCALL_EXPORT(echo_string, identity<std::string>);
 PACKCALL_EXPORT(echo_bytes, identity<Bytes>);
@@ -57,6 +58,10 @@ PACKCALL_EXPORT(sum, [](TensorView tensor) {
 
 PACKCALL_EXPORT(fill, [](TensorView tensor, float value) {
     std::fill_n(tensor.data<float>(), tensor.size(), value);
+});
+
+PACKCALL_EXPORT(firsts, [](Tensor a, std::optional<TensorView> b, std::vector<Tensor> c) {
+    return *a.data<float>() + *b->data<float>() + *c.at(0).data<float>();
 });
 
 PACKCALL_EXPORT(arange, [](int64_t size) {
@@ -93,6 +98,9 @@ PACKCALL_EXPORT(throw_standard, [](std::string name) {
     if (name == "system_error") throw std::system_error(EIO, std::generic_category(), name);
     throw 0;
 });
+
+PACKCALL_EXPORT(throw_errno,
+                [](int code) { throw std::system_error(code, std::generic_category()); });
 
 PACKCALL_EXPORT(describe_failure, [](Function callback) -> Value {
     try {
@@ -151,6 +159,8 @@ PACKCALL_EXPORT(sleep_ms, [](double milliseconds) {
 static Value kept; // If still full, it is released after the interpreter has gone.
 PACKCALL_EXPORT(keep, [](Value value) { return std::exchange(kept, value); });
 PACKCALL_EXPORT(release_kept_in_thread, [] { std::thread([] { kept = Value(); }).join(); });
+
+PACKCALL_EXPORT(next_ticket, [ticket = 0]() mutable { return ticket++; });
 
 PACKCALL_EXPORT(adder,
                 [](int64_t a) { return Function("adder", [a](int64_t b) { return a + b; }); });

@@ -52,7 +52,8 @@ lint: .venv/lint/installed
 	@.venv/lint/bin/clang-format --dry-run --Werror $(NATIVE)
 	PATH="$$PWD/.venv/lint/bin:$$PATH" tools/typecheck
 
-bench: .venv/bench/installed
+bench: .venv/bench/installed .venv/tvm/installed
+	PACKCALL_BENCH_TVM_PYTHON="$$PWD/.venv/tvm/bin/python" \
 	.venv/bench/bin/pytest $(or $(ARGS),bench) -q --benchmark-quiet \
 		$(if $(SAVE),--benchmark-json="$$SAVE") $(if $(AGAINST),--against="$$AGAINST")
 
@@ -66,6 +67,12 @@ build/wheel: $(SOURCES) | .venv/build
 
 .venv/build:
 	$(PYTHON) -m venv $@ || { rm -rf $@; exit 1; }
+
+# TVM is a peer in the benchmarks. It needs its own version of tvm-ffi, so it stands apart.
+.venv/tvm/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet apache-tvm cloudpickle psutil tornado
+	@touch $@
 
 .venv/%/installed: build/wheel
 	$(PYTHON) -m venv $(@D)

@@ -20,7 +20,7 @@ from packcall.rpc._text import last_lines, printable
 from packcall.rpc._wire._messages import Ended
 
 _WHO_SET_IT = {
-    "timeout": "This client set it: raise session_timeout (--session-timeout), or pass 0 for none.",
+    "timeout": "This client set it: raise session_timeout, or pass 0 for none.",
     "limit": "The server set it: start that with a larger session_limit (--session-limit).",
 }
 

@@ -17,6 +17,7 @@ from contextlib import AbstractContextManager
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from packcall.ffi._errors import raise_as_it_is
 from packcall.ffi._host import Host
 from packcall.rpc._calls import _exceptions
 from packcall.rpc._calls._handles import Exports, drain
@@ -105,7 +106,7 @@ class Peer(abc.ABC):
         if type(outcome) is not Failure:
             return outcome
         try:
-            raise outcome.error
+            raise_as_it_is(outcome.error)
         finally:
             del outcome  # Or the error and this frame would keep each other, and the arguments.
 

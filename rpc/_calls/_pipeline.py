@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
+from packcall.ffi._errors import raise_as_it_is
 from packcall.rpc._calls._line import Failure, Line
 from packcall.rpc._calls._peer import Peer
 from packcall.rpc._calls._proxies import RemoteFunction
@@ -71,7 +72,7 @@ class _Flight:
             self._collect()
         self.size -= 1
         if type(self._outcomes[0]) is Failure:
-            raise self._outcomes.popleft().error
+            raise_as_it_is(self._outcomes.popleft().error)
         return self._outcomes.popleft()
 
     def _collect(self) -> None:

@@ -6,6 +6,7 @@ import threading
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -149,6 +150,19 @@ def test_a_built_in_exception_keeps_its_type_and_its_traceback(remote, error):
     assert "raised on pi4-a" in shown
     assert 'board_functions.py", line' in shown
     assert remote.listdir() == []
+
+
+@pytest.mark.parametrize("name", [name for name in rpc.__all__ if name.endswith("Error")])
+def test_a_traceback_shows_the_public_name(name):
+    kind = getattr(rpc, name)
+    assert traceback.format_exception_only(kind, kind("why")) == [f"packcall.rpc.{name}: why\n"]
+
+
+def test_nothing_else_is_public(remote):
+    assert {name for name in dir(rpc) if not name.startswith("_")} == set(rpc.__all__)
+    manual = (Path(__file__).parents[2] / "docs" / "remote.md").read_text()
+    for name in *rpc.__all__, *dir(remote), *dir(rpc.Server):
+        assert name.startswith("_") or name in manual
 
 
 def test_another_exception_becomes_its_built_in_base_or_a_remote_error(remote):

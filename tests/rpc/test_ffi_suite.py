@@ -8,7 +8,9 @@ import packcall
 
 FILES = ["test_values.py", "test_typed.py", "test_errors.py", "test_tensors.py"]
 
-SHARED_MEMORY = {
+# A proxy shares no memory with the board, and holds no native pointer that could be null.
+LOCAL_ONLY = {
+    "test_a_handle_cannot_be_made_empty",
     "test_an_array_crosses_both_ways_without_a_copy",
     "test_dlpack_carries_read_only_or_refuses",
     "test_a_capsule_is_used_once_or_frees_its_tensor",
@@ -36,6 +38,6 @@ def borrow(file):
 
 
 BORROWED = {name: test for file in FILES for name, test in borrow(file)}
-for name in SHARED_MEMORY:
+for name in LOCAL_ONLY:
     del BORROWED[name]
 globals().update(BORROWED)

@@ -8,7 +8,7 @@ import click
 
 from packcall.cli import _options
 from packcall.cli._terminal import Screen
-from packcall.cli._text import count, port, print_json, size
+from packcall.cli._text import count, port, print_json, print_warnings, size
 from packcall.runtime._inspection import Inspection, Port, Signature, inspect_file
 from packcall.runtime._job import ModelFile
 
@@ -31,6 +31,7 @@ def inspect(path: str, as_json: bool) -> None:
         print_json(result)
     else:
         _show(result, Screen())
+    print_warnings(result.warnings)
 
 
 def _show(result: Inspection, screen: Screen) -> None:
@@ -71,7 +72,7 @@ def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
     for each in result.labels:
         more = "; ..." * (each.count > len(each.first))
         yield "labels", f"{each.count} in {each.file}: {'; '.join(each.first)}{more}"
-    if not result.labels:
+    if not (result.labels or result.warnings):
         yield "labels", "none packed in the file"
 
 

@@ -83,6 +83,7 @@ def run(
       packcall run float.tflite cat.jpg --mean 0 --std 255
       packcall run model.tflite a.npy b.npy --on 127.0.0.1:9090 --output out.npz
     """
+    job.check_files(output_path)
     labels = None if labels_path is None else read_labels(labels_path)
     with progress_bar("Loading") as on_progress, board.open() as session:
         loaded = job.load(session.cpu(0))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _NOTABLY_CLIPPED = 0.05
+_WIDENED = ("I", "PNG"), ("I", "PPM")  # Pillow gives their 16 bits as 32.
 
 
 class NotAnImageError(ValueError):
@@ -91,8 +92,10 @@ def read_image(
 
 def _doubt(pixels: NDArray[np.uint8], info: TensorInfo, asked: Normalization) -> str | None:
     """Why the user's mean and std look wrong, if they do."""
-    if max(asked.std) < 1:  # As in torchvision's recipes, whose pixels run from 0 to 1.
-        mean, std = (_listed(v * 255 for v in values) for values in (asked.mean, asked.std))
+    # In torchvision's recipes, pixels run from 0 to 1.
+    if max(asked.std) < 1 or 0 < max(asked.mean) < 1:
+        mean = _listed(value * 255 for value in asked.mean)
+        std = _listed(value * 255 if value <= 1 else value for value in asked.std)
         return (
             "--mean and --std are for pixels from 0 to 255. If yours are for pixels from 0 to 1, "
             f"give --mean {mean} --std {std}."
@@ -148,7 +151,7 @@ def _pixels(picture: Image, layout: _Layout) -> NDArray[np.uint8]:
     from PIL import Image
 
     if picture.mode == "F" or picture.mode.startswith("I"):
-        picture = Image.fromarray(_to_8_bits(np.asarray(picture)))
+        picture = _to_8_bits(picture)
     if picture.has_transparency_data and layout.channels != 4:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
@@ -157,14 +160,19 @@ def _pixels(picture: Image, layout: _Layout) -> NDArray[np.uint8]:
     return np.asarray(picture).reshape(layout.height, layout.width, layout.channels)
 
 
-def _to_8_bits(grey: NDArray[Any]) -> NDArray[np.uint8]:
+def _to_8_bits(picture: Image) -> Image:
     """Scale 16-bit grey, which Pillow's own conversion would clip to white."""
-    if grey.dtype.kind == "f" or grey.min() < 0 or grey.max() > 0xFFFF:
+    from PIL import Image
+
+    grey = np.asarray(picture)
+    if not (picture.mode.startswith("I;16") or (picture.mode, picture.format) in _WIDENED):
         raise ValueError(
             f"its {grey.dtype.name} pixels have no agreed range. "
             "Save it with 8 or 16 bits a channel, or as a .npy file."
         )
-    scaled: NDArray[np.uint8] = np.rint(grey / 257).astype(np.uint8)
+    scaled = Image.fromarray(np.rint(grey / 257).astype(np.uint8))
+    if "transparency" in picture.info:
+        scaled.putalpha(Image.fromarray(grey != picture.info["transparency"]))
     return scaled
 
 

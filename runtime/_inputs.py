@@ -7,6 +7,7 @@ costs no memory.
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import zipfile
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # Some image formats have no magic number, so these are never offered to Pillow.
 _RAW_SUFFIXES = (".raw", ".bin")
+_MAX_PIPED_BYTES = 1 << 30
 
 
 class Input(NamedTuple):
@@ -39,10 +41,14 @@ class Input(NamedTuple):
     doubt: str | None = None
 
 
-def check_files(infos: Sequence[TensorInfo], files: Sequence[str]) -> None:
-    """Raise what `load_inputs` would for files that are missing or wrongly named. None is read."""
+def check_files(
+    infos: Sequence[TensorInfo], files: Sequence[str], output: str | None = None
+) -> None:
+    """Refuse files that are missing, wrongly named, or would be replaced by the `output` file."""
     for path in files if _holds_all(files, infos) else _assign(files, infos):
-        os.stat(path)
+        status = os.stat(path)
+        if output and os.path.exists(output) and os.path.samestat(status, os.stat(output)):
+            raise ValueError(f"{output} is an input. Save the outputs under another name.")
 
 
 def load_inputs(
@@ -64,7 +70,10 @@ def load_inputs(
         inputs = []
         for info, path in zip(infos, _assign(files, infos)):
             with _blame(path):
-                inputs.append(_read_file(path, info, asked, (stated or {}).get(info.name)))
+                if _is_archive(path):
+                    inputs += _read_npz(path, [info], [each for each in infos if each is not info])
+                else:
+                    inputs.append(_read_file(path, info, asked, (stated or {}).get(info.name)))
     if asked and not any(each.image_size for each in inputs):
         raise ValueError("a mean and std apply only to images, and no input is an image")
     return inputs
@@ -161,13 +170,12 @@ def _assign(files: Sequence[str], infos: Sequence[TensorInfo]) -> list[str]:
 def _read_file(
     path: str, info: TensorInfo, asked: Normalization | None, stated: Normalization | None
 ) -> Input:
-    if _is_archive(path):
-        return _read_npz(path, [info])[0]
     suffix = Path(path).suffix.lower()
-    with open(path, "rb") as stream:
-        if not stream.peek(1):
+    with open(path, "rb") as file:
+        if not (start := file.peek()):
             raise ValueError("the file is empty")
-        if suffix == ".npy" or stream.peek().startswith(npy.MAGIC_PREFIX):
+        stream = file if file.seekable() else _drain(file)
+        if suffix == ".npy" or start.startswith(npy.MAGIC_PREFIX):
             return Input(_read_npy(stream, info), path)
         _require_sizes(info)
         if suffix in _RAW_SUFFIXES:
@@ -175,14 +183,22 @@ def _read_file(
         try:
             picture = read_image(stream, info, asked, stated)
         except NotAnImageError:
-            if os.path.getsize(path) != _size_in_bytes(info):
+            if stream.seek(0, os.SEEK_END) != _size_in_bytes(info):
                 raise ValueError(
                     "it is not an image in a format that Pillow opens, a .npy or .npz file, or "
                     f"the {_size_in_bytes(info)} raw bytes of input {info}"
                 ) from None
             stream.seek(0)
-            return Input(_read_raw(stream, info), f"{path}, raw bytes")
+            doubt = f"{path} was taken for raw bytes by its size alone. If it is, name it .raw."
+            return Input(_read_raw(stream, info), f"{path}, raw bytes", doubt=doubt)
         return Input(picture.array, f"{path}, {picture.note}", picture.size, picture.doubt)
+
+
+def _drain(pipe: IO[bytes]) -> IO[bytes]:
+    data = pipe.read(_MAX_PIPED_BYTES + 1)
+    if len(data) > _MAX_PIPED_BYTES:
+        raise ValueError(f"a pipe may hold at most {_MAX_PIPED_BYTES >> 30} GiB. Give a file.")
+    return io.BytesIO(data)
 
 
 def _size_in_bytes(info: TensorInfo) -> int:
@@ -227,12 +243,15 @@ def _takes(info: TensorInfo, shape: tuple[int, ...]) -> bool:
     )
 
 
-def _read_npz(path: str, infos: Sequence[TensorInfo]) -> list[Input]:
+def _read_npz(
+    path: str, infos: Sequence[TensorInfo], others: Sequence[TensorInfo] = ()
+) -> list[Input]:
+    """`others` are the inputs that other files are for."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
             inputs = []
-            for info, key in zip(infos, _choose_keys(list(members), infos)):
+            for info, key in zip(infos, _choose_keys(list(members), infos, others)):
                 with archive.open(members[key]) as stream, _blame(f"array {key!r}"):
                     inputs.append(Input(_read_npy(stream, info), f"{path}, array {key}"))
             return inputs
@@ -240,7 +259,9 @@ def _read_npz(path: str, infos: Sequence[TensorInfo]) -> list[Input]:
         raise ValueError(f"it is not an archive written by numpy.savez ({error})") from error
 
 
-def _choose_keys(keys: list[str], infos: Sequence[TensorInfo]) -> list[str]:
+def _choose_keys(
+    keys: list[str], infos: Sequence[TensorInfo], others: Sequence[TensorInfo]
+) -> list[str]:
     """Match arrays to inputs. Other names are not matched by order, which could swap two."""
     by_name = [next((n for n in _names(info) if n in keys), _names(info)[0]) for info in infos]
     by_order = [f"arr_{position}" for position in range(len(infos))]
@@ -249,6 +270,11 @@ def _choose_keys(keys: list[str], infos: Sequence[TensorInfo]) -> list[str]:
     if set(by_order) == set(keys):
         return by_order
     if len(keys) == len(infos) == 1:
+        if any(keys[0] in _names(other) for other in others):
+            raise ValueError(
+                f"it is given for input {by_name[0]!r}, but its array is named after input "
+                f"{keys[0]!r}. Put the files in the model's order, or write {keys[0]}=FILE."
+            )
         return keys
     raise ValueError(
         f"it holds the arrays {keys}, but the inputs are {by_name}. "

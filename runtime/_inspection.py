@@ -55,6 +55,7 @@ class Inspection(msgspec.Struct, kw_only=True):
     edge_tpu: bool
     cpu_operators: dict[str, int]
     labels: list[LabelFile]
+    warnings: list[str]
 
 
 def inspect_file(file: ModelFile) -> Inspection:
@@ -82,6 +83,7 @@ def inspect_file(file: ModelFile) -> Inspection:
             LabelFile(name, len(labels), labels.first(_FIRST_LABELS))
             for name, labels in metadata.labels.items()
         ],
+        warnings=metadata.doubts(),
     )
 
 

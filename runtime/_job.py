@@ -21,9 +21,8 @@ class ModelFile:
     """A model on this machine. A bad one is refused here, before any board is asked for."""
 
     def __init__(self, path: str) -> None:
-        _, self.content = _source.read(path)
-        # The path lets messages name the model, but a pipe cannot be read again.
-        self.source = path if Path(path).is_file() else self.content
+        self.source = _source.read(path)
+        self.content = self.source.content
         self.info = tflite.inspect(self.source)
         self.metadata = Metadata(self.content)
         digest = hashlib.sha256(self.content).hexdigest()
@@ -42,12 +41,12 @@ class Job:
     signature: str | None = None
     shapes: Mapping[int | str, tuple[int, ...]] = field(default_factory=dict)
 
-    def check_files(self) -> None:
+    def check_files(self, output: str | None = None) -> None:
         """Refuse missing or too few input files, before a board is taken and the model is sent."""
         info = self.file.info
         ports = info if self.signature is None else info.signatures.get(self.signature)
         if ports and self.input_files:
-            check_files(ports.inputs, self.input_files)
+            check_files(ports.inputs, self.input_files, output)
 
     def load(self, dev: Device) -> Loaded:
         model = tflite.create(
@@ -73,8 +72,9 @@ class Loaded(NamedTuple):
     inputs: list[Input]
 
     def doubts(self) -> list[str]:
-        """The reasons, if any, to think that an input is not what the user meant."""
-        return list(dict.fromkeys(each.doubt for each in self.inputs if each.doubt))
+        """The reasons, if any, to think that a file is not what the user meant."""
+        doubts = [*self.job.file.metadata.doubts(), *(each.doubt for each in self.inputs)]
+        return list(dict.fromkeys(filter(None, doubts)))
 
     def input_facts(self) -> list[InputFacts]:
         return [

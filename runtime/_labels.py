@@ -4,11 +4,12 @@ A label file is UTF-8 with a class on each line: `label`, or an index and a labe
 colon, a comma or a semicolon between them, as in a CSV file or a printed dict. Several things in it
 can be read either way: whether a blank line, a comment or a first "background" is a class, and
 whether a leading number is an index or part of the name. The model's number of classes settles them
-all.
+all. A CSV file may have more columns, in any order, if its heading names them.
 """
 
 from __future__ import annotations
 
+import csv
 import io
 import re
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ MAX_LABEL_BYTES = 16 << 20
 _INDEXED = re.compile(r'\{?"?([0-9]{1,9})(?:\.0)?"?(?: ?[:,;] ?| )(.*)')
 _QUOTED = re.compile(r"""(["'])(.*)\1\}?""")
 _BACKGROUND = re.compile(r"\?+|_*(background|unlabell?ed)_*", re.IGNORECASE)
+_INDEX_HEADINGS = "index", "id", "class_id"
+_LABEL_HEADINGS = "display_name", "name", "class_name", "label"
 
 
 class Naming(NamedTuple):
@@ -57,7 +60,7 @@ class Labels:
 
     def __init__(self, source: str, stream: IO[bytes]) -> None:
         self.source = source
-        texts = _decode(source, stream).rstrip().split("\n")
+        texts = _two_columns(_decode(source, stream).rstrip().split("\n"))
         self._lines = [_Line.parse(number, text) for number, text in enumerate(texts, 1)]
         self._filled = [line for line in self._lines if line.text]
         if not self._filled:
@@ -73,8 +76,10 @@ class Labels:
     def for_classes(self, count: int) -> Naming:
         """Read the lines as labels for `count` classes. If no reading fits, `doubt` says why."""
         indexed = self._indexed
-        plausible = 2 * len(indexed) >= count  # Indices may have gaps, as COCO's do.
-        if plausible and max(indexed) < count:
+        # Indices may have gaps, as COCO's do. The numbers in "2 fingers, 3 fingers" are names.
+        distinct = len(set(indexed.values()))
+        plausible = 2 * len(indexed) >= count and 3 * distinct > 2 * len(indexed)
+        if plausible and max(indexed) == count - 1:
             return Naming(indexed, self.source)
         if plausible and max(indexed) == count and _BACKGROUND.fullmatch(indexed.get(0, "?")):
             shifted = {position - 1: label for position, label in indexed.items() if position}
@@ -87,6 +92,8 @@ class Labels:
         doubt = f"{self.source} has {has} for {count} classes, so the names may be wrong."
         if not indexed and len(self) == count - 1:
             doubt += " If class 0 is the background, add a first line for it."
+        elif indexed and max(indexed) == count - 2:
+            doubt += " If class 0 is the background, add one to each index."
         return Naming(indexed or _in_order(self._filled), self.source, doubt)
 
     def _readings(self) -> Iterator[tuple[list[_Line], str]]:
@@ -122,6 +129,17 @@ class Labels:
 def read_labels(path: str) -> Labels:
     with open(path, "rb") as stream:
         return Labels(path, stream)
+
+
+def _two_columns(texts: list[str]) -> list[str]:
+    """Keep only the index and the label of a CSV file whose heading says which those are."""
+    heading = [name.strip(' "') for name in texts[0].lower().split(",")]
+    index = next((heading.index(name) for name in _INDEX_HEADINGS if name in heading), None)
+    label = next((heading.index(name) for name in _LABEL_HEADINGS if name in heading), None)
+    if index is None or label is None or (index, len(heading)) == (0, 2):
+        return texts
+    rows = (next(csv.reader([text[: csv.field_size_limit()]]), []) for text in texts)
+    return [" ".join(row[index : index + 1] + row[label : label + 1]) for row in rows]
 
 
 def _in_order(lines: list[_Line]) -> dict[int, str]:

@@ -57,6 +57,14 @@ class Metadata:
         wanted = self._label_files.get(output)
         return [labels for name, labels in self.labels.items() if name == wanted]
 
+    def doubts(self) -> list[str]:
+        return [
+            f"The model's metadata names the labels {name}, which are missing or unreadable. "
+            "The file may be cut short."
+            for name in dict.fromkeys(self._label_files.values())
+            if name not in self.labels
+        ]
+
     def _read_buffer(self, model: Table) -> None:
         buffers = {entry.text(0): entry.number(1, "I") for entry in model.tables(6)}
         if "TFLITE_METADATA" not in buffers:

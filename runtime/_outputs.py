@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -83,9 +85,20 @@ def save_outputs(
     keys = [info.name for info in infos]
     if len(set(filter(None, keys))) != len(keys):
         keys = [f"arr_{position}" for position in range(len(keys))]
+    target = os.path.realpath(path)
+    try:  # Until the new file is whole, an old one stays.
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(target)) as folder:
+            draft = os.path.join(folder, "outputs.npz")
+            _write_archive(draft, dict(zip(keys, arrays)))
+            os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from error
+    return keys
+
+
+def _write_archive(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
     # numpy.savez takes names as keyword arguments, so it cannot save an output called "file".
     with zipfile.ZipFile(path, "w") as archive:
-        for key, array in zip(keys, arrays):
+        for key, array in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
-    return keys

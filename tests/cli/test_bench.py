@@ -36,6 +36,12 @@ def test_json_from_a_private_worker_is_alone_and_has_the_fixed_keys(spawn):
     assert err.splitlines() == [f"Warning: {warning}" for warning in result["warnings"]]
 
 
+def test_the_plan_is_as_asked(cli, on):
+    result = cli.json("bench", "m.tflite", on, "--runs=3", "--warmup=2", "--max-secs=40")
+    assert result["plan"] == {"runs": 3, "warmup": 2, "max_secs": 40, "profile": False}
+    assert result["warmup_runs"] == 2
+
+
 def test_the_summary_is_readable_in_any_encoding(spawn, on):
     process = spawn("bench", "m.tflite", on, env={**os.environ, "PYTHONIOENCODING": "ascii"})
     out, err = process.communicate()

@@ -66,3 +66,10 @@ def test_long_text_wraps_only_on_a_terminal(cli, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     lines = cli("inspect", "m.tflite").out.splitlines()
     assert [line.count("word") for line in lines if "word" in line] == [13, 13, 4]
+
+
+def test_a_model_that_is_cut_short_within_its_labels_says_so(cli, real_models):
+    whole = (real_models / "mobilenet_v2_1.0_224_quant.tflite").read_bytes()
+    Path("m.tflite").write_bytes(whole[:-3000])
+    assert "may be cut short" in cli("inspect", "m.tflite").err
+    assert "may be cut short" in cli("run", "m.tflite", real_models / "cat.bmp").err

@@ -1,3 +1,5 @@
+import functools
+import resource
 import zipfile
 from pathlib import Path
 
@@ -112,3 +114,20 @@ def test_real_models(cli, on, real_models, model, image, index, label, least):
     best = result["outputs"][0]["top"][0]
     assert (best["index"], best["label"]) == (index, label)
     assert best["score"] > least
+
+
+def test_a_failed_save_names_the_file_and_keeps_the_old_one(spawn, tmp_path, on):
+    (tmp_path / "m.tflite").write_bytes(tiny.affine((100, 100)))
+    (tmp_path / "old.npz").write_text("old")
+    np.save(tmp_path / "x.npy", np.zeros((100, 100), np.float32))
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (9999, 9999))
+    process = spawn("run", "m.tflite", "x.npy", on, "--output=old.npz", preexec_fn=limit)
+    assert process.communicate() == ("", "Error: old.npz: File too large\n")
+    assert (tmp_path / "old.npz").read_text() == "old"
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_outputs_never_replace_an_input(cli):
+    Path("m.tflite").write_bytes(tiny.affine())
+    np.savez("x.npz", np.zeros((1, 4), np.float32))
+    assert "x.npz is an input" in cli.error("run", "m.tflite", "0=x.npz", "--output=./x.npz")

@@ -1,9 +1,12 @@
 import platform
 import subprocess
 import sys
+import time
+from dataclasses import replace
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 
 import packcall
@@ -13,6 +16,14 @@ from packcall.runtime._result import Benchmark, Latency, Plan
 from support.jobs import in_tmp_path, load  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+class Invoking(dict):
+    """Stands in for a model's module, so that its runs take a known time."""
+
+    def __init__(self, module, invoke):
+        super().__init__(invoke=invoke)
+        self._host = module._host
 
 
 def time_model(content, value, plan, **options):
@@ -36,6 +47,25 @@ def test_the_model_runs_exactly_as_planned_across_batches():
     assert progress[-1] == ("Timing", len(result.samples_ms), 10_001)
     assert result.latency_ms.median == np.median(result.samples_ms) > 0
     assert result.board.machine == platform.machine()
+
+
+def test_the_figures_are_the_milliseconds_that_each_run_took():
+    loaded = load(tiny.affine(), np.zeros((1, 4), np.float32))
+    durations = iter([0.05, 0.01, 0.01])
+    loaded.model.module = Invoking(loaded.model.module, lambda: time.sleep(next(durations)))
+    start = time.monotonic()
+    result = benchmark(loaded, Plan(runs=2, warmup=0))
+    assert result.first_run_ms >= 50
+    assert result.latency_ms.min >= 10
+    assert result.first_run_ms + sum(result.samples_ms) <= 1e3 * (time.monotonic() - start)
+
+
+def test_a_job_gets_the_threads_that_it_asks_for():
+    loaded = load(tiny.affine(), np.zeros((1, 4), np.float32))
+    before = {thread.id for thread in psutil.Process().threads()}
+    threaded = replace(loaded.job, threads=4).load(packcall.cpu(0))
+    threaded.model(threaded.inputs[0].array)
+    assert len({thread.id for thread in psutil.Process().threads()} - before) >= 3
 
 
 def test_no_warmup_means_none():

@@ -132,3 +132,19 @@ def test_clipping_is_doubted():
     into = info((256, 256), "int8", scale=1 / 255, zero_point=-128)
     assert gradient(into, Normalization((0,), (255,))).doubt is None
     assert gradient(into, Normalization()).doubt.startswith("50% of the image was clipped")
+
+
+def test_16_bit_grey_keeps_its_transparency():
+    picture = Image.fromarray(np.array([[0, 257], [0, 257]], np.uint16))
+    assert read(picture, transparency=0)[0, 0, :, 0].tolist() == [255, 1]
+
+
+def test_32_bit_grey_is_not_taken_for_16():
+    with pytest.raises(ValueError, match="int32 pixels have no agreed range"):
+        read(Image.new("I", (2, 2), 200), format="TIFF")
+
+
+def test_a_mean_for_pixels_up_to_one_is_doubted():
+    stream = io.BytesIO()
+    Image.new("RGB", (2, 2)).save(stream, "PNG")
+    assert "--mean 102 " in read_image(stream, info(RGB.shape), Normalization((0.4,))).doubt

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,23 @@ def test_raw_bytes(name):
     np.testing.assert_array_equal(load(ONE, name), [X])
 
 
+def test_text_that_happens_to_have_the_size_is_doubted():
+    for name in "x.csv", "x.raw":
+        Path(name).write_text("1.0,2.0,3.0,4.0\n")
+    assert "by its size alone" in load_inputs(ONE, ["x.csv"])[0].doubt
+    assert load_inputs(ONE, ["x.raw"])[0].doubt is None
+
+
+@pytest.mark.parametrize("save", [np.save, lambda name, array: array.tofile(name)])
+def test_an_input_may_come_through_a_pipe(save):
+    save("x.npy", X)
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        pipe.write(Path("x.npy").read_bytes())
+    with open(reading, "rb"):
+        np.testing.assert_array_equal(load(ONE, f"/dev/fd/{reading}"), [X])
+
+
 def test_content_decides_when_there_is_no_suffix():
     Image.new("L", (2, 2), 7).save("picture", "PNG")
     with open("array", "wb") as stream:
@@ -70,11 +88,13 @@ def test_several_inputs(files):
         (["x.npy"], "There is 1 file for 'a'"),
         (["a=x.npy", "a=x.npy"], "'a' is given twice"),
         (["c=x.npy", "x.npy"], "The inputs are 'a', 'serving/b:0'"),
+        (["x.npy", "a.npz"], "its array is named after input 'a'"),
         (["other.npz"], r"holds the arrays \['p', 'q'\]"),
     ],
 )
 def test_inputs_are_never_matched_by_guessing(files, message):
     np.save("x.npy", X)
+    np.savez("a.npz", a=X)
     np.savez("other.npz", p=X, q=X)
     with pytest.raises(ValueError, match=message):
         load(TWO, *files)

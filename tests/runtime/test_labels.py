@@ -24,6 +24,8 @@ def labels(text, encoding="utf-8"):
         'index;name\n0;"cat"\n1;"hot dog"\n2;café;\n',
         "{0: 'cat',\n 1: 'hot dog',\n 2: 'café'}",
         '{\n  "0": "cat",\n  "1": "hot dog",\n  "2": "café"\n}\n',
+        'index,mid,display_name\n0,/m/1,cat\n1,/m/2,"hot dog"\n\n2,/m/3,café\n',
+        "Label,Index\ncafé,2\ncat,0\nhot dog,1\n",
         "# pets\ncat\nhot dog\ncafé\n",
     ],
 )
@@ -38,6 +40,7 @@ def test_the_forms_that_people_have(text):
         ("\ncat\ndog\n", {1: "cat", 2: "dog"}),
         ("0 cat\n2 dog\n", {0: "cat", 2: "dog"}),
         ("1 cent\n2 cents\n5 cents\n", {0: "1 cent", 1: "2 cents", 2: "5 cents"}),
+        ("1 leg\n2 legs\n3 legs\n", {0: "1 leg", 1: "2 legs", 2: "3 legs"}),
         ("1 a\n2 b\n3 c\n", {0: "a", 1: "b", 2: "c"}),
         ("???\na\nb\nc\n", {0: "a", 1: "b", 2: "c"}),
         ("background\na\nb\n", {0: "background", 1: "a", 2: "b"}),
@@ -50,7 +53,7 @@ def test_the_class_count_settles_what_is_ambiguous(text, expected):
     assert (naming.names, naming.doubt) == (expected, None)
 
 
-@pytest.mark.parametrize("text", ["a\nb\n", "a\nb\nc\nd\n", "0 a\n7 b\n"])
+@pytest.mark.parametrize("text", ["a\nb\n", "a\nb\nc\nd\n", "0 a\n7 b\n", "0 a\n1 b\n"])
 def test_another_models_labels_do_not_fit(text):
     assert "for 3 classes, so the names may be wrong" in labels(text).for_classes(3).doubt
 

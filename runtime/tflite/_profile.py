@@ -58,7 +58,7 @@ def profile(module: Module, runs: int, max_secs: float) -> Profile:
     if runs < 1:
         raise ValueError(f"runs must be 1 or more, not {runs}")
     Plan(number=1, repeat=1, max_secs=max_secs).checked()
-    return _summarise(*module._host.get_function(_SAMPLE)(module["tracer"](), runs, max_secs))
+    return _summarise(*module._host.get_function(_SAMPLE)(module["_tracer"](), runs, max_secs))
 
 
 @register_func(_SAMPLE)

@@ -27,11 +27,11 @@ static bool may_lack_operators(const File *file) {
 }
 
 /* A runtime may resolve a custom op only when a run reaches it, so run once. */
-static int check_operators(Model *model) {
+int check_operators(Model *model, const Signature *signature) {
     State *scratch;
     if (!may_lack_operators(&model->file)) return 0;
     if (state_create(model, false, &scratch)) return -1;
-    PCError *error = lane_try(&scratch->lanes[model->signature->index]) ? pc_error_take() : NULL;
+    PCError *error = lane_try(&scratch->lanes[signature->index]) ? pc_error_take() : NULL;
     state_destroy(scratch);
     if (error && (is_missing_operator(error) || strcmp(error->kind, "ModelError")))
         return pc_error_restore(error);
@@ -48,8 +48,8 @@ static int load(Model *model, PCValue *out) {
     PCValue outputs = {0};
     bool failed = lane_warm_up(&first->lanes[model->signature->index], &outputs);
     model->load_ms = now_ms() - start;
-    failed =
-        failed || check_operators(model) || module_create(pool, model->signature, &outputs, out);
+    failed = failed || check_operators(model, model->signature) ||
+             module_create(pool, model->signature, &outputs, out);
     pc_value_clear(&outputs);
     pool_release(pool);
     return failed ? -1 : 0;

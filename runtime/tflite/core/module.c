@@ -140,7 +140,8 @@ METHOD(signature) {
     Model *model = pool_model(self->pool);
     const Signature *chosen = key ? model_signature(model, key) : NULL;
     State *scratch;
-    if (!chosen || state_create(model, false, &scratch)) return -1;
+    if (!chosen || check_operators(model, chosen) || state_create(model, false, &scratch))
+        return -1;
     PCValue outputs = {0};
     bool failed = lane_warm_up(&scratch->lanes[chosen->index], &outputs) ||
                   module_create(self->pool, chosen, &outputs, result);
@@ -227,7 +228,7 @@ static const Method methods[] = {
     {"get_output", "key[, out]", 1, 2, get_output, STATEFUL},
     {"infer", "*tensors", 0, INT32_MAX, infer, STATEFUL},
     {"reset_state", "", 0, 0, reset_state, STATEFUL},
-    {"tracer", "", 0, 0, tracer, STATEFUL},
+    {"_tracer", "", 0, 0, tracer, STATEFUL},
     {"instance", "", 0, 0, instance, STATELESS},
     {"signature", "key", 1, 1, signature, STATELESS},
     {"get_num_inputs", "", 0, 0, get_num_inputs, STATELESS},

@@ -14,8 +14,8 @@
  *   get_num_inputs(), get_num_outputs()
  *   instance() -> module        These functions over one new state, for any thread, one at a time.
  *   signature(key) -> module    These functions for another signature, over the same states.
- *   tracer() -> function        Each call of it runs a copy of the present inputs, and gives
- *                               (name, delegated, microseconds) for each operator.
+ *   _tracer() -> function       Private. Each call of it runs a copy of the present inputs, and
+ *                               gives (name, delegated, microseconds) for each operator.
  *   describe() -> dict          See `describe` in module.c.
  *
  * Each function keeps the model alive. A wrong argument is a TypeError or a ValueError. A bad
@@ -27,6 +27,9 @@
 
 /* `outputs` is the description that lane_warm_up gave. */
 int module_create(Pool *pool, const Signature *signature, const PCValue *outputs, PCValue *out);
+
+/* Fails if a run of the signature needs an operator that the runtime lacks. */
+int check_operators(Model *model, const Signature *signature);
 
 /* Loads a model as the options say, and gives its module. */
 int module_load(const PCValue *bytes, const Options *options, PCValue *out);

@@ -95,3 +95,21 @@ def test_resetting_a_model_without_state_is_harmless(load):
     model.invoke()
     assert not model.stateful
     assert_same([model.get_output(0)], [A + B])
+
+
+@pytest.mark.parametrize("shape", [(2,), (1, -1)], ids=["fixed", "dynamic"])
+def test_a_missing_operator_is_reported_as_soon_as_its_signature_is_chosen(load, shape):
+    builder = Builder()
+    plain, custom = builder.graph("plain"), builder.graph("custom")
+    x, y = plain.input("x", (2,)), plain.output("y", (2,))
+    plain.op("NEG", [x], [y])
+    plain.signature("plain", {"x": x}, {"y": y})
+    x, y = custom.input("x", shape), custom.output("y", shape)
+    custom.custom_op("my-op", [x], [y])
+    custom.signature("custom", {"x": x}, {"y": y})
+    with pytest.raises(ModelError, match="needs the custom op 'my-op'"):
+        load(builder.build(), signature="custom")
+    model = load(builder.build())
+    with pytest.raises(ModelError, match="needs the custom op 'my-op'"):
+        model.signature("custom")
+    assert_same(model(A), [-A])

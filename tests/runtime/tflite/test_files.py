@@ -99,7 +99,7 @@ def negating(source):
         (lambda graph: graph.input("x", (1,) * 17), "over 16 dimensions"),
         (lambda graph: graph.input(b"\xff", (1,)), "a name that is not text"),
         (lambda graph: graph.input(b"\xed\xa0\x80", (1,)), "a name that is not text"),
-        (lambda graph: [graph.input("x", (1,)) for _ in range(4097)][0], "more than 4096"),
+        (lambda graph: [graph.input("x", (1,)) for _ in range(4097)].pop(), "more than 4096"),
         (lambda graph: graph.input("x", (2**31 - 1,) * 3), "over the limit of 2 GiB"),
     ],
     ids=["index", "rank", "bytes", "surrogate", "ports", "size"],

@@ -5,9 +5,10 @@ Each test has a process of its own, in which memory and crashes are its alone.
 
 import textwrap
 
+import numpy as np
 import pytest
 
-from modelgen import tiny
+from modelgen import Builder, tiny
 
 PRELUDE = """
 import os, signal, sys, threading
@@ -62,6 +63,30 @@ def test_memory_is_flat_over_many_models_on_a_thread_that_lives_on(script):
     assert float(script(tiny.affine((128, 128)), code)) < 8
 
 
+def test_threads_and_instances_share_the_models_bytes(script):
+    builder = Builder()
+    graph = builder.graph()
+    table = graph.constant(np.ones(2**22, np.float32))
+    index = graph.input("index", (1,), "int32")
+    graph.op("GATHER", [table, index], [graph.output("value", (1,))], "GatherOptions")
+    code = """
+        model, x, all_ran = load(), np.int32([5]), threading.Barrier(9)
+        model(x)
+        before = resident_mib()
+        def work():
+            instance = model.instance()
+            assert model(x)[0] == instance(x)[0] == 1
+            all_ran.wait()
+            all_ran.wait()
+        for _ in range(8):
+            threading.Thread(target=work).start()
+        all_ran.wait()
+        print(resident_mib() - before)
+        all_ran.wait()
+    """
+    assert float(script(builder.build(), code)) < 16  # The size of one copy.
+
+
 def test_threads_and_models_end_at_the_same_time(script):
     code = """
         x = np.ones((1, 4), np.float32)
@@ -112,6 +137,24 @@ def test_a_forked_child_can_go_on_using_a_model(script, threads):
     assert script(tiny.affine((512, 512)), code) == "0 True\n"
 
 
+def test_a_forked_child_must_reset_a_stateful_model_that_lost_its_threads(script):
+    code = """
+        model, x = load(num_threads=2), np.float32([[1, 2]])
+        model(x)
+        if os.fork() == 0:
+            signal.alarm(20)
+            try:
+                model(x)
+            except packcall.ModelError as error:
+                print("Call reset_state()" in str(error))
+            model.reset_state()
+            print(model(x)[0].tolist(), flush=True)
+            os._exit(0)
+        print(os.wait()[1], model(x)[0].tolist())
+    """
+    assert script(tiny.resource_total(), code) == "True\n[[1.0, 2.0]]\n0 [[2.0, 4.0]]\n"
+
+
 def test_ctrl_c_stops_a_measurement_and_spares_the_model(script):
     code = """
         model, x = load(), np.ones((1, 4), np.float32)
@@ -125,3 +168,21 @@ def test_ctrl_c_stops_a_measurement_and_spares_the_model(script):
             print(model(2 * x)[0].tolist())
     """
     assert script(tiny.affine(), code) == "[[5.0, 5.0, 5.0, 5.0]]\n"
+
+
+@pytest.mark.native
+def test_waiting_for_the_gil_is_never_on_the_clock(python, saved):
+    code = """
+        model, done = load(), threading.Event()
+        model(np.ones((256, 256), np.float32))
+        timer = model.module.time_evaluator("invoke", packcall.cpu(0), repeat=3, min_repeat_ms=50)
+        def spin():
+            while not done.is_set():
+                pass
+        sys.setswitchinterval(0.1)  # What each taking of the GIL now costs.
+        threading.Thread(target=spin).start()
+        print(timer().median)
+        done.set()
+    """
+    path = saved(tiny.affine((256, 256)))
+    assert float(python(PRELUDE + textwrap.dedent(code), path, "native")) < 0.02

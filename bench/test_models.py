@@ -1,7 +1,6 @@
 """Models, beside the Python `Interpreter` of the same LiteRT."""
 
 import contextlib
-import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -52,17 +51,27 @@ def test_one_call(ratio, real_models, name, target, engine):
     )
 
 
-def test_two_threads(ratio, real_models):
-    model = tflite.create(real_models / f"{MOBILENET}.tflite")
-    frames = inputs_for(model) * 16
+@pytest.mark.parametrize("subject", ["one model", "an Interpreter each"])
+def test_two_threads(ratio, real_models, subject):
+    """Interpreters that share nothing show the most that this machine's cores can give."""
+    path = real_models / f"{MOBILENET}.tflite"
+    model, own = tflite.create(path), threading.local()
+    (frame,) = inputs_for(model)
+
+    def on_its_own_interpreter(_):
+        if not hasattr(own, "run"):
+            own.run, _ = bare_interpreter(path, [frame])
+        return own.run()
+
+    run = model if subject == "one model" else on_its_own_interpreter
     with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(2) as two:
         # Throughput is the inverse of time, so the one thread is the numerator.
         ratio(
-            "throughput of two threads on one model",
-            lambda: list(one.map(model, frames)),
-            lambda: list(two.map(model, frames)),
+            f"throughput of two threads, {subject}",
+            lambda: list(one.map(run, [frame] * 16)),
+            lambda: list(two.map(run, [frame] * 16)),
             peer_name="one thread",
-            at_least=1.7,
+            at_least=1.7 if subject == "one model" else None,
         )
 
 
@@ -91,19 +100,19 @@ def test_timing_beside_a_busy_thread(ratio, real_models, clock):
     model = tflite.create(path)
     inputs = inputs_for(model)
     model(*inputs)
-    timer = model.module.time_evaluator("invoke", packcall.cpu(0), number=20, repeat=15)
+    # Long enough for the loop's checks for Ctrl-C, which do take the GIL, to fall within it.
+    timer = model.module.time_evaluator("invoke", packcall.cpu(0), min_repeat_ms=120)
     run, invoke = bare_interpreter(path, inputs)
     run()
 
-    def time_invoke():
-        start = time.perf_counter()
-        invoke()
-        return time.perf_counter() - start
-
     def quiet():
         if clock == "time_evaluator":
-            return timer().median
-        return statistics.median(time_invoke() for _ in range(15))
+            return timer().mean
+        runs, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < 0.12:
+            invoke()
+            runs += 1
+        return elapsed / runs
 
     def busy():
         with spinning():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,11 @@ def _runtime() -> tuple[Any, str]:
     return interpreter.Interpreter, f"{package.replace('_', '-')} {version}"
 
 
+def _model_error(error: Exception) -> ModelError:
+    """The `Interpreter` joins its messages with nothing between them."""
+    return ModelError(re.sub(r"(?<=\S)(?=Node number \d)", " ", str(error)))
+
+
 @register_func("packcall.tflite.interpreter.version")
 def _version() -> str:
     return _runtime()[1]
@@ -53,7 +59,7 @@ def _load(data: bytes, num_threads: int) -> Callable[[], Callable[..., Any]]:
         try:
             interpreter = _runtime()[0](model_content=data, num_threads=num_threads)
         except _FAILURES as error:
-            raise ModelError(str(error)) from None
+            raise _model_error(error) from None
         return functools.partial(_prepare, interpreter)
 
     return start
@@ -73,7 +79,7 @@ def _prepare(
         if isinstance(graph, _Subgraph):
             return graph.shape(tensor_id)
         ports = graph.get_input_details() + graph.get_output_details()
-        return next(port["shape"].tolist() for port in ports if port["index"] == tensor_id)
+        return next(list(map(int, port["shape"])) for port in ports if port["index"] == tensor_id)
 
     def run(inputs_changed: bool) -> None:
         try:
@@ -83,7 +89,7 @@ def _prepare(
                         graph.set_tensor(tensor_id, array)
             graph.invoke()
         except _FAILURES as error:
-            raise ModelError(str(error)) from None
+            raise _model_error(error) from None
 
     def read(output: int) -> NDArray[Any]:
         tensor_id, dtype = outputs[output]
@@ -91,7 +97,7 @@ def _prepare(
             return np.asarray(graph.get_tensor(tensor_id))
         except ValueError as error:
             if 0 not in shape(tensor_id):
-                raise ModelError(str(error)) from None
+                raise _model_error(error) from None
         return np.empty(shape(tensor_id), dtype)  # It has no storage, which counts as a mistake.
 
     try:
@@ -100,7 +106,7 @@ def _prepare(
                 graph.resize_tensor_input(tensor_id, np.array(array.shape, np.int32))
         graph.allocate_tensors()
     except _FAILURES as error:
-        raise ModelError(str(error)) from None
+        raise _model_error(error) from None
     return [shape(tensor_id) for tensor_id, _ in outputs], run, read
 
 

@@ -253,7 +253,7 @@ def test_a_refused_input_does_not_leave_the_one_before_it(load):
 def test_a_failed_run_names_its_cause_and_the_next_one_works(load, dev):
     model = load(tiny.lookup())
     assert model(np.int32([1]))[0] == 20
-    with pytest.raises(ModelError, match=r"the model failed to run on .*(?i:gather)"):
+    with pytest.raises(ModelError, match=r"the model failed to run on .* Node number 0 .GATHER"):
         model(np.int32([3]))
     with pytest.raises(ModelError, match="no output yet"):
         model.get_output(0)

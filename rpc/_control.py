@@ -185,9 +185,11 @@ class Control:
         )
         self._ended = threading.Event()
         self._ended.set()
-        for sock in self._socket, *_alive(self._sockets):
-            if sock.fileno() >= 0:
-                os.close(sock.detach())
+        # Streams and OpenSSL remember each number, so it must not be freed for another file's use.
+        with open(os.devnull, "r+b", buffering=0) as nothing:
+            for sock in self._socket, *_alive(self._sockets):
+                if sock.fileno() >= 0:
+                    os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
 
 
 class _Link(io.RawIOBase):

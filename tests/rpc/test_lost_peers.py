@@ -107,6 +107,31 @@ def test_a_forked_child_neither_holds_the_board_nor_disturbs_its_parent(board, c
     board.connect().close()
 
 
+def test_a_forked_childs_call_does_not_write_to_the_files_it_has_opened(
+    secure_board, credentials, client, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PACKCALL_CREDENTIALS", str(credentials))
+    (path := tmp_path / "innocent").touch()
+    holder = client(
+        secure_board,
+        f"""
+        echo = remote.get_function("board.echo")
+        if os.fork() == 0:
+            files = [open({str(path)!r}, "ab") for _ in range(10)]
+            try:
+                echo(1)
+            except rpc.RPCError as error:
+                print(error)
+            os._exit(0)
+        os.wait()
+        print(echo("still here"))
+        """,
+    )
+    refusal, answer = holder.communicate()[0].splitlines()
+    assert "belongs to the parent process" in refusal
+    assert (answer, path.read_bytes()) == ("still here", b"")
+
+
 def test_a_frozen_client_loses_the_board_and_is_told_why(tmp_path, client):
     with Board(tmp_path, "--client-timeout=0.5") as board:
         holder = client(board, 'print("in"); input(); remote.listdir()')

@@ -33,7 +33,7 @@ class Exports:
         return _identity(value) in self._handles
 
     def __getitem__(self, handle: int) -> Any:
-        return self._entry(handle).value
+        return (self._entries.get(handle) or self._entry(handle)).value
 
     def add(self, value: object) -> int:
         with self._lock:

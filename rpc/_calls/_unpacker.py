@@ -55,6 +55,8 @@ class Unpacker:
         """After the call: skip what it left unread, and return the arrays that it changed."""
         if self._streaming:
             self._payload.skip_rest()
+        if not self._writable:
+            return {}
         return {
             position: array
             for position, (array, before) in enumerate(self._writable)

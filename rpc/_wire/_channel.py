@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import select
 import socket
@@ -14,6 +15,7 @@ from packcall.rpc._wire._codec import CLOSED
 
 # Below this size, copying the parts of a frame together is cheaper than another system call.
 _JOIN_BELOW = 256 * 1024
+_RECORD = 16 * 1024  # The most that TLS sends as one.
 # A router may forget a connection that is idle during a long call, while heartbeats use another.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 60}
 
@@ -25,15 +27,18 @@ class Channel:
         self.socket = sock
         sock.setblocking(True)
         self.stream: io.BufferedIOBase
-        if type(sock) is socket.socket:  # Unlike `makefile`'s, this reader is all C.
+        self._write_all: Callable[[Buffer], None] = sock.sendall
+        if isinstance(sock, ssl.SSLSocket):
+            self.stream = io.BufferedReader(_Records(sock))
+            if hasattr(socket, "TCP_CORK") and sock.family != socket.AF_UNIX:
+                self._write_all = functools.partial(_write_corked, sock)
+        else:  # Unlike `makefile`'s, this reader is all C.
             self.stream = io.BufferedReader(io.FileIO(sock.fileno(), closefd=False))
-        else:
-            self.stream = sock.makefile("rb")
 
     def send(
         self, head: bytes, payload: Iterable[Buffer], write: Callable[[Buffer], None] | None = None
     ) -> None:
-        write = write or self.socket.sendall
+        write = write or self._write_all
         gathered, size = [head], len(head)
         for part in payload:
             if gathered and size + len(part) >= _JOIN_BELOW:
@@ -77,6 +82,28 @@ class Channel:
 
     def __del__(self) -> None:
         self.socket.close()  # So a thread's channel closes when the thread ends.
+
+
+class _Records(io.RawIOBase):
+    """TLS gives one record for each read, so the layers that `makefile` adds are costly."""
+
+    def __init__(self, sock: ssl.SSLSocket) -> None:
+        self._read: Callable[[int, Buffer], Any] = sock.read
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Buffer) -> Any:
+        return self._read(0, buffer)  # 0 is the whole buffer.
+
+
+def _write_corked(sock: socket.socket, data: Buffer) -> None:
+    """Otherwise each TLS record leaves on its own, ends in a short packet, and wakes the peer."""
+    if len(data) <= _RECORD:
+        return sock.sendall(data)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+    sock.sendall(data)  # If this fails, the channel is never used again.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
 
 
 def wait_for(sock: socket.socket, events: int, seconds: float | None) -> int:

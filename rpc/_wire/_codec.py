@@ -32,6 +32,7 @@ MAX_RELEASED_IN_BEAT = 4096
 CLOSED = "the connection closed"
 
 _MAGIC = b"PACKCALL"
+_HEADER_SIZE = HEADER.size
 _MIB = 1 << 20
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -79,8 +80,13 @@ class Codec(Generic[Message]):
 
     def read(self, stream: BufferedIOBase) -> tuple[Message, int]:
         """Read a frame up to its payload. Return the message and the payload's size."""
-        envelope_size, payload_size = self.decode_header(read_exactly(stream, HEADER.size))
-        return self.decode_envelope(read_exactly(stream, envelope_size)), payload_size
+        header = stream.read(_HEADER_SIZE)
+        if len(header) == _HEADER_SIZE:
+            envelope_size, payload_size = self.decode_header(header)
+            envelope = stream.read(envelope_size)
+            if len(envelope) == envelope_size:
+                return self.decode_envelope(envelope), payload_size
+        raise EOFError(CLOSED)
 
     def decode_header(self, header: bytes) -> tuple[int, int]:
         envelope_size, payload_size = HEADER.unpack(header)
@@ -104,10 +110,3 @@ class Codec(Generic[Message]):
 
 CALLS: Codec[CallMessage] = Codec(CallMessage, max_envelope=16 * _MIB, max_payload=16384 * _MIB)
 CONTROL: Codec[ControlMessage] = Codec(ControlMessage, max_envelope=_MIB // 16, max_payload=0)
-
-
-def read_exactly(stream: BufferedIOBase, size: int) -> bytes:
-    data = stream.read(size)
-    if len(data) != size:
-        raise EOFError(CLOSED)
-    return data

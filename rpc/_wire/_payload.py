@@ -10,12 +10,13 @@ import numpy as np
 
 from packcall.rpc._errors import ProtocolError
 from packcall.rpc._wire._channel import Buffer
-from packcall.rpc._wire._codec import CLOSED, read_exactly
+from packcall.rpc._wire._codec import CLOSED
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 PIECE = 4 << 20
+_BYTE = np.dtype("uint8")
 
 Progress = Callable[[int, int], object]
 """Takes the bytes moved so far, and the total."""
@@ -63,7 +64,9 @@ class Inflow:
 
     def read(self, size: int) -> bytes:
         self.require(size)
-        data = read_exactly(self._stream, size)
+        data = self._stream.read(size)
+        if len(data) != size:
+            raise EOFError(CLOSED)
         self._advance(size)
         return data
 
@@ -82,8 +85,8 @@ class Inflow:
             yield self.read(min(PIECE, self.remaining))
 
     def skip_rest(self) -> None:
-        for _ in self.rest():
-            pass
+        while self.remaining:
+            self.read(min(PIECE, self.remaining))
 
     def _advance(self, size: int) -> None:
         self.remaining -= size
@@ -105,4 +108,4 @@ def _pieces(array: NDArray[Any]) -> Iterable[NDArray[Any]]:
 
 def _bytes_of(array: NDArray[Any]) -> Buffer:
     """A view if `array` is contiguous, and otherwise a copy."""
-    return array.ravel().view(np.uint8).data
+    return array.ravel().view(_BYTE).data

@@ -13,10 +13,16 @@ import click
 
 from packcall.cli._text import print_json
 from packcall.rpc import Server
+from packcall.rpc._arguments import check_seconds
 from packcall.rpc._text import join_address
 from packcall.runtime._result import SCHEMA_VERSION
 
-_SECONDS = click.FloatRange(0, 1e6)
+
+def _seconds(_: click.Context, __: click.Parameter, value: float) -> float:
+    try:
+        return check_seconds("it", value)  # Click's own range would let NaN through.
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command()
@@ -57,14 +63,16 @@ _SECONDS = click.FloatRange(0, 1e6)
 )
 @click.option(
     "--session-limit",
-    type=_SECONDS,
+    type=float,
+    callback=_seconds,
     default=0,
     metavar="SECONDS",
     help="End any session that lasts this long. 0 is no limit.",
 )
 @click.option(
     "--client-timeout",
-    type=_SECONDS,
+    type=float,
+    callback=_seconds,
     default=600,
     metavar="SECONDS",
     help="Take the board from a client that is silent for this long. 0 is never.",

@@ -128,6 +128,18 @@ def test_connections_that_wait_on_a_handshake_are_bounded(board):
     eventually(lambda: board.supervisor.num_fds() <= before + 5)
 
 
+def test_connections_that_wait_on_a_workers_handshake_are_bounded(board, remote):
+    threads = remote.get_function("board.active_count")
+    before = threads()
+    silent = Preamble(Role.CALL, False, remote._peer.control.welcome.route).pack()
+    with contextlib.ExitStack() as cleanup:
+        for _ in range(MAX_HANDSHAKES + 20):
+            cleanup.enter_context(dial(board, silent))
+            assert threads() <= before + MAX_HANDSHAKES
+        eventually(lambda: threads() == before + MAX_HANDSHAKES)
+    eventually(lambda: threads() == before)
+
+
 def test_a_handshake_has_a_time_limit(monkeypatch):
     monkeypatch.setattr(_supervisor, "HANDSHAKE_TIMEOUT", 0.1)
     with rpc.Server(port=0, cache_size=0) as server, within(1):

@@ -2,6 +2,9 @@
 
 import contextlib
 import gc
+import inspect
+import subprocess
+import sys
 import threading
 
 import psutil
@@ -9,8 +12,9 @@ import pytest
 
 import packcall
 from packcall import rpc
+from packcall.cli._server import server as server_command
 from packcall.rpc import _server
-from support.boards import eventually
+from support.boards import Board, churn, eventually
 
 
 def resources():
@@ -42,6 +46,30 @@ def test_a_server_in_this_process_serves_what_it_was_told_to_load(testing_librar
         server.close()
         with pytest.raises(rpc.ConnectionLostError, match="the server was shut down"):
             remote.listdir()
+
+
+def test_the_command_serves_the_libraries_that_it_is_told_to_load(tmp_path, testing_library):
+    option = f"--load-library={testing_library}:{testing_library}"
+    with Board(tmp_path, option) as board, board.connect() as remote:
+        assert remote.get_function("testing.add")(1, 2) == 3
+
+
+@pytest.mark.parametrize("option", ["--session-limit=nan", "--client-timeout=-1"])
+def test_a_bad_time_is_bad_usage(option):
+    command = [sys.executable, "-m", "packcall", "server", "--port=0", option]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    assert done.returncode == 2
+    assert option.partition("=")[0] in done.stderr
+
+
+def test_the_default_limits_are_the_stated_ones():
+    def defaults(function, *names):
+        return [inspect.signature(function).parameters[name].default for name in names]
+
+    assert defaults(rpc.connect, "session_timeout", "heartbeat_timeout") == [0, 10]
+    assert defaults(rpc.Server, "session_limit", "client_timeout") == [0, 600]
+    command = {option.name: option.default for option in server_command.params}
+    assert (command["session_limit"], command["client_timeout"]) == (0, 600)
 
 
 def test_a_local_session_has_no_port_and_leaves_nothing():
@@ -120,17 +148,13 @@ def test_an_opencl_device_gives_real_answers(remote):
     assert not remote.cl(99).exist
 
 
-def test_sessions_and_crashes_leave_no_descriptor_or_thread(board):
-    def run(count):
-        for number in range(count):
-            with board.connect() as remote, contextlib.suppress(rpc.WorkerCrashedError):
-                remote.get_function("board.echo" if number % 10 else "board.crash")("abort")
-
-    def held():
-        return [each.num_fds() for each in (board.supervisor, *board.supervisor.children())]
-
-    run(1)
-    before = held()
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
+def test_sessions_and_crashes_leave_no_descriptor_thread_or_memory(board, count):
+    churn(board, 10)
+    memory, descriptors = board.footprint()
     with leaving_nothing():
-        run(30)
-    eventually(lambda: all(now <= then + 5 for now, then in zip(held(), before)))
+        churn(board, count)
+    eventually(lambda: board.footprint()[1] <= descriptors)
+    assert board.footprint()[0] < memory + 2e6
+    assert list(board.tmp.iterdir()) == []

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from packcall import rpc
 
@@ -44,6 +45,15 @@ class Board:
     def processes(self):
         return [self.supervisor, *self.supervisor.children(recursive=True)]
 
+    def footprint(self):
+        """The memory and descriptors of the processes that outlast a session, once it is idle."""
+        (nursery,) = self.supervisor.children()
+        eventually(lambda: any(spare.num_threads() > 1 for spare in nursery.children()))
+        eventually(lambda: nursery.status() == psutil.STATUS_SLEEPING)
+        lasting = self.supervisor, nursery
+        memory = sum(each.memory_info().rss for each in lasting)
+        return memory, sum(each.num_fds() for each in lasting)
+
     def log(self):
         return self._log.read_text()
 
@@ -57,6 +67,17 @@ class Board:
         with self._child, contextlib.suppress(psutil.NoSuchProcess):
             self.supervisor.terminate()
             self.supervisor.resume()
+
+
+def churn(board, count):
+    """Run sessions one after another. Every tenth crashes."""
+    for number in range(count):
+        with board.connect() as remote:
+            if number % 10:
+                assert remote.get_function("board.echo")(number) == number
+            else:
+                with pytest.raises(rpc.WorkerCrashedError):
+                    remote.get_function("board.crash")("segfault")
 
 
 def is_gone(process):

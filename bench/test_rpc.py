@@ -1,5 +1,6 @@
-"""RPC on loopback, beside a raw socket, Apache TVM and grpcio. Both ends share one core.
+"""RPC on loopback, beside a raw socket, Apache TVM and grpcio.
 
+Both ends share one core, unless a figure says otherwise.
 TVM runs in the Python that PACKCALL_BENCH_TVM_PYTHON names, as it needs its own tvm-ffi.
 """
 
@@ -9,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +23,12 @@ from packcall import rpc
 from packcall.runtime import tflite
 from peers import rpc_grpc, rpc_socket
 from ratios import Measured
-from support.boards import Board, eventually, peak_memory
+from support.boards import Board, churn, peak_memory
 from support.proxy import Proxy
 
 pytestmark = pytest.mark.timeout(300)
 
+OTHER_CORE, BOARD_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 MIB = 1 << 20
 IMAGE = 224 * 224 * 3
 JOBS = {
@@ -41,13 +44,22 @@ ARGUMENTS = {
 }
 
 
+@contextlib.contextmanager
+def on_core(core):
+    """Pin this thread, and the threads and processes that it starts meanwhile."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _pinned():
-    """Unpinned, a round trip varies threefold with scheduling. Child processes inherit this."""
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(allowed)})
-    yield
-    os.sched_setaffinity(0, allowed)
+    """Unpinned, a round trip varies threefold with scheduling."""
+    with on_core(BOARD_CORE):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -174,26 +186,39 @@ def test_connecting(ratio, board, tvm):
     ratio(name, Measured(connect), tvm("connect"), peer_name="TVM", at_most=1.5)
 
 
-@pytest.mark.parametrize("how", ["map", "loop"])
-def test_a_model_over_a_slow_network(ratio, board, quick, how):
+@pytest.mark.parametrize(("how", "cores"), [("map", 1), ("map", 2), ("loop", 2)])
+def test_a_model_over_a_slow_network(ratio, board, quick, how, cores):
+    """With two cores, the client and the proxy take no time from the board, as in real use."""
+    if cores == 2 and OTHER_CORE == BOARD_CORE:
+        pytest.skip("needs two cores")
     data = modelgen.mobilenet_v2()
     local = tflite.create(data)
     frames = [np.ones(local.inputs[0].shape, local.inputs[0].dtype)] * (2 if quick else 50)
-    with Proxy(board.port, 0.010) as proxy, rpc.connect("127.0.0.1", proxy.port) as remote:
+
+    def run_on_the_board():
+        with on_core(BOARD_CORE):
+            return timeit.timeit(lambda: list(map(local, frames)), number=1)
+
+    with (
+        on_core(BOARD_CORE if cores == 1 else OTHER_CORE),
+        Proxy(board.port, 0.010) as proxy,
+        rpc.connect("127.0.0.1", proxy.port) as remote,
+    ):
         proxy.recording = False
         model = tflite.create(data, remote.cpu(0))
         run = model.map if how == "map" else functools.partial(map, model)
+        where = "all on one core" if cores == 1 else "board on its own core"
         ratio(
-            f"MobileNetV2 {how} of 50 frames, with a 10 ms round trip",
+            f"MobileNetV2 {how} of 50 frames, 10 ms round trip, {where}",
             lambda: list(run(frames)),
-            lambda: list(map(local, frames)),
+            Measured(run_on_the_board),
             peer_name="local",
             at_most=1.15 if how == "map" else None,
         )
 
 
 def test_an_idle_server(figure, board):
-    eventually(lambda: len(board.processes()) == 3)
+    board.footprint()  # This waits for the spare worker to be ready.
     memory = [each.memory_full_info() for each in board.processes()]
     # An upper bound: only the pages that the worker was forked with are counted once.
     supervisor, nursery, worker = memory
@@ -220,21 +245,12 @@ def test_memory_while_sending(figure, remote, quick):
         figure(f"Extra memory in the {name} to send 1 GiB", extra, "MiB", at_most=64)
 
 
-def test_a_thousand_sessions(figure, board, quick):
-    def run(count):
-        for number in range(count):
-            with board.connect() as remote:
-                if number % 10:
-                    assert remote.get_function("board.echo")(number) == number
-                else:
-                    with pytest.raises(rpc.WorkerCrashedError):
-                        remote.get_function("board.crash")("segfault")
-        time.sleep(0.2)
-        lasting = board.supervisor, *board.supervisor.children()
-        return np.sum([(each.memory_info().rss, each.num_fds()) for each in lasting], axis=0)
-
-    before = run(10)
-    memory, descriptors = run(10 if quick else 1000) - before
+def test_a_thousand_sessions(figure, tmp_path, quick):
+    with Board(tmp_path) as board:  # A used one may give back memory, and so hide a leak.
+        churn(board, 10)
+        before = board.footprint()
+        churn(board, 10 if quick else 1000)
+        memory, descriptors = np.subtract(board.footprint(), before)
     name = "1,000 sessions, 100 of them crashing: growth of the server's"
     figure(f"{name} memory", memory / 1e6, "MB", at_most=2)
     figure(f"{name} descriptors", descriptors, "files", at_most=0)

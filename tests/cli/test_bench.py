@@ -57,7 +57,9 @@ def test_a_failed_run_is_not_timed(cli, on):
     assert "gather" in cli.error("bench", "m.tflite", "index.npy", on, "--json").lower()
 
 
-@pytest.mark.parametrize("engine", ["native", "interpreter"])
+@pytest.mark.parametrize(
+    "engine", [pytest.param("native", marks=pytest.mark.native), "interpreter"]
+)
 def test_the_engine_signature_and_shape_are_as_asked(cli, on, engine):
     Path("m.tflite").write_bytes(tiny.calculator((1, -1)))
     bench = "bench", "m.tflite", on, "--signature=negate", f"--engine={engine}"
@@ -73,6 +75,7 @@ def test_shapes_as_people_type_them(cli, on, shape):
     assert result["inputs"][0]["shape"] == [1, 7]
 
 
+@pytest.mark.native
 def test_the_profile_adds_up(cli, on, real_models):
     bench = "bench", real_models / "kws_ref_model.tflite", on, "--profile", "--runs=20"
     profile = cli.json(*bench)["profile"]

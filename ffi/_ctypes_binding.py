@@ -84,6 +84,11 @@ def as_array(tensor: Object) -> Any:
     return _policy.as_array(tensor)
 
 
+def call_for_arrays(function: Function, args: tuple[Any, ...], cls: type[Any]) -> Any:
+    """Call a function that returns tensors, and give NumPy views of them in a subclass of tuple."""
+    return cls(map(as_array, function(*args)))
+
+
 # ---- Python to native. Packed values are borrowed, from the objects that `keep` collects. --------
 
 

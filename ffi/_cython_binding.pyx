@@ -7,6 +7,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_SIZE, PyTuple_New, PyTuple_SET_ITEM
+from cpython.type cimport PyType_IsSubtype
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 
@@ -104,6 +105,24 @@ def callback(function):
 def as_array(Object tensor not None):
     array = view_tensor(tensor, tensor.handle)
     return slow_array(tensor) if array is None else array
+
+
+def call_for_arrays(Function function not None, tuple args not None, type cls not None):
+    """Call a function that returns tensors, and give NumPy views of them in a subclass of tuple."""
+    cdef PCValue result
+    if not PyType_IsSubtype(cls, tuple):
+        raise TypeError(f"{cls.__name__} is not a kind of tuple")
+    call(function, PySequence_Fast_ITEMS(args), len(args), &result)
+    try:
+        arrays = view_all(&result, cls)
+    except BaseException:
+        if result.type >= PC_FIRST_OBJECT:
+            release(result.as_object)
+        raise
+    if arrays is None:
+        return cls(map(as_array, take(&result)))
+    pc_release(result.as_object)  # The arrays hold every item, so no destructor can run.
+    return arrays
 
 
 # ---- Calls ---------------------------------------------------------------------------------------
@@ -298,6 +317,26 @@ cdef tuple unpack_all(const PCValue *values, size_t count):
         Py_INCREF(item)
         PyTuple_SET_ITEM(items, index, item)
     return items
+
+
+cdef object view_all(const PCValue *value, type cls):
+    """Return a `cls` of NumPy views, or None unless `value` holds only tensors that have one."""
+    cdef const PCContainer *container = <const PCContainer *>value.as_object
+    cdef PCObject *tensor
+    cdef size_t index
+    if value.type != PC_ARRAY:
+        return None
+    arrays = PyType_GenericAlloc(<PyTypeObject *>cls, container.size)
+    for index in range(container.size):
+        if container.items[index].type != PC_TENSOR:
+            return None
+        tensor = container.items[index].as_object
+        array = view_tensor(adopt(Object, pc_retain(tensor)), tensor)
+        if array is None:
+            return None
+        Py_INCREF(array)
+        PyTuple_SET_ITEM(arrays, index, array)
+    return arrays
 
 
 import_numpy()

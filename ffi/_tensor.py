@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 import operator
 from collections.abc import Iterable
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 EMPTY = "packcall.empty"
+
+# NumPy works a name out afresh each time, which is a twentieth of a small remote copy.
+_name_of = functools.lru_cache(maxsize=64)(operator.attrgetter("name"))
 
 
 class Tensor(abc.ABC):
@@ -55,7 +59,7 @@ class Tensor(abc.ABC):
     def copyfrom(self, source: ArrayLike) -> Tensor:
         """Copy in an array or tensor of exactly this shape and dtype, and return this tensor."""
         array = _in_native_order(source)
-        if array.dtype.name != self.dtype:
+        if _name_of(array.dtype) != self.dtype:
             raise TypeError(
                 f"cannot copy {array.dtype} values into a {self.dtype} tensor. "
                 f"If a cast is what you want, use astype({str(self.dtype)!r})."

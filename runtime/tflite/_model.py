@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packcall.ffi import Device, Module, Tensor, cpu
+from packcall.ffi import Device, Function, Module, Tensor, cpu
+from packcall.ffi._binding import binding
 from packcall.ffi._device import check_device
 from packcall.ffi._local import LOCAL
 from packcall.ffi._native import as_array
@@ -65,6 +66,10 @@ def _plain_shapes(shapes: Mapping[int | str, Iterable[int]]) -> dict[int | str, 
         ) from None
 
 
+def _call_remotely(infer: Function, inputs: tuple[Any, ...], cls: type[Outputs]) -> Outputs:
+    return cls(map(np.asarray, infer(*inputs)))
+
+
 class Model:
     """A loaded model. Each thread that uses it has its own inputs and outputs.
 
@@ -101,7 +106,9 @@ class Model:
         self._infer = module._host.fetching(module["infer"])
         self._input_positions = positions(self.inputs)
         self._outputs = outputs_class(self.outputs)
-        self._as_array: Callable[[Any], Any] = as_array if module._host is LOCAL else np.asarray
+        local = module._host is LOCAL
+        self._as_array: Callable[[Any], Any] = as_array if local else np.asarray
+        self._call: Callable[..., Outputs] = binding.call_for_arrays if local else _call_remotely
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, each)) for each in (self.inputs, self.outputs))
@@ -113,7 +120,7 @@ class Model:
         """Set every input, run, and fetch every output, in one call."""
         if named:
             inputs = self._in_order(inputs, named)
-        return self._outputs(map(self._as_array, self._infer(*inputs)))
+        return self._call(self._infer, inputs, self._outputs)
 
     def map(self, frames: Iterable[Any]) -> Iterator[Outputs]:
         """Yield `model(frame)` for each frame, in order. A remote model has several on the way.

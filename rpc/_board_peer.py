@@ -116,6 +116,7 @@ def _serve_callbacks(control: Control, reference: weakref.ref[BoardPeer]) -> Non
                 request = CALLS.read(line.stream)
                 if (peer := reference()) is None:
                     return
+                peer.thread.line = line
                 peer.answer(line, *request)
                 del peer
         except Exception as error:

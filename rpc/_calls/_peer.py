@@ -96,7 +96,7 @@ class Peer(abc.ABC):
                     line.send(head, self._payload(packer))
                 message, size = _read(line.stream)
                 while type(message) is Call:
-                    self._answer(line, message, size)
+                    self.answer(line, message, size)
                     message, size = _read(line.stream)
                 outcome = self._read_outcome(line, message, size, packer)
                 line.calls.pop()
@@ -131,7 +131,7 @@ class Peer(abc.ABC):
         if reply.released:
             self.exports.release(reply.released)
         values: list[Any] = reply.values
-        if size or not _all_plain(map(type, values)):
+        if size or len(values) != 1 or type(values[0]) not in PLAIN:
             payload = Inflow(line.stream, size, self.progress if size > PIECE else None)
             for position in reply.changed:
                 if call is None or position >= len(call.writable):
@@ -151,17 +151,16 @@ class Peer(abc.ABC):
 
     def serve(self, line: Line) -> NoReturn:
         """Answer calls on this thread until the line fails."""
+        self.thread.line = line
         while True:
-            self.answer(line, *_read(line.stream))
+            message, size = _read(line.stream)
+            self.answer(line, message, size)
 
-    def answer(self, line: Line, message: CallMessage, size: int) -> None:
-        if type(message) is not Call:
+    def answer(self, line: Line, call: CallMessage, size: int) -> None:
+        """`line` must be this thread's, so that the function's own calls nest on it."""
+        if type(call) is not Call:
             raise ProtocolError("the peer sent a reply to no call")
         line.busy = True
-        self.thread.line = line
-        self._answer(line, message, size)
-
-    def _answer(self, line: Line, call: Call, size: int) -> None:
         pipelined = call.flags & PIPELINED
         if line.lent and not pipelined:
             line.lent = []

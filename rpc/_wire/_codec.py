@@ -34,6 +34,8 @@ CLOSED = "the connection closed"
 _MAGIC = b"PACKCALL"
 _HEADER_SIZE = HEADER.size
 _MIB = 1 << 20
+_MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+_pack_header, _unpack_header = HEADER.pack, HEADER.unpack
 _encode = msgspec.msgpack.Encoder().encode
 
 Message = TypeVar("Message")
@@ -76,20 +78,27 @@ class Codec(Generic[Message]):
         envelope_size = len(envelope)
         if envelope_size > self.max_envelope or payload_size > self.max_payload:
             raise ValueError(f"cannot send {self._describe(envelope_size, payload_size)}")
-        return HEADER.pack(envelope_size, payload_size) + envelope
+        return _pack_header(envelope_size, payload_size) + envelope
 
     def read(self, stream: BufferedIOBase) -> tuple[Message, int]:
         """Read a frame up to its payload. Return the message and the payload's size."""
         header = stream.read(_HEADER_SIZE)
-        if len(header) == _HEADER_SIZE:
-            envelope_size, payload_size = self.decode_header(header)
-            envelope = stream.read(envelope_size)
-            if len(envelope) == envelope_size:
-                return self.decode_envelope(envelope), payload_size
-        raise EOFError(CLOSED)
+        if len(header) != _HEADER_SIZE:
+            raise EOFError(CLOSED)
+        # Every call passes here twice, so the two decoders below are called only to raise.
+        envelope_size, payload_size = _unpack_header(header)
+        if envelope_size > self.max_envelope or payload_size > self.max_payload:
+            self.decode_header(header)
+        envelope = stream.read(envelope_size)
+        if len(envelope) != envelope_size:
+            raise EOFError(CLOSED)
+        try:
+            return self._decode(envelope), payload_size
+        except _MALFORMED:
+            return self.decode_envelope(envelope), payload_size
 
     def decode_header(self, header: bytes) -> tuple[int, int]:
-        envelope_size, payload_size = HEADER.unpack(header)
+        envelope_size, payload_size = _unpack_header(header)
         if envelope_size > self.max_envelope or payload_size > self.max_payload:
             raise ProtocolError(f"the peer sent {self._describe(envelope_size, payload_size)}")
         return envelope_size, payload_size
@@ -97,7 +106,7 @@ class Codec(Generic[Message]):
     def decode_envelope(self, envelope: bytes) -> Message:
         try:
             message: Message = self._decode(envelope)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except _MALFORMED as error:
             raise ProtocolError(f"the peer sent a malformed message: {error}") from None
         return message
 

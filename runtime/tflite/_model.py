@@ -5,6 +5,7 @@ Nothing here knows which engine runs the model, or in which process: it only pas
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _LOCAL_CPU = cpu(0)
+_REFUSALS = (TypeError, ValueError)
 
 
 def create(
@@ -118,21 +120,33 @@ class Model:
         self, /, *inputs: NDArray[Any] | Tensor, **named: NDArray[Any] | Tensor
     ) -> Outputs:
         """Set every input, run, and fetch every output, in one call."""
-        if named:
-            inputs = self._in_order(inputs, named)
-        return self._call(self._infer, inputs, self._outputs)
+        try:
+            if named:
+                inputs = self._in_order(inputs, named)
+            return self._call(self._infer, inputs, self._outputs)
+        except _REFUSALS:
+            self._unset(*range(len(self.inputs)))
+            raise
 
     def map(self, frames: Iterable[Any]) -> Iterator[Outputs]:
         """Yield `model(frame)` for each frame, in order. A remote model has several on the way.
 
         A frame of several inputs is a tuple, or a dict by name.
         """
-        for tensors in self.module._host.map(self._infer, map(self._unpack_frame, frames)):
-            yield self._outputs(map(self._as_array, tensors))
+        try:
+            for tensors in self.module._host.map(self._infer, map(self._unpack_frame, frames)):
+                yield self._outputs(map(self._as_array, tensors))
+        except _REFUSALS:
+            self._unset(*range(len(self.inputs)))
+            raise
 
     def set_input(self, index: int | str, value: NDArray[Any] | Tensor) -> None:
         """Copy in an input, by index or name. Nothing is cast, and its shape must fit."""
-        self._set_input(index, value)
+        try:
+            self._set_input(index, value)
+        except _REFUSALS:
+            self._unset(index)
+            raise
 
     def invoke(self) -> None:
         """Run the model on the inputs that this thread has set."""
@@ -167,6 +181,12 @@ class Model:
         has a profiler.
         """
         return _profile.profile(self.module, runs, max_secs)
+
+    def _unset(self, *keys: int | str) -> None:
+        """The module unsets an input that it refuses, but never sees one that Python refuses."""
+        for key in keys:
+            with contextlib.suppress(*_REFUSALS):
+                self._set_input(key, None)
 
     def _unpack_frame(self, frame: Any) -> tuple[Any, ...]:
         if isinstance(frame, dict):

@@ -238,11 +238,17 @@ def test_steps_out_of_order_never_give_stale_data(load):
         model.get_output(0)
 
 
-def test_a_refused_input_does_not_leave_the_one_before_it(load):
+@pytest.mark.parametrize("bad", [X[0], X.astype(">f4")], ids=["by the model", "by the binding"])
+def test_a_refused_input_does_not_leave_the_one_before_it(load, bad):
     model = load(tiny.affine())
-    for refused in lambda: model.set_input(0, X[0]), lambda: model(X[0]):
+    for refused in [
+        lambda: model.set_input(0, bad),
+        lambda: model(bad),
+        lambda: model(misspelt=X),
+        lambda: list(model.map([X, bad])),
+    ]:
         model(X)
-        with pytest.raises(ValueError):
+        with pytest.raises((TypeError, ValueError)):
             refused()
         with pytest.raises(ModelError, match="no output yet"):
             model.get_output(0)

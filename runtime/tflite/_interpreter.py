@@ -6,11 +6,13 @@ checked. This is the only file that imports either package, and it does so at th
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import importlib
 import importlib.util
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,16 +62,18 @@ def _load(data: bytes, num_threads: int) -> Callable[[], Callable[..., Any]]:
             interpreter = _runtime()[0](model_content=data, num_threads=num_threads)
         except _FAILURES as error:
             raise _model_error(error) from None
-        return functools.partial(_prepare, interpreter)
+        return functools.partial(_prepare, interpreter, collections.defaultdict(_Variables))
 
     return start
 
 
 def _prepare(
     interpreter: Any,
+    variables: Mapping[int, _Variables],
     subgraph: int,
     inputs: Sequence[tuple[int, Tensor]],
     outputs: Sequence[tuple[int, str]],
+    variable_ids: Sequence[int],
 ) -> tuple[list[list[int]], Callable[[bool], None], Callable[[int], NDArray[Any]]]:
     """Return a plan. Each input is a tensor's id and its memory; each output an id and a type."""
     graph = _Subgraph(interpreter, subgraph) if subgraph else interpreter
@@ -101,13 +105,33 @@ def _prepare(
         return np.empty(shape(tensor_id), dtype)  # It has no storage, which counts as a mistake.
 
     try:
-        for tensor_id, array in arrays.items():
-            if list(array.shape) != shape(tensor_id):
-                graph.resize_tensor_input(tensor_id, np.array(array.shape, np.int32))
-        graph.allocate_tensors()
+        with variables[subgraph].kept(graph, variable_ids):
+            for tensor_id, array in arrays.items():
+                if list(array.shape) != shape(tensor_id):
+                    graph.resize_tensor_input(tensor_id, np.array(array.shape, np.int32))
+            graph.allocate_tensors()
     except _FAILURES as error:
         raise _model_error(error) from None
     return [shape(tensor_id) for tensor_id, _ in outputs], run, read
+
+
+class _Variables:
+    """Carries a subgraph's variable tensors over a change of shape, which would clear them."""
+
+    def __init__(self) -> None:
+        self._allocated = False
+        self._values: dict[int, NDArray[Any]] = {}
+
+    @contextlib.contextmanager
+    def kept(self, graph: Any, tensor_ids: Sequence[int]) -> Iterator[None]:
+        """If the allocation fails, the values wait here for one that succeeds."""
+        if self._allocated:
+            self._values = {tensor_id: graph.get_tensor(tensor_id) for tensor_id in tensor_ids}
+        self._allocated = False
+        yield
+        for tensor_id, value in self._values.items():
+            graph.set_tensor(tensor_id, value)
+        self._allocated = True
 
 
 class _Subgraph:

@@ -236,6 +236,18 @@ static Ports read_ports(Reader *reader, const char *role, Table graph, unsigned 
     return (Ports){role, ports, (int32_t)ids.count};
 }
 
+static PCValue read_variables(Reader *reader, Table graph) {
+    List ids = {0};
+    PCValue tuple = {0};
+    Vector tensors = fb_tables(graph, GRAPH_TENSORS);
+    if (!reader->file->variable_tensors) tensors.count = 0;
+    EACH(i, tensors) {
+        if (fb_number(fb_table_at(tensors, i), TENSOR_IS_VARIABLE, 1)) append(&ids, pc_int(i));
+    }
+    if (deliver(finish(&ids), &tuple)) reader->out_of_memory = true;
+    return tuple;
+}
+
 static Signature read_signature(Reader *reader, Table table, uint32_t index) {
     Signature signature = {.index = (int32_t)index};
     signature.key = table.start ? fb_text(table, SIGNATURE_KEY) : NULL;
@@ -245,6 +257,7 @@ static Signature read_signature(Reader *reader, Table table, uint32_t index) {
     Vector outputs = fb_tables(table, SIGNATURE_OUTPUTS);
     signature.inputs = read_ports(reader, "input", graph, GRAPH_INPUTS, inputs);
     signature.outputs = read_ports(reader, "output", graph, GRAPH_OUTPUTS, outputs);
+    signature.variables = read_variables(reader, graph);
     return signature;
 }
 
@@ -323,6 +336,7 @@ void file_close(File *file) {
     for (uint32_t i = 0; i < file->signature_count; i++) {
         free(file->signatures[i].inputs.items);
         free(file->signatures[i].outputs.items);
+        pc_value_clear(&file->signatures[i].variables);
     }
     free(file->signatures);
     free(file->operators);

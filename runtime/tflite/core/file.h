@@ -9,6 +9,7 @@ typedef struct {
     const char *key; /* NULL if the file names none */
     int32_t index, subgraph;
     Ports inputs, outputs;
+    PCValue variables; /* a tuple of the ids of its subgraph's variable tensors */
 } Signature;
 
 enum { CUSTOM_OP = 32 };

@@ -66,7 +66,8 @@ static int prepare(void *runner, const Signature *signature, PCTensor *const *te
         const Port *port = &signature->outputs.items[i];
         append(&outputs, TUPLE(pc_int(port->id), str(port->type->name)));
     }
-    PCValue arguments = TUPLE(pc_int(signature->subgraph), finish(&inputs), finish(&outputs));
+    PCValue arguments = TUPLE(pc_int(signature->subgraph), finish(&inputs), finish(&outputs),
+                              shared(signature->variables.as_object));
     if (call(runner, arguments, PC_ARRAY, plan)) return -1;
 
     const PCValue *shapes = container(((const PCContainer *)*plan)->items)->items;

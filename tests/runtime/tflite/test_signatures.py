@@ -88,6 +88,28 @@ def test_state_in_variable_tensors(dev):
     check_running_total(tflite.create(tiny.running_total(), dev))
 
 
+@pytest.mark.parametrize("subgraph", [0, 1])
+def test_variable_tensors_outlast_a_change_of_shape(dev, subgraph):
+    builder = Builder()
+    graph = [builder.graph() for _ in range(subgraph + 1)][-1]
+    x, totals = graph.input("x", (-1, -1, 2)), graph.output("totals", (-1, -1, 2))
+    unit, bias = graph.constant(np.eye(2, dtype="f")), graph.constant(np.zeros(2, "f"))
+    inputs = [x, unit, unit, bias, graph.tensor((1, 2), variable=True)]
+    graph.op("UNIDIRECTIONAL_SEQUENCE_RNN", inputs, [totals], "SequenceRNNOptions")
+    graph.signature("stream", {"x": x}, {"totals": totals})
+    model = tflite.create(builder.build(), dev)
+
+    def total_after(steps, batch=1):
+        return model(np.ones((batch, steps, 2), np.float32))[0][0, -1, 0]
+
+    assert [total_after(steps) for steps in (1, 1, 300, 2)] == [1, 2, 302, 304]
+    with pytest.raises(ModelError, match="cannot be prepared"):
+        total_after(1, batch=2)
+    assert total_after(3) == 307
+    model.reset_state()
+    assert total_after(4) == 4
+
+
 def test_resetting_a_model_without_state_is_harmless(load):
     model = load(tiny.calculator())
     model(A, B)

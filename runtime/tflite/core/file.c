@@ -236,6 +236,15 @@ static Ports read_ports(Reader *reader, const char *role, Table graph, unsigned 
     return (Ports){role, ports, (int32_t)ids.count};
 }
 
+static bool names_each_once(const Ports *ports, Vector aliases) {
+    for (int32_t i = 0; i < ports->count; i++) {
+        if (!*ports->items[i].alias) return false;
+        for (int32_t j = 0; j < i; j++)
+            if (!strcmp(ports->items[i].alias, ports->items[j].alias)) return false;
+    }
+    return aliases.count == (uint32_t)ports->count;
+}
+
 static PCValue read_variables(Reader *reader, Table graph) {
     List ids = {0};
     PCValue tuple = {0};
@@ -257,6 +266,9 @@ static Signature read_signature(Reader *reader, Table table, uint32_t index) {
     Vector outputs = fb_tables(table, SIGNATURE_OUTPUTS);
     signature.inputs = read_ports(reader, "input", graph, GRAPH_INPUTS, inputs);
     signature.outputs = read_ports(reader, "output", graph, GRAPH_OUTPUTS, outputs);
+    if (reader->buffer.fault) return signature;
+    signature.is_one_to_one = !signature.key || (names_each_once(&signature.inputs, inputs) &&
+                                                 names_each_once(&signature.outputs, outputs));
     signature.variables = read_variables(reader, graph);
     return signature;
 }

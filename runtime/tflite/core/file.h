@@ -9,7 +9,8 @@ typedef struct {
     const char *key; /* NULL if the file names none */
     int32_t index, subgraph;
     Ports inputs, outputs;
-    PCValue variables; /* a tuple of the ids of its subgraph's variable tensors */
+    bool is_one_to_one; /* it gives each of those one name of its own, or has no key */
+    PCValue variables;  /* a tuple of the ids of its subgraph's variable tensors */
 } Signature;
 
 enum { CUSTOM_OP = 32 };

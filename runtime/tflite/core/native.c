@@ -66,6 +66,8 @@ static const char *obstacle(const File *file) {
         if (!are_distinct(inputs, inputs) || !are_distinct(outputs, outputs) ||
             !are_distinct(inputs, outputs))
             return "two of its inputs or outputs share a tensor or a name";
+        if (!file->signatures[i].is_one_to_one) /* LiteRT would abort */
+            return "a signature does not give each input and output one name of its own";
     }
     return NULL;
 }

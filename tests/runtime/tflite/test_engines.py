@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,6 +60,30 @@ def test_auto_says_why_it_passed_over_the_native_engine(content, reason):
 def test_one_tensor_as_several_ports():
     x = noise((2,))
     assert_same(tflite.create(passing_through())(x), [-x, x, -x])
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [[("p", 0)], [("p", 0), ("q", 0)], [("p", 0), ("p", 1)], [("p", 0), ("q", 1), ("r", 1)]],
+    ids=["left out", "named twice", "one name", "spare name"],
+)
+def test_a_signature_that_does_not_match_its_graph(python, saved, outputs):
+    builder = Builder()
+    graph = builder.graph()
+    x, ys = graph.input("x", (1,)), [graph.output(name, (1,)) for name in "yz"]
+    graph.op("NEG", [x], ys[:1])
+    graph.op("SQUARE", [x], ys[1:])
+    entries = [(name, ys[position]) for name, position in outputs]
+    graph.signature("main", {"x": x}, SimpleNamespace(items=lambda: entries))
+    code = """
+        import sys, numpy as np
+        from packcall.runtime import tflite
+        model = tflite.create(sys.argv[1])
+        print(*model(np.float32([3])), model.engine_note)
+    """
+    said = python(code, saved(builder.build()))
+    assert said.startswith("[-3.] [9.]")
+    assert "one name of its own" in said
 
 
 @pytest.mark.parametrize(

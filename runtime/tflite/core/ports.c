@@ -209,6 +209,8 @@ int port_fix_shape(Port *input, const PCValue *value) {
                               port_text(input).chars, input->declared.rank);
     if (input->is_fixed)
         return pc_error_raise("ValueError", "input %s is given two shapes", port_text(input).chars);
+    PCDLTensor fixed = {.ndim = shape.rank, .shape = shape.dims};
+    input->defies_file = !fits(input->declared.dims, input->declared.rank, &fixed);
     input->initial = input->declared = shape;
     input->is_fixed = true;
     return 0;

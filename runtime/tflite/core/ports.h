@@ -21,10 +21,11 @@ typedef struct {
     const char *alias; /* its name in the signature, or "" */
     int32_t id;        /* among the tensors of its subgraph */
     const TensorType *type;
-    Shape stored;   /* what an engine starts from */
-    Shape declared; /* what fits: any size where it is DYNAMIC */
-    Shape initial;  /* what it is described as, and prepared for: DYNAMIC where nothing says */
-    bool is_fixed;  /* by the `shapes` option */
+    Shape stored;     /* what an engine starts from */
+    Shape declared;   /* what fits: any size where it is DYNAMIC */
+    Shape initial;    /* what it is described as, and prepared for: DYNAMIC where nothing says */
+    bool is_fixed;    /* by the `shapes` option */
+    bool defies_file; /* it is fixed to a shape that the file does not declare */
     double scale;
     int64_t zero_point;
 } Port;

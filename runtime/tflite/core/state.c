@@ -177,17 +177,22 @@ static int prepare_as_described(Lane *lane) {
 
 int lane_warm_up(Lane *lane, PCValue *outputs) {
     const Signature *signature = lane->signature;
-    bool known = true;
-    for (int32_t i = 0; i < signature->inputs.count; i++)
+    bool known = true, defied = false;
+    for (int32_t i = 0; i < signature->inputs.count; i++) {
         known = known && is_known(&signature->inputs.items[i].initial);
+        defied = defied || signature->inputs.items[i].defies_file;
+    }
     if (known ? prepare_as_described(lane) : start(lane->state)) return -1;
 
     List list = {0};
     for (int32_t i = 0; i < signature->outputs.count; i++) {
         const Port *port = &signature->outputs.items[i];
+        Shape declared = port->declared; /* which holds only for the inputs that the file expects */
+        for (int32_t axis = 0; defied && axis < declared.rank; axis++)
+            declared.dims[axis] = DYNAMIC;
         bool awaits_run =
-            lane->state->model->file.sizing != SIZED_BEFORE_RUN && !is_known(&port->declared);
-        const Shape *shape = known && !awaits_run ? &lane->output_shapes[i] : &port->declared;
+            lane->state->model->file.sizing != SIZED_BEFORE_RUN && !is_known(&declared);
+        const Shape *shape = known && !awaits_run ? &lane->output_shapes[i] : &declared;
         append(&list, port_value(port, shape));
     }
     return deliver(finish(&list), outputs);

@@ -158,6 +158,17 @@ def test_an_output_that_each_run_sizes(dev, step):
     check_batches(tflite.create(builder.build(), dev), builder.build())
 
 
+def test_an_output_is_not_described_by_a_file_that_shapes_overrules(load):
+    builder = Builder()
+    graph = builder.graph()
+    flat = flatten(graph, graph.input("x", (1, 2, 3)))
+    graph.op("SIN", [flat], [graph.output("y", (1, 6))])
+    assert load(builder.build(), shapes={0: (1, 2, 3)}).outputs[0].shape == (1, 6)
+    model = load(builder.build(), shapes={0: (5, 2, 3)})
+    assert model.outputs[0].shape == (-1, -1)
+    assert model(noise((5, 2, 3)))[0].shape == (5, 6)
+
+
 def test_an_inner_tensor_whose_shape_is_an_input(dev):
     builder = Builder()
     graph = builder.graph()

@@ -28,14 +28,19 @@ static bool may_lack_operators(const File *file) {
 
 /* A runtime may resolve a custom op only when a run reaches it, so run once. */
 int check_operators(Model *model, const Signature *signature) {
-    State *scratch;
+    static const int64_t guesses[] = {1, 64}; /* few image models can take a single pixel */
     if (!may_lack_operators(&model->file)) return 0;
-    if (state_create(model, false, &scratch)) return -1;
-    PCError *error = lane_try(&scratch->lanes[signature->index]) ? pc_error_take() : NULL;
-    state_destroy(scratch);
-    if (error && (is_missing_operator(error) || strcmp(error->kind, "ModelError")))
-        return pc_error_restore(error);
-    pc_release((PCObject *)error); /* any other failure may be down to the zeros */
+    for (size_t i = 0; i < COUNT(guesses); i++) {
+        State *scratch;
+        if (state_create(model, false, &scratch)) return -1;
+        Lane *lane = &scratch->lanes[signature->index];
+        PCError *error = lane_try(lane, guesses[i]) ? pc_error_take() : NULL;
+        state_destroy(scratch);
+        if (!error) break;
+        if (is_missing_operator(error) || strcmp(error->kind, "ModelError"))
+            return pc_error_restore(error);
+        pc_release(&error->header); /* any other failure may be down to the zeros or the guess */
+    }
     return 0;
 }
 

@@ -164,13 +164,14 @@ static int prepare(Lane *lane) {
     return model_explain(model, what.chars);
 }
 
-/* Prepares for the initial shapes, or the stored ones where there are none. */
-static int prepare_as_described(Lane *lane) {
+/* Prepares for the initial shapes, with `guess` for any size that they leave open. */
+static int prepare_as_described(Lane *lane, int64_t guess) {
     const Ports *inputs = &lane->signature->inputs;
     for (int32_t i = 0; i < inputs->count; i++) {
-        const Port *port = &inputs->items[i];
-        const Shape *shape = is_known(&port->initial) ? &port->initial : &port->stored;
-        if (reshape(lane, i, shape->dims, shape->rank)) return -1;
+        Shape shape = inputs->items[i].initial;
+        for (int32_t axis = 0; axis < shape.rank; axis++)
+            if (shape.dims[axis] == DYNAMIC) shape.dims[axis] = guess;
+        if (reshape(lane, i, shape.dims, shape.rank)) return -1;
     }
     return prepare(lane);
 }
@@ -182,7 +183,7 @@ int lane_warm_up(Lane *lane, PCValue *outputs) {
         known = known && is_known(&signature->inputs.items[i].initial);
         defied = defied || signature->inputs.items[i].defies_file;
     }
-    if (known ? prepare_as_described(lane) : start(lane->state)) return -1;
+    if (known ? prepare_as_described(lane, 1) : start(lane->state)) return -1;
 
     List list = {0};
     for (int32_t i = 0; i < signature->outputs.count; i++) {
@@ -206,7 +207,9 @@ static int run(Lane *lane) {
     return 0;
 }
 
-int lane_try(Lane *lane) { return prepare_as_described(lane) ? -1 : run(lane); }
+int lane_try(Lane *lane, int64_t guess) {
+    return prepare_as_described(lane, guess) ? -1 : run(lane);
+}
 
 void lane_unset(Lane *lane, int32_t input) { lane->has_outputs = lane->is_set[input] = false; }
 

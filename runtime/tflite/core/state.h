@@ -37,8 +37,9 @@ void state_reset(State *state);
  * shapes that a description of the outputs should have. */
 int lane_warm_up(Lane *lane, PCValue *outputs);
 
-/* Runs on zeros, without setting anything, to find out whether that can be done. */
-int lane_try(Lane *lane);
+/* Runs on zeros, without setting anything, to find out whether that can be done. `guess` stands for
+ * each size that nothing has told. */
+int lane_try(Lane *lane, int64_t guess);
 
 /* Called before a new value is checked, so that no run takes the old one for it. */
 void lane_unset(Lane *lane, int32_t input);

@@ -83,6 +83,16 @@ def test_resizing_one_input_keeps_the_other(load):
         assert_same([model.get_output("difference")], [a - row])
 
 
+def test_a_missing_operator_is_found_in_a_model_that_cannot_take_one_pixel(load):
+    builder = Builder()
+    graph = builder.graph()
+    image, blocks = graph.input("image", (1, -1, -1, 3)), graph.tensor((-1, 12))
+    graph.op("RESHAPE", [image, graph.constant(np.int32([-1, 12]))], [blocks])
+    graph.custom_op("my-op", [blocks], [graph.output("y", (2,))])
+    with pytest.raises(ModelError, match="needs the custom op 'my-op'"):
+        load(builder.build())
+
+
 def test_scalars(load):
     model, x = load(tiny.affine(())), np.array(3, np.float32)
     assert model.inputs[0].shape == model.outputs[0].shape == ()

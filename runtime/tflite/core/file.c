@@ -206,7 +206,11 @@ static Port read_port(Vector tensors, int64_t id) {
         .stored = read_shape(fb_vector(tensor, TENSOR_SHAPE, 4), DYNAMIC),
         .declared = read_shape(fb_vector(tensor, TENSOR_DECLARED_SHAPE, 4), DYNAMIC),
     };
+    /* A tool that edits the stored shape may leave the other behind. The runtime goes by this one.
+     */
     if (port.declared.rank != port.stored.rank) port.declared = port.stored;
+    for (int32_t axis = 0; axis < port.stored.rank; axis++)
+        if (port.declared.dims[axis] != DYNAMIC) port.declared.dims[axis] = port.stored.dims[axis];
     Vector scales = fb_vector(quantization, QUANTIZATION_SCALE, 4);
     Vector zero_points = fb_vector(quantization, QUANTIZATION_ZERO_POINT, 8);
     if (scales.count == 1) {

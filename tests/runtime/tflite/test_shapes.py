@@ -93,6 +93,14 @@ def test_a_missing_operator_is_found_in_a_model_that_cannot_take_one_pixel(load)
         load(builder.build())
 
 
+def test_a_file_whose_two_shapes_disagree_takes_what_it_describes(load):
+    content, declared = tiny.affine((-1, 3)), np.int32([-1, 3]).tobytes()
+    model = load(content.replace(declared, np.int32([-1, 5]).tobytes()))
+    (x,) = inputs_for(model)
+    assert x.shape == (1, 3)
+    assert_same(model(x), [2 * x + 1])
+
+
 def test_scalars(load):
     model, x = load(tiny.affine(())), np.array(3, np.float32)
     assert model.inputs[0].shape == model.outputs[0].shape == ()

@@ -54,6 +54,13 @@ static bool has_complex128(const Ports *ports) {
     return false;
 }
 
+/* If so, nothing says that the model's tensors stay within LITERT_MAX_RANK. */
+static bool has_new_rank(const Ports *inputs) {
+    for (int32_t i = 0; i < inputs->count; i++)
+        if (inputs->items[i].declared.rank != inputs->items[i].stored.rank) return true;
+    return false;
+}
+
 static const char *obstacle(const File *file) {
     if (file->variable_tensors) return "it keeps state in variable tensors";
     if (file->sizing == SIZED_BY_EACH_RUN || (file->sizing == SIZED_BY_FIRST_RUN && file->stateful))
@@ -61,6 +68,7 @@ static const char *obstacle(const File *file) {
     if (file->greatest_rank > LITERT_MAX_RANK) return "it has a tensor of more than 8 dimensions";
     for (uint32_t i = 0; i < file->signature_count; i++) {
         const Ports *inputs = &file->signatures[i].inputs, *outputs = &file->signatures[i].outputs;
+        if (has_new_rank(inputs)) return "the file does not give an input's rank";
         if (has_complex128(inputs) || has_complex128(outputs))
             return "it takes or gives complex128";
         if (!are_distinct(inputs, inputs) || !are_distinct(outputs, outputs) ||

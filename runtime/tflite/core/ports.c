@@ -179,6 +179,8 @@ static void refuse_tensor(const Port *input, const PCDLTensor *tensor) {
                    input->scale, input->zero_point);
     else if (!has_type(tensor, input))
         write_text(&hint, " Nothing is cast: use .astype('%s').", input->type->name);
+    else if (!declared->rank && !input->is_fixed)
+        write_text(&hint, " If it was converted with no shape, give one with the option `shapes`.");
     else if (takes_batch && fits(declared->dims + 1, declared->rank - 1, tensor))
         write_text(&hint, " Add the batch dimension with x[None].");
     else if (!is_known(declared)) write_text(&hint, " -1 stands for any size from 1 up.");
@@ -203,10 +205,11 @@ const PCDLTensor *port_accept(const Port *input, const PCValue *value) {
 
 int port_fix_shape(Port *input, const PCValue *value) {
     Shape shape;
-    if (!parse_shape(value, 1, &shape) || shape.rank != input->declared.rank)
+    int32_t rank = input->stored.rank; /* A file cannot tell a scalar from an unknown rank. */
+    if (!parse_shape(value, 1, &shape) || (rank && shape.rank != rank))
         return pc_error_raise("ValueError",
-                              "the shape for input %s must be %d ints, each from 1 to 2147483647",
-                              port_text(input).chars, input->declared.rank);
+                              "the shape for input %s must be %s%d ints, each from 1 to 2147483647",
+                              port_text(input).chars, rank ? "" : "up to ", rank ? rank : MAX_RANK);
     if (input->is_fixed)
         return pc_error_raise("ValueError", "input %s is given two shapes", port_text(input).chars);
     PCDLTensor fixed = {.ndim = shape.rank, .shape = shape.dims};

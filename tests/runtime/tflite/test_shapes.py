@@ -109,6 +109,15 @@ def test_scalars(load):
         model(3.0)
 
 
+def test_an_input_converted_with_no_shape_takes_one_from_shapes(dev):
+    content, x = tiny.affine(()), noise((2, 3))
+    with pytest.raises(ValueError, match="give one with the option `shapes`"):
+        tflite.create(content, dev)(x)
+    model = tflite.create(content, dev, shapes={"x": x.shape})
+    assert model.inputs[0].shape == model.outputs[0].shape == x.shape
+    assert_same(model(x), [2 * x + 1])
+
+
 def test_a_detector_has_its_output_shapes_before_it_runs(load):
     model = load(tiny.detector())
     assert [info.shape for info in model.outputs] == [(1, 3, 4), (1, 3), (1, 3), (1,)]

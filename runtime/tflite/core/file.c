@@ -100,6 +100,7 @@ static void read_operator(Reader *reader, Table op, Vector tensors) {
     Operator *kind = &file->operators[index];
     kind->uses++;
     file->stateful |= kind->code == ASSIGN_VARIABLE;
+    file->draws_random_numbers |= is_random(kind->code);
 }
 
 static void read_graph(Reader *reader, Table graph) {

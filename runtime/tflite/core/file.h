@@ -38,6 +38,7 @@ typedef struct {
     uint32_t metadata_count, operator_count, signature_count;
     uint32_t greatest_rank;
     bool variable_tensors;
+    bool draws_random_numbers;
     bool stateful; /* a run may depend on the runs before it */
     Sizing sizing;
 } File;
@@ -58,6 +59,8 @@ Signature *file_signature(const File *file, const char *key);
  * those are constants, the shape is known only once the operator runs. */
 enum { ALWAYS_SHAPED_BY_RUN = -1 };
 int shape_operands(int32_t code);
+
+bool is_random(int32_t code);
 
 /* Whether an operator always gives the same outputs for the same inputs. */
 bool is_pure(int32_t code);

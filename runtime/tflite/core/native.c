@@ -63,7 +63,8 @@ static bool has_new_rank(const Ports *inputs) {
 
 static const char *obstacle(const File *file) {
     if (file->variable_tensors) return "it keeps state in variable tensors";
-    if (file->sizing == SIZED_BY_EACH_RUN || (file->sizing == SIZED_BY_FIRST_RUN && file->stateful))
+    bool can_rerun = !file->stateful && !file->draws_random_numbers; /* as run_first does */
+    if (file->sizing == SIZED_BY_EACH_RUN || (file->sizing == SIZED_BY_FIRST_RUN && !can_rerun))
         return "some of its shapes are known only during a run";
     if (file->greatest_rank > LITERT_MAX_RANK) return "it has a tensor of more than 8 dimensions";
     for (uint32_t i = 0; i < file->signature_count; i++) {

@@ -63,10 +63,13 @@ static const int8_t operands[] = {
 
 int shape_operands(int32_t code) { return (uint32_t)code < COUNT(operands) ? operands[code] : 0; }
 
+bool is_random(int32_t code) {
+    enum { RANDOM_STANDARD_NORMAL = 146, RANDOM_UNIFORM = 148, MULTINOMIAL = 149 };
+    return code == RANDOM_STANDARD_NORMAL || code == RANDOM_UNIFORM || code == MULTINOMIAL;
+}
+
 bool is_pure(int32_t code) {
     enum { HASHTABLE_FIND = 137, HASHTABLE_SIZE = 139, READ_VARIABLE = 143 };
-    enum { RANDOM_STANDARD_NORMAL = 146, RANDOM_UNIFORM = 148, MULTINOMIAL = 149 };
     return code != CUSTOM_OP && code != HASHTABLE_FIND && code != HASHTABLE_SIZE &&
-           code != READ_VARIABLE && code != RANDOM_STANDARD_NORMAL && code != RANDOM_UNIFORM &&
-           code != MULTINOMIAL;
+           code != READ_VARIABLE && !is_random(code);
 }

@@ -196,6 +196,20 @@ def test_an_output_is_not_described_by_a_file_that_shapes_overrules(load):
     assert model(noise((5, 2, 3)))[0].shape == (5, 6)
 
 
+def test_sizing_by_a_run_uses_up_no_seeded_random_numbers(dev):
+    builder = Builder()
+    graph = builder.graph()
+    x, drawn = graph.input("x", (-1, 3)), graph.tensor((-1, 3))
+    shape, computed = graph.tensor((2,), "int32"), graph.tensor((2,), "int32")
+    graph.op("SHAPE", [x], [shape], "ShapeOptions", outType=2)
+    graph.op("CAST", [shape], [computed])
+    graph.op("RANDOM_UNIFORM", [computed], [drawn], "RandomOptions", seed=1, seed2=2)
+    graph.op("ADD", [x, drawn], [graph.output("y", (-1, 3))], "AddOptions")
+    model, oracle = tflite.create(builder.build(), dev), Oracle(builder.build())
+    for batch in 1, 4, 4, 2:
+        assert_same(model(noise((batch, 3))), oracle(noise((batch, 3))))
+
+
 def test_an_inner_tensor_whose_shape_is_an_input(dev):
     builder = Builder()
     graph = builder.graph()

@@ -32,9 +32,12 @@ class TensorInfo(NamedTuple):
         return f"{self.signature_name or self.name!r} ({self.dtype} {list(self.shape)})"
 
     def quantize(self, values: ArrayLike) -> NDArray[Any]:
-        """Return real numbers in this tensor's type, rounded as TFLite does and clipped."""
+        """Return real numbers in this tensor's type, rounded to the nearest and clipped."""
         self._require_scale()
-        steps = np.asarray(values, np.float64) / self.scale
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"only real numbers can be quantised, not {array.dtype}")
+        steps = array.astype(np.float64, copy=False) / self.scale
         if np.isnan(steps).any():
             raise ValueError(f"cannot quantise NaN for {self}")
         rounded = np.trunc(steps + np.copysign(0.5, steps)) + self.zero_point

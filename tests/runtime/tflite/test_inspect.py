@@ -80,3 +80,9 @@ def test_what_cannot_be_quantised():
         quantised("float32", 0).quantize([1])
     with pytest.raises(TypeError, match="only integers"):
         quantised("int8").dequantize([0.5])
+
+
+@pytest.mark.parametrize("values", [np.array([1 + 2j]), ["1"]], ids=["complex", "text"])
+def test_only_real_numbers_are_quantised(values):
+    with pytest.raises(TypeError, match="only real numbers"):
+        quantised("int8").quantize(values)

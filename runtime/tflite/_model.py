@@ -106,7 +106,8 @@ class Model:
         self._invoke = module["invoke"]
         self._get_output = module["get_output"]
         self._infer = module._host.fetching(module["infer"])
-        self._input_positions = positions(self.inputs)
+        self._input_positions: dict[Any, int] = {i: i for i in range(len(self.inputs))}
+        self._input_positions.update(positions(self.inputs))
         self._outputs = outputs_class(self.outputs)
         local = module._host is LOCAL
         self._as_array: Callable[[Any], Any] = as_array if local else np.asarray
@@ -131,7 +132,7 @@ class Model:
     def map(self, frames: Iterable[Any]) -> Iterator[Outputs]:
         """Yield `model(frame)` for each frame, in order. A remote model has several on the way.
 
-        A frame of several inputs is a tuple, or a dict by name.
+        A frame of several inputs is a tuple, or a dict by index or name.
         """
         try:
             for tensors in self.module._host.map(self._infer, map(self._unpack_frame, frames)):
@@ -193,7 +194,7 @@ class Model:
             return self._in_order((), frame)
         return frame if isinstance(frame, tuple) else (frame,)
 
-    def _in_order(self, leading: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    def _in_order(self, leading: Sequence[Any], named: Mapping[Any, Any]) -> tuple[Any, ...]:
         values = dict(enumerate(leading))
         for name, value in named.items():
             position = self._input_positions.get(name)

@@ -133,6 +133,11 @@ def test_map_keeps_order_and_takes_frames_lazily(load):
     assert_same(next(model.map(iter(lambda: (A, B), None))), [A + B, A - B])
 
 
+def test_a_frame_takes_the_keys_that_set_input_does(load):
+    (outputs,) = load(tiny.sum_and_difference()).map([{1: B, "a": A}])
+    assert_same(outputs, [A + B, A - B])
+
+
 def test_map_gives_every_result_before_a_bad_frame(load):
     results = load(tiny.affine()).map([X, -X, X[0], X])
     assert_same([*next(results), *next(results)], [2 * X + 1, 1 - 2 * X])

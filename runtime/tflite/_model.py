@@ -90,6 +90,11 @@ class Model:
     """
 
     def __init__(self, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(
+                f"Model() wraps a model's module, not a {type(module).__name__}. "
+                "Load a path or bytes with tflite.create()."
+            )
         description = module["describe"]()
         self.module = module
         self.inputs: tuple[TensorInfo, ...] = infos(description["inputs"])

@@ -229,6 +229,11 @@ def test_wrong_arguments_to_a_call(load):
             call()
 
 
+def test_a_path_given_to_the_class_is_sent_to_create():
+    with pytest.raises(TypeError, match=r"not a str\. Load .* tflite\.create"):
+        tflite.Model("model.tflite")
+
+
 def test_steps_out_of_order_never_give_stale_data(load):
     model = load(tiny.sum_and_difference())
     model.set_input("a", A)

@@ -11,10 +11,14 @@
 #include <future>
 #include <packcall/packcall.hpp>
 #include <random>
+#include <stdexcept>
 
 using packcall::Function;
 using packcall::Tensor;
 using Bytes = std::vector<unsigned char>;
+
+static auto bytes_of(const Tensor &t) { return static_cast<unsigned char *>(t.dl().data); }
+static size_t byte_count(const Tensor &t) { return t.size() * t.dtype().bits / 8; }
 
 // What a pipeline keeps of a model. Each thread that calls it has its own inputs and outputs.
 struct Stage {
@@ -24,8 +28,7 @@ struct Stage {
         set_input(0, frame);
         run();
         auto output = get_output(0).as<Tensor>();
-        auto *first = static_cast<const unsigned char *>(output.dl().data);
-        return {first, first + output.size() * output.dtype().bits / 8};
+        return {bytes_of(output), bytes_of(output) + byte_count(output)};
     }
 };
 
@@ -35,11 +38,9 @@ static std::vector<Tensor> make_frames(const packcall::Module &model, int count)
     std::mt19937 random;
     while (count--) {
         auto frame = model["new_input"](0).as<Tensor>();
-        if (frame.dtype().kind == PC_KIND_FLOAT)
+        if (frame.dtype().kind == PC_KIND_FLOAT && frame.dtype().bits == 32)
             std::generate_n(frame.data<float>(), frame.size(), [&] { return random() / 4e9f; });
-        else
-            std::generate_n(static_cast<unsigned char *>(frame.dl().data), frame.size(),
-                            [&] { return random(); });
+        else std::generate_n(bytes_of(frame), byte_count(frame), [&] { return random(); });
         frames.push_back(frame);
     }
     return frames;
@@ -48,6 +49,8 @@ static std::vector<Tensor> make_frames(const packcall::Module &model, int count)
 static std::pair<Stage, std::vector<Tensor>> load(const char *path, int frame_count) {
     auto factory = packcall::Module::load(path);
     auto model = factory["default"](packcall::cpu(0)).as<packcall::Module>();
+    if (model["get_num_inputs"]().as<int64_t>() != 1)
+        throw std::runtime_error("this example takes a model with one input");
     Stage stage{model["set_input"], model["run"], model["get_output"]};
     return {stage, make_frames(model, frame_count)};
 } // The factory and the module end here. The functions keep the model alive.

@@ -38,6 +38,12 @@ def test_eight_threads(pipeline, saved):
     assert "ERROR" not in done.stderr
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int32"])
+def test_other_types(pipeline, saved, dtype):
+    done = pipeline(saved(tiny.identity((2, 3), dtype)))
+    assert (done.returncode, done.stdout) == (0, "100 frames on 4 threads, 0 wrong\n")
+
+
 def test_a_real_model(pipeline, real_models):
     done = pipeline(real_models / "mobilenet_v1_0.25_128_quant.tflite")
     assert (done.returncode, done.stdout) == (0, "100 frames on 4 threads, 0 wrong\n")
@@ -59,9 +65,10 @@ def test_litert_is_found_beside_an_installed_packcall(pipeline, saved, tmp_path)
     [
         (tiny.affine()[:-40], "is truncated or damaged"),
         (tiny.running_total(), "It needs the interpreter engine, in Python"),
-        (tiny.resource_total(), "Use instance()"),
+        (tiny.resource_total(), "keeps state between runs"),
+        (tiny.sum_and_difference(), "takes a model with one input"),
     ],
-    ids=["truncated", "not native", "stateful"],
+    ids=["truncated", "not native", "stateful", "two inputs"],
 )
 def test_a_failure_reaches_cpp_as_an_exception(pipeline, saved, content, message):
     done = pipeline(saved(content))

@@ -45,9 +45,17 @@ def _runtime() -> tuple[Any, str]:
     return interpreter.Interpreter, f"{package.replace('_', '-')} {version}"
 
 
-def _model_error(error: Exception) -> ModelError:
-    """The `Interpreter` joins its messages with nothing between them."""
-    return ModelError(re.sub(r"(?<=\S)(?=Node number \d)", " ", str(error)))
+class _Failures:
+    """An `Interpreter` repeats all its earlier messages in each error, run together."""
+
+    def __init__(self) -> None:
+        self._earlier = ""
+
+    def latest(self, error: Exception) -> ModelError:
+        message = str(error)
+        if isinstance(error, RuntimeError):  # A ValueError is not made of those messages.
+            self._earlier, message = message, message.removeprefix(self._earlier) or message
+        return ModelError(re.sub(r"(?<=\S)(?=Node number \d)", " ", message))
 
 
 @register_func("packcall.tflite.interpreter.version")
@@ -58,17 +66,21 @@ def _version() -> str:
 @register_func("packcall.tflite.interpreter.load")
 def _load(data: bytes, num_threads: int) -> Callable[[], Callable[..., Any]]:
     def start() -> Callable[..., Any]:
+        failures = _Failures()
         try:
             interpreter = _runtime()[0](model_content=data, num_threads=num_threads)
         except _FAILURES as error:
-            raise _model_error(error) from None
-        return functools.partial(_prepare, interpreter, collections.defaultdict(_Variables))
+            raise failures.latest(error) from None
+        return functools.partial(
+            _prepare, interpreter, failures, collections.defaultdict(_Variables)
+        )
 
     return start
 
 
 def _prepare(
     interpreter: Any,
+    failures: _Failures,
     variables: Mapping[int, _Variables],
     subgraph: int,
     inputs: Sequence[tuple[int, Tensor]],
@@ -93,7 +105,7 @@ def _prepare(
                         graph.set_tensor(tensor_id, array)
             graph.invoke()
         except _FAILURES as error:
-            raise _model_error(error) from None
+            raise failures.latest(error) from None
 
     def read(output: int) -> NDArray[Any]:
         tensor_id, dtype = outputs[output]
@@ -101,7 +113,7 @@ def _prepare(
             return np.asarray(graph.get_tensor(tensor_id))
         except ValueError as error:
             if 0 not in shape(tensor_id):
-                raise _model_error(error) from None
+                raise failures.latest(error) from None
         return np.empty(shape(tensor_id), dtype)  # It has no storage, which counts as a mistake.
 
     try:
@@ -111,7 +123,7 @@ def _prepare(
                     graph.resize_tensor_input(tensor_id, np.array(array.shape, np.int32))
             graph.allocate_tensors()
     except _FAILURES as error:
-        raise _model_error(error) from None
+        raise failures.latest(error) from None
     return [shape(tensor_id) for tensor_id, _ in outputs], run, read
 
 

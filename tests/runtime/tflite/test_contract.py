@@ -278,6 +278,15 @@ def test_a_failed_run_names_its_cause_and_the_next_one_works(load, dev):
     assert model(np.int32([2]))[0] == 30
 
 
+def test_a_failed_run_does_not_repeat_earlier_failures(load):
+    model, messages = load(tiny.lookup()), set()
+    for _ in range(3):
+        with pytest.raises(ModelError) as failure:
+            model(np.int32([3]))
+        messages.add(str(failure.value))
+    assert len(messages) == 1
+
+
 def test_time_evaluator_runs_on_this_threads_inputs(load, dev):
     model = load(tiny.resource_total())
     timer = model.module.time_evaluator("invoke", dev, number=4, repeat=3)

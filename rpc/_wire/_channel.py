@@ -69,8 +69,11 @@ class Channel:
                 listen()
 
     def has_input(self) -> bool:
-        """Whether something has reached the socket. It does not see what `stream` has buffered."""
-        return bool(wait_for(self.socket, select.POLLIN, 0))
+        """Whether something has reached the socket. It does not see what `stream` has buffered.
+
+        A closed channel has, so that the caller goes on to read, and learns why it was closed.
+        """
+        return self.closed or bool(wait_for(self.socket, select.POLLIN, 0))
 
     @property
     def closed(self) -> bool:

@@ -128,3 +128,14 @@ def test_a_crash_during_a_map_is_named(remote, echo):
     worker.send_signal(signal.SIGSEGV)
     with pytest.raises(rpc.WorkerCrashedError, match="SIGSEGV"):
         list(results)
+
+
+def test_a_map_names_a_crash_that_another_call_met_first(remote):
+    crash, sleep = (remote.get_function(f"board.{name}") for name in ("crash", "sleep"))
+    calls = [(sleep, 0.2), (crash, "abort"), *[(sleep, 0)] * 20]
+    results = remote._peer.map(remote.get_function("board.apply"), calls)
+    next(results)
+    with pytest.raises(rpc.WorkerCrashedError):
+        remote.listdir()
+    with pytest.raises(rpc.WorkerCrashedError, match="SIGABRT"):
+        next(results)

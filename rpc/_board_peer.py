@@ -102,15 +102,32 @@ class BoardPeer(Peer, Host):
 
 
 def _start_serving(control: Control, peer: weakref.ref[BoardPeer]) -> None:
-    threading.Thread(
-        target=_serve_callbacks, args=(control, peer), name="packcall-callback", daemon=True
-    ).start()
+    try:
+        threading.Thread(
+            target=_serve_callbacks, args=(control, peer), name="packcall-callback", daemon=True
+        ).start()
+    except RuntimeError as error:
+        _cannot_serve(control, error)
+
+
+def _cannot_serve(control: Control, error: Exception) -> None:
+    """End the session, or the board's thread would wait for its connection for good."""
+    control.abort(
+        RPCError(
+            f"the session with {control.name} ended, as this process could not take a callback "
+            f"from another of the board's threads: {error}. Raise its limit (ulimit)."
+        )
+    )
 
 
 def _serve_callbacks(control: Control, reference: weakref.ref[BoardPeer]) -> None:
     """Run the callbacks of a thread that the worker started. Waiting does not hold the session."""
     with contextlib.suppress(RPCError):  # The session's other threads raise the cause.
-        line = control.open_line(Role.CALLBACK)
+        try:
+            line = control.open_line(Role.CALLBACK)
+        except OSError as error:
+            _cannot_serve(control, error)
+            return
         try:
             while True:
                 request = CALLS.read(line.stream)

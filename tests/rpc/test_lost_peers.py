@@ -246,3 +246,27 @@ def test_a_local_session_goes_with_a_program_that_is_killed(board, client):
     assert len(helpers) == 2
     owner.kill()
     eventually(lambda: all(map(is_gone, helpers)))
+
+
+@pytest.mark.parametrize("lacking", ["open files", "new thread"])
+def test_a_client_that_cannot_take_a_callback_says_so(board, client, testing_library, lacking):
+    holder = client(
+        board,
+        f"""
+        import resource
+        remote.upload({str(testing_library)!r}, "lib.so")
+        apply = remote.load_module("lib.so")["apply_in_thread"]
+        def refuse(_):
+            raise RuntimeError("can't start new thread")
+        if {lacking!r} == "open files":
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        else:
+            threading.Thread.start = refuse
+        try:
+            apply(lambda: None)
+        except rpc.RPCError as error:
+            print(error)
+        """,
+    )
+    output, errors = holder.communicate(timeout=10)
+    assert ("could not take a callback" in output, lacking in output, errors) == (True, True, "")

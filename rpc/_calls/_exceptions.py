@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _MAX_TEXT = 64 * 1024
 _ORIGINAL = "_packcall_original"
 
-# SystemExit and KeyboardInterrupt are left out: the peer must not be able to stop this program.
-_TYPES: dict[str, type[Exception]] = {
+# A callback's KeyboardInterrupt must pass the board's `except Exception`, as it would a local one.
+_FOR_BOARD: dict[str, type[BaseException]] = {
     kind.__name__: kind
     for kind in (
         *vars(builtins).values(),
@@ -34,8 +34,10 @@ _TYPES: dict[str, type[Exception]] = {
         Error,
         ModelError,
     )
-    if isinstance(kind, type) and issubclass(kind, Exception)
+    if isinstance(kind, type) and issubclass(kind, BaseException)
 }
+# SystemExit and KeyboardInterrupt are left out: a board must not be able to stop its client.
+_FOR_CLIENT = {name: kind for name, kind in _FOR_BOARD.items() if issubclass(kind, Exception)}
 
 
 class RemoteTraceback(Exception):
@@ -47,8 +49,9 @@ def describe(error: BaseException, peer: Peer) -> tuple[Raise, list[Any]]:
     kind = type(error)
     summary = _clip("".join(traceback.format_exception_only(kind, error)).strip())
     trace = _clip("".join(traceback.format_exception(kind, error, error.__traceback__)))
+    types = _FOR_BOARD if peer.is_board else _FOR_CLIENT
     known: type = next(
-        (base for base in kind.__mro__ if _TYPES.get(base.__name__) is base), RemoteError
+        (base for base in kind.__mro__ if types.get(base.__name__) is base), RemoteError
     )
     arguments: Any = (summary,)
     if known is kind:
@@ -67,9 +70,10 @@ def rebuild(message: Raise, values: list[Any], peer: Peer) -> BaseException:
     original, *arguments = values
     if isinstance(original, BaseException):
         return original
-    error: Exception = RemoteError(message.summary)
+    types = _FOR_CLIENT if peer.is_board else _FOR_BOARD
+    error: BaseException = RemoteError(message.summary)
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        error = _TYPES[message.type_name](*arguments)
+        error = types[message.type_name](*arguments)
     error.__cause__ = RemoteTraceback(f"raised on {peer.name}\n{message.traceback.rstrip()}")
     if original is not None:
         vars(error)[_ORIGINAL] = original

@@ -192,6 +192,17 @@ def test_a_callbacks_exception_comes_back_as_itself(lib, caller, kind):
     assert lib["add"](1, 2) == 3
 
 
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+def test_ctrl_c_in_a_callback_is_not_swallowed_as_an_ordinary_error(remote, kind):
+    def interrupted():
+        raise kind
+
+    attempt = remote.get_function("board.attempt")
+    attempt(lambda: 1 / 0)
+    with pytest.raises(kind):
+        attempt(interrupted)
+
+
 def test_endless_recursion_is_a_recursion_error(lib):
     def again():
         return lib["apply"](again)

@@ -130,7 +130,9 @@ def test_an_unsound_frame_is_refused_before_anything_is_allocated(words):
 
 @pytest.mark.parametrize("name", ["SystemExit", "eval", "os.system", "RemoteTraceback"])
 def test_only_known_exception_types_are_rebuilt(name):
-    outcome = Offline(frame(wire.Raise([], [], [None, "1"], name, "summary", ""))).receive()
+    client = Offline(frame(wire.Raise([], [], [None, "1"], name, "summary", "")))
+    client.is_board = True
+    outcome = client.receive()
     assert (type(outcome.error), str(outcome.error)) == (rpc.RemoteError, "summary")
 
 

@@ -1,6 +1,7 @@
 """What the tests' servers import. Each function is the global "board.NAME"."""
 
 import builtins
+import contextlib
 import ctypes
 import json
 import os
@@ -42,6 +43,12 @@ def ignore(*_):
 @register
 def apply(function, *args):
     return function(*args)
+
+
+@register
+def attempt(function):
+    with contextlib.suppress(Exception):
+        function()
 
 
 @register

@@ -24,7 +24,7 @@ from packcall.rpc._calls._handles import Exports, drain
 from packcall.rpc._calls._line import Failure, Line
 from packcall.rpc._calls._packer import Packer
 from packcall.rpc._calls._unpacker import PLAIN, Unpacker
-from packcall.rpc._errors import ProtocolError
+from packcall.rpc._errors import ProtocolError, RPCError
 from packcall.rpc._wire._channel import Buffer
 from packcall.rpc._wire._codec import CALLS
 from packcall.rpc._wire._messages import FETCH, PIPELINED, Call, CallMessage, Raise, Return
@@ -132,7 +132,7 @@ class Peer(abc.ABC):
             self.exports.release(reply.released)
         values: list[Any] = reply.values
         if size or len(values) != 1 or type(values[0]) not in PLAIN:
-            payload = Inflow(line.stream, size, self.progress if size > PIECE else None)
+            payload = Inflow(line.stream, size, self._report if size > PIECE else None)
             for position in reply.changed:
                 if call is None or position >= len(call.writable):
                     raise ProtocolError("the peer changed an array that it was not sent")
@@ -245,5 +245,15 @@ class Peer(abc.ABC):
 
     def _payload(self, packer: Packer) -> Iterable[Buffer]:
         if self.progress and packer.size > PIECE:
-            return reporting(packer.payload(), packer.size, self.progress)
+            return reporting(packer.payload(), packer.size, self._report)
         return packer.payload()
+
+    def _report(self, done: int, total: int) -> None:
+        try:
+            if report := self.progress:
+                report(done, total)
+        except Exception as error:  # It must not be taken for the connection's, or a value's.
+            raise RPCError(
+                f"the session with {self.name} ended, as its progress function raised "
+                f"{type(error).__name__} part-way through a transfer: {error}"
+            ) from None

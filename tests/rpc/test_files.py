@@ -186,3 +186,14 @@ def test_a_cache_that_cannot_be_written_is_only_a_miss(tmp_path, capsys):
     assert "cannot write to the cache" in capsys.readouterr().err
     with pytest.raises(KeyError):
         list(cache.get(digest(b"a")))
+
+
+@pytest.mark.parametrize("sending", [True, False])
+def test_an_error_in_the_progress_function_is_not_blamed_on_the_network(remote, sending):
+    def report(done, total):
+        raise BrokenPipeError(32, "the terminal is gone")
+
+    tensor = packcall.empty(2 * PIECE, "uint8", remote.cpu(0))
+    remote.progress = report
+    with pytest.raises(rpc.RPCError, match=r"progress function raised BrokenPipe.*terminal"):
+        tensor.copyfrom(np.zeros(2 * PIECE, "uint8")) if sending else tensor.numpy()

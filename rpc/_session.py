@@ -69,7 +69,7 @@ class Session:
             _transfers.upload_bytes(self._peer, check_file_name(target), bytes(source))
         else:
             name = Path(source).name if target is None else target
-            with open(source, "rb") as file:
+            with open(os.fspath(source), "rb") as file:  # `open` takes an int for a descriptor.
                 _transfers.upload_file(self._peer, check_file_name(name), file)
 
     def download(self, name: str) -> bytes:

@@ -197,3 +197,8 @@ def test_an_error_in_the_progress_function_is_not_blamed_on_the_network(remote, 
     remote.progress = report
     with pytest.raises(rpc.RPCError, match=r"progress function raised BrokenPipe.*terminal"):
         tensor.copyfrom(np.zeros(2 * PIECE, "uint8")) if sending else tensor.numpy()
+
+
+def test_a_number_is_not_taken_for_a_descriptor_to_upload_and_close(remote):
+    with open(__file__) as file, pytest.raises(TypeError, match="not int"):
+        remote.upload(file.fileno(), "name")

@@ -39,7 +39,7 @@ from packcall.rpc._wire._messages import (
 )
 
 _TICKS = 10
-_PATIENCE = 10.0  # How long to wait for the supervisor's verdict when there is no heartbeat limit.
+_PATIENCE = 10.0  # How long to wait for the supervisor's verdict, which may never come.
 
 
 class Listener(NamedTuple):
@@ -94,7 +94,7 @@ class Control:
         """End the session, as `error` cut an exchange short. Raise the cause, if it is another."""
         if is_disconnection(error):
             if not self.causes:  # The supervisor usually knows why.
-                self._ended.wait(self._timeout or _PATIENCE)
+                self._ended.wait(min(self._timeout or _PATIENCE, _PATIENCE))
             cause: RPCError = self._lost(f"a call's connection failed ({error})")
         elif isinstance(error, RPCError):
             cause = copy.copy(error)

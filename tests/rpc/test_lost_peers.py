@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from packcall import rpc
+from packcall.rpc import _control
 from support.boards import Board, eventually, is_gone, within
 
 
@@ -61,6 +62,13 @@ def test_a_cut_connection_ends_the_session_and_frees_the_board(board, proxy, whi
     ):
         remote.get_function("board.hang")(lambda: proxy.cut(which))
     board.connect().close()
+
+
+def test_a_long_heartbeat_limit_does_not_prolong_a_cut_call(proxy, monkeypatch):
+    monkeypatch.setattr(_control, "_PATIENCE", 0.2)
+    remote = rpc.connect("127.0.0.1", proxy.port, heartbeat_timeout=5)
+    with within(3), pytest.raises(rpc.ConnectionLostError, match="a call's connection failed"):
+        remote.get_function("board.hang")(lambda: proxy.cut(slice(1, 2)))
 
 
 def test_no_server_is_said_plainly():

@@ -26,7 +26,8 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from packcall.rpc._board._worker import Setup, work
+from packcall.rpc._board._worker import Setup, server_context, work
+from packcall.rpc._errors import AuthenticationError
 
 NUMBER = struct.Struct("<i")
 
@@ -45,7 +46,10 @@ def main(descriptor: int) -> None:
             request, descriptors, _, _ = socket.recv_fds(requests, _MAX_REQUEST, 4)
             if not request:
                 return
-            _raise_worker(requests, Setup(*json.loads(request)), *descriptors)
+            setup = Setup(*json.loads(request))
+            with contextlib.suppress(AuthenticationError):  # The worker tries again, and says why.
+                server_context(setup.credentials)
+            _raise_worker(requests, setup, *descriptors)
 
 
 def _raise_worker(

@@ -6,10 +6,12 @@ It never exits by choice: the nursery kills it when the session ends, whatever i
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import secrets
 import socket
+import ssl
 import sys
 import tempfile
 import threading
@@ -52,6 +54,12 @@ class Setup(NamedTuple):
     """Report what a worker can do, and exit."""
 
 
+@functools.cache
+def server_context(credentials: str | None) -> ssl.SSLContext | None:
+    """Workers inherit the nursery's, so they agree with the supervisor though the file changes."""
+    return tls_context(credentials, server=True) if credentials else None
+
+
 def work(setup: Setup, link: socket.socket, door: socket.socket) -> None:
     """`link` carries control messages, and `door` the descriptors of new connections."""
     # A library's global functions keep it loaded, but it may have been wanted for its symbols.
@@ -78,7 +86,7 @@ class _Worker:
     def __init__(self, setup: Setup, link: socket.socket) -> None:
         self._folder = Path(setup.folder)
         self._ticket = bytes.fromhex(setup.ticket)
-        self._tls = tls_context(setup.credentials, server=True) if setup.credentials else None
+        self._tls = server_context(setup.credentials)
         self._link = link
         self._telling = threading.Lock()
         self._handshakes = threading.Semaphore(MAX_HANDSHAKES)

@@ -213,6 +213,16 @@ def test_credentials_may_come_from_the_environment(secure_board, credentials, mo
     secure_board.connect().close()
 
 
+def test_a_server_keeps_the_credentials_that_it_started_with(tmp_path, credentials):
+    copy = shutil.copy(credentials, tmp_path / "lab.pem")
+    with rpc.Server(port=0, credentials=copy) as server:
+        os.remove(copy)
+        rpc.keygen(copy)
+        for _ in range(2):  # The first session's worker was started with the server.
+            with rpc.connect("127.0.0.1", server.port, credentials=credentials) as remote:
+                assert remote.listdir() == []
+
+
 def test_unfit_credentials_are_refused(tmp_path, credentials):
     (tmp_path / "empty").touch()
     shutil.copyfile(credentials, tmp_path / "public")

@@ -19,7 +19,7 @@ def keygen(file: str) -> None:
     Example:
       packcall keygen lab.pem
       scp -p lab.pem board:
-      ssh board packcall server --host 0.0.0.0 --credentials lab.pem
+      ssh -t board packcall server --host 0.0.0.0 --credentials lab.pem
       packcall bench model.tflite --on board:9090 --credentials lab.pem
     """
     rpc.keygen(file)

@@ -103,7 +103,8 @@ class Dialer:
         if self._tls and not theirs.secure:
             raise AuthenticationError(
                 f"{self.address} has no credentials, so it cannot prove who it is. Start it with "
-                f"a copy of {self._credentials}, or connect without credentials."
+                f"a copy of {self._credentials}, or connect without credentials (unset "
+                "PACKCALL_CREDENTIALS too)."
             )
 
 

@@ -208,9 +208,11 @@ def test_credentials_must_match_at_both_ends(board, secure_board, credentials, o
         board.connect(credentials=credentials)
 
 
-def test_credentials_may_come_from_the_environment(secure_board, credentials, monkeypatch):
+def test_credentials_may_come_from_the_environment(board, secure_board, credentials, monkeypatch):
     monkeypatch.setenv("PACKCALL_CREDENTIALS", str(credentials))
     secure_board.connect().close()
+    with pytest.raises(rpc.AuthenticationError, match="unset PACKCALL_CREDENTIALS"):
+        board.connect()
 
 
 def test_a_server_keeps_the_credentials_that_it_started_with(tmp_path, credentials):

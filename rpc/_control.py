@@ -25,6 +25,7 @@ from packcall.rpc._calls._line import Line
 from packcall.rpc._dialer import Dialer
 from packcall.rpc._endings import activity, explain
 from packcall.rpc._errors import ConnectionLostError, ProtocolError, RPCError
+from packcall.rpc._forks import keep_from_children
 from packcall.rpc._text import printable
 from packcall.rpc._wire._channel import is_disconnection, shut_down, wait_for, would_block
 from packcall.rpc._wire._codec import CONTROL, MAX_RELEASED_IN_BEAT, Role
@@ -60,7 +61,7 @@ class Control:
         self._ended = threading.Event()
         self._sockets: list[weakref.ref[socket.socket]] = []
         self._lines: list[weakref.ref[Line]] = []
-        self._socket = dialer.open_control()
+        self._socket = keep_from_children(dialer.open_control())
         self._link = _Link(self._socket, self._timeout)
         try:
             self._link.send(hello)
@@ -126,7 +127,7 @@ class Control:
                 self.abort(self.causes[0])
 
     def _track(self, sock: socket.socket) -> None:
-        self._sockets.append(weakref.ref(sock, self._sockets.remove))
+        self._sockets.append(weakref.ref(keep_from_children(sock), self._sockets.remove))
         if self.causes:
             shut_down(sock)
 
@@ -179,17 +180,12 @@ class Control:
         return activity(_alive(self._lines))
 
     def _disown(self) -> None:
-        """Close a forked child's copies of the sockets, leaving the parent's session as it is."""
+        """End the session in a forked child, leaving the parent's as it is."""
         self.causes.append(
             RPCError(f"the session with {self.name} belongs to the parent process. Connect again.")
         )
         self._ended = threading.Event()
         self._ended.set()
-        # Streams and OpenSSL remember each number, so it must not be freed for another file's use.
-        with open(os.devnull, "r+b", buffering=0) as nothing:
-            for sock in self._socket, *_alive(self._sockets):
-                if sock.fileno() >= 0:
-                    os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
 
 
 class _Link(io.RawIOBase):

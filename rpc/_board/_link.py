@@ -7,6 +7,7 @@ import contextlib
 import socket
 import ssl
 
+from packcall.rpc._forks import keep_from_children
 from packcall.rpc._wire._codec import CONTROL, HEADER
 from packcall.rpc._wire._messages import ControlMessage
 
@@ -20,6 +21,7 @@ class Link:
 
     @classmethod
     async def accept(cls, sock: socket.socket, tls: ssl.SSLContext | None = None) -> Link:
+        keep_from_children(sock)
         loop = asyncio.get_running_loop()
         reader = asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(reader)

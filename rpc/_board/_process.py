@@ -19,6 +19,7 @@ from packcall.ffi import backend
 from packcall.rpc._board._link import Link
 from packcall.rpc._board._nursery import NUMBER, kill_group
 from packcall.rpc._board._worker import Setup
+from packcall.rpc._forks import keep_from_children
 from packcall.rpc._text import printable
 from packcall.rpc._wire._codec import TOKEN_SIZE
 from packcall.rpc._wire._messages import Ended
@@ -54,7 +55,7 @@ class Nursery:
             reading, writing = os.pipe()  # Not a socket, which /dev/stderr could not open.
             ours.callback(os.close, reading)
             theirs.callback(os.close, writing)
-            leash, link, door = (ours.enter_context(pair[0]) for pair in pairs)
+            leash, link, door = (ours.enter_context(keep_from_children(pair[0])) for pair in pairs)
             sent = [*(theirs.enter_context(pair[1]).fileno() for pair in pairs), writing]
             socket.send_fds(self._requests(), [json.dumps(setup).encode()], sent)
             worker = WorkerProcess(self, setup, leash, await Link.accept(link), door, reading)
@@ -85,7 +86,7 @@ class Nursery:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._running = process, ours
+        self._running = process, keep_from_children(ours)
         return ours
 
 

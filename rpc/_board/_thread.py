@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import socket
 import threading
 from concurrent.futures import Future
 
 from packcall.rpc._board._supervisor import Supervisor
+from packcall.rpc._forks import keep_from_children
 
 
 class SupervisorThread:
     def __init__(self, supervisor: Supervisor, listener: socket.socket | None) -> None:
         """Return once it is ready to serve. It owns `listener`."""
         self._supervisor = supervisor
-        self._listener = listener
+        self._listener = listener and keep_from_children(listener)
+        self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._ready: Future[None] = Future()
         self._finished = threading.Event()
@@ -37,7 +40,8 @@ class SupervisorThread:
         return ours
 
     def wait(self) -> None:
-        self._finished.wait()
+        if os.getpid() == self._pid:  # A forked child has no thread to wait for.
+            self._finished.wait()
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is already closed.

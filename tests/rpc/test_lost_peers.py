@@ -140,6 +140,37 @@ def test_a_forked_childs_call_does_not_write_to_the_files_it_has_opened(
     assert (answer, path.read_bytes()) == ("still here", b"")
 
 
+@pytest.mark.parametrize("ending", ["close", "kill"])
+def test_a_forked_child_does_not_keep_its_parents_server(board, client, ending):
+    owner = client(
+        board,
+        """
+        import signal
+        server = rpc.Server(port=0, cache_size=0)
+        session = rpc.connect("127.0.0.1", server.port)
+        session.listdir()
+        if os.fork() == 0:
+            signal.alarm(20)
+            server.close()
+            print(server.port, os.getpid())
+            signal.pause()
+        input()
+        server.close()
+        """,
+    )
+    port, pid = map(int, owner.stdout.readline().split())
+    child = psutil.Process(pid)
+    try:
+        helpers = set(psutil.Process(owner.pid).children(recursive=True)) - {child}
+        assert len(helpers) == 2
+        owner.kill() if ending == "kill" else print(file=owner.stdin, flush=True)
+        owner.wait(10)
+        eventually(lambda: all(map(is_gone, helpers)), within=5)
+        socket.create_server(("127.0.0.1", port)).close()
+    finally:
+        child.kill()
+
+
 def test_a_frozen_client_loses_the_board_and_is_told_why(tmp_path, client):
     with Board(tmp_path, "--client-timeout=0.5") as board:
         holder = client(board, 'print("in"); input(); remote.listdir()')

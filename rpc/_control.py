@@ -132,7 +132,8 @@ class Control:
             shut_down(sock)
 
     def _receive_welcome(self) -> Welcome:
-        message = self._receive()
+        while isinstance(message := self._receive(), Beat):
+            pass
         if not isinstance(message, Welcome):
             raise ProtocolError(f"{self.name} sent {type(message).__name__} in place of Welcome")
         return message

@@ -22,6 +22,10 @@ class Limits(NamedTuple):
     silence: float = 0
 
 
+def beat_interval(*silence_limits: float) -> float:
+    return max(0.01, min([5, *filter(None, silence_limits)]) / 5)
+
+
 class Lease:
     def __init__(self, client: Link, hello: Hello, holder: str, limits: Limits) -> None:
         self.holder = holder
@@ -36,6 +40,8 @@ class Lease:
         self._silence = 0.0
 
     def describe(self) -> str:
+        if self.ending.done():
+            return f"it is still clearing up after {self.holder}"
         return f"{self.holder} has held it for {time.monotonic() - self._started:.0f} s"
 
     def end(self, ended: Ended) -> None:
@@ -82,8 +88,7 @@ class Lease:
     async def _beat(self) -> None:
         # Silence is counted in beats, not read off a clock, so a stall on this side costs one beat.
         allowed = self._limits.silence
-        timeouts = filter(None, (self._hello.heartbeat_timeout, allowed))
-        interval = max(0.01, min([5, *timeouts]) / 5)
+        interval = beat_interval(self._hello.heartbeat_timeout, allowed)
         while True:
             await asyncio.sleep(interval)
             if allowed and self._silence >= allowed:

@@ -13,10 +13,11 @@ import asyncio
 import contextlib
 import secrets
 import socket
+import time
 from collections.abc import Coroutine
 from typing import Any
 
-from packcall.rpc._board._lease import Lease, Limits
+from packcall.rpc._board._lease import Lease, Limits, beat_interval
 from packcall.rpc._board._link import Link
 from packcall.rpc._board._process import Nursery, WorkerProcess, log
 from packcall.rpc._board._worker import Setup
@@ -32,9 +33,10 @@ from packcall.rpc._wire._codec import (
     Preamble,
     Role,
 )
-from packcall.rpc._wire._messages import Capabilities, Ended, Hello, Welcome
+from packcall.rpc._wire._messages import Beat, Capabilities, Ended, Hello, Welcome
 
 _GRACE = 0.2  # A client may hang up and call again at once, and be heard in the other order.
+_CLEARING = 5.0  # A worker that is stuck in a driver may take any time to die.
 
 
 class Supervisor:
@@ -143,10 +145,7 @@ class Supervisor:
             hello = await client.receive()
             if not isinstance(hello, Hello):
                 raise ProtocolError(f"it began with {type(hello).__name__}, not Hello")
-            if self._lease:
-                await asyncio.wait([self._lease.ending], timeout=_GRACE)
-            while self._lease and self._lease.ending.done():
-                await self._lease.released.wait()
+            await self._await_release(client, beat_interval(hello.heartbeat_timeout))
             if self._lease:
                 await client.finish(Ended("busy", self._lease.describe()))
                 return
@@ -154,6 +153,19 @@ class Supervisor:
             self._lease = Lease(client, hello, holder, self._limits)
             self._spawn(self._hold(self._lease, client))
             cleanup.pop_all()
+
+    async def _await_release(self, client: Link, interval: float) -> None:
+        """Wait a while for a session that is ending, without seeming silent to the next client."""
+        started = time.monotonic()
+        while lease := self._lease:
+            left = started + (_CLEARING if lease.ending.done() else _GRACE) - time.monotonic()
+            if left <= 0:
+                return
+            try:
+                await asyncio.wait_for(lease.released.wait(), min(interval, left))
+            except asyncio.TimeoutError:
+                if interval < left:
+                    client.send(Beat())
 
     async def _hold(self, lease: Lease, client: Link) -> None:
         log.info("session opened by %s", lease.holder)

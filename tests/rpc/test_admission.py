@@ -4,6 +4,7 @@ import contextlib
 import getpass
 import os
 import random
+import re
 import shutil
 import socket
 import ssl
@@ -13,6 +14,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from packcall import rpc
@@ -67,8 +69,23 @@ def test_a_busy_board_says_who_holds_it(board, remote):
     with within(1), pytest.raises(rpc.BoardBusyError) as caught:
         board.connect()
     holder = f"{getpass.getuser()}@{socket.gethostname()} (pid {os.getpid()}) from 127.0.0.1"
-    assert f"is busy: {holder} has held it for 0 s" in str(caught.value)
+    assert caught.match(rf"is busy: {re.escape(holder)} has held it for \d s")
     assert remote.listdir() == []
+
+
+def test_a_client_that_waits_to_be_admitted_does_not_take_the_board_for_lost(monkeypatch):
+    monkeypatch.setattr(_supervisor, "_CLEARING", 1)
+    with rpc.Server(port=0, cache_size=0, imports="support.board_functions") as server:
+        first = rpc.connect("127.0.0.1", server.port)
+        nursery = psutil.Process(first.get_function("board.getpid")()).parent()
+        nursery.suspend()
+        try:
+            del first
+            with pytest.raises(rpc.BoardBusyError, match="still clearing up after"):
+                rpc.connect("127.0.0.1", server.port, heartbeat_timeout=0.5)
+        finally:
+            nursery.resume()
+        rpc.connect("127.0.0.1", server.port).close()
 
 
 def test_a_holders_name_cannot_drive_a_terminal(board):

@@ -23,6 +23,7 @@ _WHO_SET_IT = {
     "timeout": "This client set it: raise session_timeout, or pass 0 for none.",
     "limit": "The server set it: start that with a larger session_limit (--session-limit).",
 }
+_KINDS = {"garbled": ProtocolError, "silent": ConnectionLostError, "stopped": ConnectionLostError}
 
 
 def explain(ended: Ended, board: str, during: str) -> RPCError:
@@ -40,7 +41,7 @@ def explain(ended: Ended, board: str, during: str) -> RPCError:
     message = f"{board} ended the session{during}: {detail}."
     if ended.cause == "silent":
         message += " Start the server with a larger client_timeout (--client-timeout)."
-    return ProtocolError(message) if ended.cause == "garbled" else ConnectionLostError(message)
+    return _KINDS.get(ended.cause, RPCError)(message)
 
 
 def activity(lines: Iterable[Line]) -> str:

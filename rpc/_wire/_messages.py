@@ -198,10 +198,11 @@ class Close(Struct, tag=True):
 class Ended(Struct, tag=True):
     """The supervisor's last word. When it is sent, nothing of the session is left on the board.
 
-    A "timeout" is the client's own limit on the session, and a "limit" is the server's.
+    A "timeout" is the client's own limit on the session, and a "limit" is the server's. A later
+    release may add to the causes in docs/protocol.md.
     """
 
-    cause: Literal["closed", "busy", "crashed", "timeout", "limit", "silent", "stopped", "garbled"]
+    cause: str
     detail: str = ""
     signal: Optional[int] = None
     output: str = ""

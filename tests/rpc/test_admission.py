@@ -30,7 +30,7 @@ from packcall.rpc._wire._codec import (
     Preamble,
     Role,
 )
-from packcall.rpc._wire._messages import Call, Hello
+from packcall.rpc._wire._messages import Call, Ended, Hello
 from support.boards import Board, eventually, within
 from support.proxy import Proxy
 
@@ -56,9 +56,12 @@ def impostor(answer):
     """The address of a server that gives `answer` to a preamble, and hangs up."""
 
     def serve():
-        with listener.accept()[0] as sock:
+        with listener.accept()[0] as sock, contextlib.suppress(OSError):
             sock.recv(PREAMBLE.size)
             sock.sendall(answer)
+            sock.shutdown(socket.SHUT_WR)
+            while sock.recv(4096):  # Closing on unread data would reset the connection.
+                pass
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=serve, daemon=True).start()
@@ -178,6 +181,7 @@ def test_another_protocol_version_is_told_both(board):
         (b"SSH-2.0-OpenSSH_9.2p1 Debian-2\r\n", rpc.ProtocolError, "began with b'SSH-2.0"),
         (b"", rpc.ConnectionLostError, "did not answer as a packcall server"),
         (OPENING + HEADER.pack(2**31, 0), rpc.ProtocolError, "the limits are 65,536"),
+        (OPENING + CONTROL.encode(Ended("later", "it is too hot")), rpc.RPCError, "it is too hot"),
     ],
 )
 def test_something_else_on_the_port_is_named(answer, error, words):

@@ -193,9 +193,12 @@ class Peer(abc.ABC):
             del outcome
 
     def _service(self, name: str) -> Callable[..., Any]:
-        if name not in self.services:
-            raise ProtocolError(f"the peer asked for the unknown service {name[:40]!r}")
-        return self.services[name]
+        def missing(*_: object) -> NoReturn:  # A later release may try one, and do without.
+            raise NotImplementedError(
+                f"the other end's packcall has no service {name[:40]!r}. Upgrade it."
+            )
+
+        return self.services.get(name, missing)
 
     def _reply(
         self, line: Line, outcome: Any, changed: dict[int, NDArray[Any]] | None, flags: int

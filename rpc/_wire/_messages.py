@@ -1,7 +1,7 @@
 """Everything that can appear in a frame's envelope.
 
-Messages on a call connection are arrays with integer tags, for speed: changing one needs a new
-`_codec.VERSION`. Control messages are maps, so a field with a default may be added freely.
+Messages on a call connection are arrays with integer tags, for speed. Control messages are maps.
+Either may gain a last field with a default. docs/protocol.md says what else may change.
 
 msgspec evaluates these annotations, so they are spelt as Python 3.9 spells them.
 """

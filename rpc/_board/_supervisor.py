@@ -134,6 +134,8 @@ class Supervisor:
         if theirs.role == Role.CONTROL:
             await self._take_hello(await Link.accept(sock.dup(), self._tls), origin)
             return
+        if theirs.role not in (Role.CALL, Role.CALLBACK):
+            raise ProtocolError(f"it has the unknown role {theirs.role}")
         lease = self._lease
         if not (lease and lease.worker and secrets.compare_digest(lease.route, theirs.route)):
             raise ProtocolError("it is no part of the current session")

@@ -294,6 +294,15 @@ def test_a_stranger_gets_no_session_and_no_call(secure_board, credentials, other
 TLS_ALERT = 21
 
 
+def test_an_unknown_role_is_not_served_as_a_call(board, remote):
+    welcome = remote._peer.control.welcome
+    call = CALLS.encode(Call([], "listdir", [], 0))
+    sock = dial(board, Preamble(3, False, welcome.route).pack() + welcome.ticket + call)
+    with contextlib.suppress(OSError):  # It may be reset already.
+        sock.shutdown(socket.SHUT_WR)
+    assert read_to_end(sock) == b""
+
+
 def test_a_ticket_is_for_one_session(board):
     with board.connect() as first:
         old = first._peer.control.welcome

@@ -21,6 +21,7 @@ import shutil
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -66,7 +67,7 @@ def _raise_worker(
     status = _wait(pid, leash)
     kill_group(pid)
     _kill_orphans()
-    shutil.rmtree(setup.folder, ignore_errors=True)
+    remove_folder(setup.folder)
     _tell(leash, status)
     os.close(leash)
 
@@ -114,6 +115,20 @@ def _wait(worker: int, leash: int) -> int:
 def kill_group(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def remove_folder(folder: str) -> None:
+    """The session may have left folders that are read-only, or too deep for Python to walk."""
+    try:
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if not path.is_symlink():
+                        path.chmod(0o700)
+        shutil.rmtree(folder, ignore_errors=True)
+    except RecursionError:
+        with contextlib.suppress(OSError):
+            subprocess.run(["rm", "-rf", "--", folder], check=False)
 
 
 def _kill_orphans() -> None:

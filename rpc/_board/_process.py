@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,7 +16,7 @@ import tempfile
 
 from packcall.ffi import backend
 from packcall.rpc._board._link import Link
-from packcall.rpc._board._nursery import NUMBER, kill_group
+from packcall.rpc._board._nursery import NUMBER, kill_group, remove_folder
 from packcall.rpc._board._worker import Setup
 from packcall.rpc._forks import keep_from_children
 from packcall.rpc._text import printable
@@ -138,7 +137,7 @@ class WorkerProcess:
             nursery.close()
             for pid in numbers:
                 kill_group(pid)
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_folder(folder)
             numbers.append(-signal.SIGKILL)
         self._read_output()
         self._loop.remove_reader(self._pipe)

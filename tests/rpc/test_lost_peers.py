@@ -1,6 +1,7 @@
 """One end dies, freezes or is cut off. The other finds out, and nothing is left behind."""
 
 import contextlib
+import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -231,6 +232,22 @@ def test_nothing_outlives_a_closed_session(board):
         assert len(list(board.tmp.rglob("*"))) >= 4
     assert all(map(is_gone, processes))
     assert list(board.tmp.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["mkdir -p a/b && touch a/b/c && chmod 500 a/b && chmod 0 a", "mkdir -p " + "a/" * 1500],
+    ids=["read-only", "deep"],
+)
+def test_nothing_outlives_a_session_that_made_awkward_folders(tmp_path, command):
+    as_a_user = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
+    (outside := tmp_path / "outside").mkdir(mode=0o500)
+    with Board(tmp_path, prefix=as_a_user) as board:
+        with board.connect(heartbeat_timeout=5) as remote:
+            assert remote.get_function("board.system")(f"ln -s {outside} link && {command}") == 0
+        assert list(board.tmp.iterdir()) == []
+        board.connect().close()
+    assert outside.stat().st_mode & 0o777 == 0o500
 
 
 def test_nothing_outlives_a_crash_though_children_hold_its_output_open(board, remote):

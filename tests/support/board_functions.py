@@ -26,6 +26,7 @@ def register(function):
 
 register(os.getpid)
 register(os.getcwd)
+register(os.system)
 register(threading.get_native_id)
 register(threading.active_count)
 

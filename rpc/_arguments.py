@@ -11,6 +11,12 @@ StrPath = Union[str, "os.PathLike[str]"]
 _MAX_SECONDS = 1e6  # About 11 days. `poll` overflows not far above this.
 
 
+def check_host(host: str) -> str:
+    if not isinstance(host, str):
+        raise TypeError(f"host is a name or an address, as a str, not {host!r}")
+    return host
+
+
 def check_port(port: int) -> int:
     if isinstance(port, bool) or not isinstance(port, numbers.Integral):
         raise TypeError(f"a port is an int, not {port!r}")

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Iterable
 
 from packcall.rpc import _credentials
-from packcall.rpc._arguments import StrPath, check_port, check_seconds, check_size
+from packcall.rpc._arguments import StrPath, check_host, check_port, check_seconds, check_size
 from packcall.rpc._board._lease import Limits
 from packcall.rpc._board._process import log
 from packcall.rpc._board._supervisor import Supervisor
@@ -55,6 +55,7 @@ class Server:
         cache_dir: StrPath | None = None,
         cache_size: int = 1 << 30,
     ) -> None:
+        check_host(host)
         self.name = encodable(name or socket.gethostname())[:256]
         limits = Limits(
             check_seconds("session_limit", session_limit),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packcall.ffi import Device, Function, Module
 from packcall.rpc import _credentials, _transfers
-from packcall.rpc._arguments import StrPath, check_file_name, check_port, check_seconds
+from packcall.rpc._arguments import StrPath, check_file_name, check_host, check_port, check_seconds
 from packcall.rpc._board_peer import BoardPeer
 from packcall.rpc._control import Control
 from packcall.rpc._dialer import Dialer, over_tcp
@@ -124,8 +124,7 @@ def connect(
     silent for `heartbeat_timeout`, which a long call does not make it. For either, 0 is no limit.
     `credentials` is a file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if set.
     """
-    if not isinstance(host, str):
-        raise TypeError(f"host is a name or an address, as a str, not {host!r}")
+    check_host(host)
     heartbeat_timeout = check_seconds("heartbeat_timeout", heartbeat_timeout)
     dialer = over_tcp(host, check_port(port), heartbeat_timeout, _credentials.find(credentials))
     return open_session(

@@ -126,6 +126,11 @@ def test_a_wrong_argument_to_connect_is_named(board, options, error):
         rpc.connect(**{"host": "127.0.0.1", "port": board.port, **options})
 
 
+def test_a_port_in_place_of_a_servers_host_is_named():
+    with pytest.raises(TypeError, match=r"host is .* not 9090"):
+        rpc.Server(9090)
+
+
 def test_devices_are_known_without_asking(proxy):
     remote = rpc.connect("127.0.0.1", proxy.port)
     proxy.freeze()

@@ -71,5 +71,5 @@ cdef extern from "fast_paths.h":
     bint recycle_lent_array(PCObject *object)
     object view_tensor(object owner, PCObject *tensor)
     bint is_python_reference(PCObject *object)
-    bint read_int(object value, int64_t *out)
+    bint pack_int(PyObject *value, PCValue *out)
     void enable_vectorcall(type cls, object instance, void *slot)

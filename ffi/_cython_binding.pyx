@@ -148,17 +148,18 @@ cdef inline int call(Function function, PyObject **args, Py_ssize_t count, PCVal
             raise MemoryError
     try:
         while packed < count:
-            pack(<object>args[packed], &values[packed])
-            if values[packed].type >= PC_FIRST_OBJECT:
-                has_objects = True
-                keep_gil = keep_gil and not may_hold_callback(values[packed].type)
+            if not pack_int(args[packed], &values[packed]):
+                pack_other(<object>args[packed], &values[packed])
+                if values[packed].type >= PC_FIRST_OBJECT:
+                    has_objects = True
+                    keep_gil = keep_gil and not may_hold_callback(values[packed].type)
             packed += 1
         if keep_gil:
             status = pc_dispatch(target, values, <int32_t>count, result)
         else:
             with nogil:
                 status = pc_dispatch(target, values, <int32_t>count, result)
-        return check(status)
+        return status and check(status)
     finally:
         if has_objects:
             for index in range(packed):
@@ -211,11 +212,7 @@ cdef void release(PCObject *handle) noexcept:
 # ---- Python to native. The caller owns what is packed. -------------------------------------------
 
 cdef inline int pack(object value, PCValue *out) except -1:
-    cdef int64_t number
-    if type(value) is int and read_int(value, &number):
-        out[0] = pc_int(number)
-        return 0
-    return pack_other(value, out)
+    return 0 if pack_int(<PyObject *>value, out) else pack_other(value, out)
 
 
 cdef int pack_other(object value, PCValue *out) except -1:

@@ -32,6 +32,13 @@ static inline bool read_int(PyObject *value, int64_t *out) {
     return !overflow;
 }
 
+static inline bool pack_int(PyObject *value, PCValue *out) {
+    int64_t number;
+    if (!PyLong_CheckExact(value) || !read_int(value, &number)) return false;
+    *out = pc_int(number);
+    return true;
+}
+
 /* Whether releasing `object` would do no more than release a Python object. */
 static inline bool is_python_reference(PCObject *object) {
     return object->type == PC_OPAQUE ||

@@ -65,6 +65,13 @@ T parameter(Origin origin, const PCValue &value) try {
                           or_more ? "at least " : "", wanted, wanted == 1 ? "" : "s", got);
 }
 
+// Assigned whole, a value is built on the stack in halves and loaded in one piece, which stalls.
+inline void store(PCValue value, PCValue *out) noexcept {
+    out->type = value.type;
+    out->small_size = value.small_size;
+    out->as_int = value.as_int;
+}
+
 template <class Signature>
 struct Typed;
 
@@ -95,7 +102,7 @@ struct Typed<std::function<Result(Parameters...)>> {
         auto indices = std::make_integer_sequence<int32_t, sizeof...(Parameters)>();
         try {
             if constexpr (std::is_void_v<Result>) invoke(name, function, args, indices);
-            else *result = Value(invoke(name, function, args, indices)).release();
+            else store(Value(invoke(name, function, args, indices)).release(), result);
             return 0;
         } catch (...) {
             return raise_current(name);

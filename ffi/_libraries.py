@@ -43,8 +43,8 @@ def _declare(function: Any, result: Any, *parameters: Any) -> Any:
 
 
 # A CDLL releases the GIL around each call, and a PyDLL keeps it.
-_without_gil = ctypes.CDLL(str(LIB_DIR / "libpackcall.so"))
-_with_gil = ctypes.PyDLL(str(LIB_DIR / "libpackcall_python.so"))
+_without_gil = ctypes.CDLL(f"{LIB_DIR}/libpackcall.so")
+_with_gil = ctypes.PyDLL(f"{LIB_DIR}/libpackcall_python.so")
 
 function_call = _without_gil.pc_function_call  # Undeclared: checking arguments doubles its cost.
 release = _declare(_without_gil.pc_release, None, c_void_p)

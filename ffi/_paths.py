@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os  # pathlib would be a fifth of what importing packcall adds to NumPy.
 
-_PACKAGE = Path(__file__).absolute().parent
-INCLUDE_DIR = _PACKAGE / "include"
-LIB_DIR = _PACKAGE / "lib"
-CMAKE_DIR = _PACKAGE / "cmake"
+_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+INCLUDE_DIR = f"{_PACKAGE}/include"
+LIB_DIR = f"{_PACKAGE}/lib"
+CMAKE_DIR = f"{_PACKAGE}/cmake"
 
 
 def cflags() -> list[str]:

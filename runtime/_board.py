@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import platform
 import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,8 +41,8 @@ if sys.platform == "linux":
 
     def _peak_rss_bytes() -> int:
         # getrusage would report the parent's peak if that was higher: it survives exec.
-        status = Path("/proc/self/status").read_bytes()
-        return int(status.partition(b"VmHWM:")[2].split()[0]) * 1024
+        with open("/proc/self/status", "rb") as status:
+            return int(status.read().partition(b"VmHWM:")[2].split()[0]) * 1024
 
 else:
     import resource

@@ -11,7 +11,7 @@ from packcall.ffi._paths import LIB_DIR
 CREATE = "packcall.tflite.create"
 INSPECT = "packcall.tflite.inspect"
 
-load_module(LIB_DIR / "libpackcall_tflite.so")
+load_module(f"{LIB_DIR}/libpackcall_tflite.so")
 
 
 @register_func("packcall.tflite.litert_package")

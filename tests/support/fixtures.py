@@ -25,10 +25,10 @@ def real_models():
 def build_library(request):
     """Compile a C or C++ file to a shared library, once for each version of it and of packcall."""
     cache = request.config.cache.mkdir("libraries")
-    headers = b"".join(path.read_bytes() for path in sorted(_paths.INCLUDE_DIR.rglob("*.h*")))
+    headers = b"".join(path.read_bytes() for path in sorted(Path(_paths.INCLUDE_DIR).rglob("*.h*")))
 
     def build(source):
-        inputs = Path(source).read_bytes() + headers + bytes(_paths.LIB_DIR)
+        inputs = Path(source).read_bytes() + headers + bytes(Path(_paths.LIB_DIR))
         library = cache / hashlib.sha256(inputs).hexdigest()[:16] / f"{Path(source).stem}.so"
         if not library.exists():
             library.parent.mkdir(exist_ok=True)

@@ -53,7 +53,7 @@ def test_litert_is_found_beside_an_installed_packcall(pipeline, saved, tmp_path)
     libraries = tmp_path / "site-packages" / "packcall" / "ffi" / "lib"
     libraries.mkdir(parents=True)
     for name in "libpackcall.so", "libpackcall_tflite.so":
-        shutil.copy(_paths.LIB_DIR / name, libraries)
+        shutil.copy(Path(_paths.LIB_DIR, name), libraries)
     model, env = saved(tiny.affine()), {"LD_LIBRARY_PATH": libraries}
     assert "or set PACKCALL_LITERT_LIBRARY" in pipeline(model, env=env).stderr
     (tmp_path / "site-packages" / "ai_edge_litert").symlink_to(pipeline.package)

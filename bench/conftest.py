@@ -57,10 +57,10 @@ def ratio(benchmark, figure, quick):
     Like pytest-benchmark's own fixture, this serves one measurement in each test.
     """
 
-    def compare(name, ours, peer, *, peer_name, at_most=None, at_least=None):
+    def compare(name, ours, peer, *, peer_name, at_most=None, at_least=None, seconds=3):
         sides = Side(ours), Side(peer)
         benchmark.pedantic(
-            sides[0].run, setup=sides[1].run, rounds=1 if quick else rounds_for(*sides)
+            sides[0].run, setup=sides[1].run, rounds=1 if quick else rounds_for(sides, seconds)
         )
         detail = " / ".join(duration(statistics.median(side.samples)) for side in sides)
         value = median_ratio(*sides)

@@ -6,7 +6,6 @@ import timeit
 from typing import Optional
 
 ROUND_SECONDS = 0.01
-TOTAL_SECONDS = 3
 LEAST_ROUNDS, MOST_ROUNDS = 9, 150
 
 
@@ -39,8 +38,8 @@ class Side:
         self.samples.append(self.timer.timeit(self.number) / self.number)
 
 
-def rounds_for(*sides):
-    affordable = int(TOTAL_SECONDS / sum(side.calibrate() for side in sides))
+def rounds_for(sides, seconds):
+    affordable = int(seconds / sum(side.calibrate() for side in sides))
     return max(LEAST_ROUNDS, min(MOST_ROUNDS, affordable))
 
 
@@ -81,6 +80,9 @@ class Figure:
 
     def regressed_from(self, saved, tolerance):
         """Only a figure that has a target has a direction in which it is worse."""
+        if self.at_most is not None and not self.unit.startswith("x "):
+            # Near zero, as a deviation or a growth should be, all change is noise.
+            return self.value > max(self.at_most, saved.value * (1 + tolerance))
         if self.at_most is not None:
             return self.value > saved.value + tolerance * max(saved.value, self.at_most / 2)
         return self.at_least is not None and self.value < saved.value * (1 - tolerance)

@@ -46,5 +46,5 @@ def test_the_median_is_that_of_a_bare_loop(ratio, figure, quick, real_models, en
         Measured(lambda: command(path, runs, engine)),
         Measured(lambda: bare_loop(path, runs)),
     )
-    value = ratio(name, ours, peer, peer_name="Interpreter.invoke")
+    value = ratio(name, ours, peer, peer_name="Interpreter.invoke", seconds=45)
     figure(name, 100 * abs(value - 1), "% off", at_most=3)

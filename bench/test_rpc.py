@@ -214,6 +214,7 @@ def test_a_model_over_a_slow_network(ratio, board, quick, how, cores):
             Measured(run_on_the_board),
             peer_name="local",
             at_most=1.15 if how == "map" else None,
+            seconds=15,
         )
 
 

@@ -72,6 +72,7 @@ def bench(
       packcall bench model.tflite --shape 1,320,320,3 --profile
       packcall bench model.tflite --on 127.0.0.1:9090 --threads 4 --json
     """
+    job.check_files()
     plan = Plan(runs, warmup, max_secs, profile)
     if profile and job.engine == "interpreter":
         raise click.UsageError("--profile needs the native engine: leave out --engine interpreter")

@@ -107,7 +107,6 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("--mean and --std apply only to an image INPUT")
         by_input = _by_input(shapes)
         job = Job(ModelFile(path), files, normalization, threads, engine, signature, by_input)
-        job.check_files()
         command(job=job, **others)
 
     return functools.reduce(lambda f, option: option(f), reversed(_JOB_OPTIONS), with_job)

@@ -1,4 +1,4 @@
-"""Builds the native parts. Everything else is in pyproject.toml.
+"""Finds the packages, and builds the native parts. Everything else is in pyproject.toml.
 
 The Cython binding is built if Python's headers are present. Without it, nothing in the wheel
 depends on a version of Python, and it is tagged so. PACKCALL_BUILD=ctypes asks for such a wheel.
@@ -10,7 +10,7 @@ import sysconfig
 from glob import glob
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
@@ -43,6 +43,14 @@ LIBRARIES = [  # Each comes after those that it links to.
     Library("packcall_tflite", "runtime/tflite/core", ["packcall", "dl"]),
     Library("packcall_tvm", "ffi/tvm", ["packcall", "dl"]),
 ]
+
+
+def packages():
+    """`api` is the package itself, and the other layers are installed inside it."""
+    layers = ["ffi", "runtime", "rpc", "cli"]
+    inside = [*layers, *find_packages("api")]
+    inside += [f"{layer}.{name}" for layer in layers for name in find_packages(layer, ["_start"])]
+    return ["_packcall_start", "packcall", *(f"packcall.{name}" for name in inside)]
 
 
 def cython_binding():
@@ -112,6 +120,7 @@ class BuildWheel(bdist_wheel):
 
 
 setup(
+    packages=packages(),
     ext_modules=LIBRARIES + cython_binding(),
     cmdclass={"build_ext": BuildNative, "bdist_wheel": BuildWheel},
 )

@@ -12,11 +12,11 @@ import pytest
 
 from modelgen._builder import Builder
 from packcall import rpc
-from packcall.runtime._benchmark import benchmark as measure
-from packcall.runtime._compare._cells import gather
-from packcall.runtime._compare._timings import compare_timings
-from packcall.runtime._job import Job, ModelFile
-from packcall.runtime._result import Plan
+from packcall._bench import benchmark as measure
+from packcall._compare._cells import gather
+from packcall._compare._timings import compare_timings
+from packcall._job import Job, ModelFile
+from packcall._result import Plan
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 import click
 import numpy as np
 
+from packcall._bench import benchmark
+from packcall._job import Job
+from packcall._report import report_option, write_report
+from packcall._result import MAX_RUNS, Benchmark, Plan, Profile
 from packcall.cli import _options
 from packcall.cli._board import Board, Wish, board_options
 from packcall.cli._facts import facts
-from packcall.cli._html import report_option, write_report
 from packcall.cli._parsing import parsed_by
 from packcall.cli._terminal import Screen, progress_bar
 from packcall.cli._text import count, milliseconds, print_json, print_warnings
-from packcall.runtime._benchmark import benchmark
-from packcall.runtime._job import Job
-from packcall.runtime._result import MAX_RUNS, Benchmark, Plan, Profile
 
 _DEFAULT = Plan()
 _BINS = 8

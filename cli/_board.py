@@ -13,9 +13,9 @@ from packcall.cli._parsing import parsed_by, with_options
 from packcall.cli._terminal import queue_notice
 
 if TYPE_CHECKING:
+    from packcall._bench import OnProgress
     from packcall.rpc import Session
     from packcall.rpc._ssh import Destination
-    from packcall.runtime._benchmark import OnProgress
 
 Address = tuple[str, int]
 

@@ -12,6 +12,7 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
+from packcall._result import SCHEMA_VERSION
 from packcall.cli._parsing import parsed_by
 from packcall.cli._terminal import Screen
 from packcall.cli._text import count, print_json, print_warnings
@@ -20,7 +21,6 @@ from packcall.rpc._addresses import split_address
 from packcall.rpc._queue_status import duration
 from packcall.rpc._text import join_address
 from packcall.rpc._wire._lab_messages import NATIVE, BoardSummary, Facts, WaiterSummary
-from packcall.runtime._result import SCHEMA_VERSION
 
 _WATCH_INTERVAL = 1.0
 

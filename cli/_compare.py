@@ -11,18 +11,18 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from packcall._compare._cells import gather
+from packcall._compare._differences import Limits, Tolerance
+from packcall._compare._outputs import RANDOM_CASES, Comparer, OutputComparison
+from packcall._compare._timings import TimingComparison, compare_timings
+from packcall._report import report_option, write_report
+from packcall._results_file import Row, read_results
 from packcall.cli import _compare_view as view
 from packcall.cli import _options
 from packcall.cli._compare_sides import lending, side_options, sides
-from packcall.cli._html import report_option, write_report
 from packcall.cli._parsing import parsed_by
 from packcall.cli._terminal import Screen, progress_bar
 from packcall.cli._text import print_json, print_warnings, printable
-from packcall.runtime._compare._cells import gather
-from packcall.runtime._compare._differences import Limits, Tolerance
-from packcall.runtime._compare._outputs import RANDOM_CASES, Comparer, OutputComparison
-from packcall.runtime._compare._timings import TimingComparison, compare_timings
-from packcall.runtime._results_file import Row, read_results
 
 _FOR_TIMINGS = {"fail_slower", "allow_unmatched"}
 

@@ -14,11 +14,11 @@ from packcall.cli._board import Board, board_options
 from packcall.cli._options import job_options
 
 if TYPE_CHECKING:
+    from packcall._bench import OnProgress
+    from packcall._compare._outputs import Lender
+    from packcall._job import Job
     from packcall.ffi import Device
     from packcall.rpc import Session
-    from packcall.runtime._benchmark import OnProgress
-    from packcall.runtime._compare._outputs import Lender
-    from packcall.runtime._job import Job
 
 _OWN = "on", "board_name", "target", "delegate", "settings", "threads", "engine"
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from packcall._compare._differences import CaseDifference
+from packcall._compare._outputs import OutputComparison
+from packcall._compare._timings import CellComparison, Timing, TimingComparison
+from packcall._results_file import Row
 from packcall.cli._terminal import Screen
 from packcall.cli._text import count, milliseconds
-from packcall.runtime._compare._differences import CaseDifference
-from packcall.runtime._compare._outputs import OutputComparison
-from packcall.runtime._compare._timings import CellComparison, Timing, TimingComparison
-from packcall.runtime._results_file import Row
 
 Table = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 

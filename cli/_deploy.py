@@ -10,17 +10,17 @@ import click
 import msgspec
 from click.core import ParameterSource
 
+from packcall._deploy import _deployment
+from packcall._deploy._deployment import Deployment
+from packcall._deploy._settings import ServiceSettings, service_settings
+from packcall._deploy._wheels import check_requirement
+from packcall._result import SCHEMA_VERSION
 from packcall.cli._options import json_option
 from packcall.cli._parsing import parsed_by
 from packcall.cli._text import print_json, printable
 from packcall.rpc._addresses import split_address
-from packcall.rpc._deploy import _deployment
-from packcall.rpc._deploy._deployment import Deployment
-from packcall.rpc._deploy._settings import ServiceSettings, service_settings
-from packcall.rpc._deploy._wheels import check_requirement
 from packcall.rpc._ssh import Destination
 from packcall.runtime._edgetpu._request import check_device
-from packcall.runtime._result import SCHEMA_VERSION
 
 # For each action, what was done and what a dry run would do.
 _RELEASE = {

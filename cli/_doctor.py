@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 import click
 
+from packcall._doctor import Diagnosis, diagnose
+from packcall._job import ModelFile
 from packcall.cli import _options
 from packcall.cli._board import Board, board_options
 from packcall.cli._terminal import Screen, progress_bar
 from packcall.cli._text import count, print_json
 from packcall.rpc import Session
-from packcall.rpc._diagnosis import Diagnosis, diagnose
 from packcall.rpc._ssh import Destination
 from packcall.runtime._doctor._finding import FAULT, OK, WARNING, Finding
 from packcall.runtime._edgetpu._request import parse
-from packcall.runtime._job import ModelFile
 
 _STYLES = {OK: "green", WARNING: "yellow", FAULT: "bold red"}
 

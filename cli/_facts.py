@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from packcall.cli._text import count, milliseconds, port
 
 if TYPE_CHECKING:
-    from packcall.runtime._conditions import Conditions
-    from packcall.runtime._result import Benchmark
+    from packcall._result import Benchmark
+    from packcall.runtime._measure._conditions import Conditions
 
 
 def facts(result: Benchmark) -> Iterator[tuple[str, str]]:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
+from packcall._inspect import Inspection, Port, Signature, inspect_file
+from packcall._job import ModelFile
 from packcall.cli import _options
 from packcall.cli._terminal import Screen
 from packcall.cli._text import count, port, print_json, print_warnings, size
-from packcall.runtime._inspection import Inspection, Port, Signature, inspect_file
-from packcall.runtime._job import ModelFile
 
 
 @click.command()

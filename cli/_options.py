@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import click
 
+from packcall._data._images import Normalization
+from packcall._job import Job, ModelFile
 from packcall.cli._parsing import parsed_by, with_options
 from packcall.runtime._edgetpu import _request
-from packcall.runtime._images import Normalization
-from packcall.runtime._job import Job, ModelFile
 from packcall.runtime.tflite._engines import ENGINES, MAX_THREADS
 
 _SIZE = re.compile(r"0*[1-9][0-9]{0,8}")

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import click
 
+from packcall._data._labels import read_labels
+from packcall._job import Job
+from packcall._run import MIN_DETECTION_SCORE, TOP_CLASSES, Detections, Report, report
+from packcall._tasks._detections import Detection
+from packcall._tasks._outputs import Output, Score, save_outputs
 from packcall.cli import _options
 from packcall.cli._board import Board, board_options
 from packcall.cli._parsing import parsed_by
 from packcall.cli._terminal import Screen, progress_bar
 from packcall.cli._text import number, port, print_json, print_warnings
-from packcall.runtime._detections import Detection
-from packcall.runtime._job import Job
-from packcall.runtime._labels import read_labels
-from packcall.runtime._outputs import Output, Score, save_outputs
-from packcall.runtime._report import MIN_DETECTION_SCORE, TOP_CLASSES, Detections, Report, report
 
 
 def _archive_to_write(path: str) -> str:

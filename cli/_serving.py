@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from packcall._result import SCHEMA_VERSION
 from packcall.cli._parsing import parsed_by, with_options
 from packcall.cli._text import print_json
 from packcall.rpc._text import join_address
-from packcall.runtime._result import SCHEMA_VERSION
 
 if TYPE_CHECKING:
     from packcall.rpc import Server, Tracker

@@ -11,20 +11,20 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from packcall._report import report_option, write_report
+from packcall._results_file import Failure, Row, read_results
+from packcall._sweep._dask import dask_executor
+from packcall._sweep._dispatch import Dispatch, Watcher
+from packcall._sweep._grid import Grid
+from packcall._sweep._journal import open_journal
+from packcall._sweep._places import Access, Where
 from packcall.cli import _options, _sweep_output
 from packcall.cli._board import usual_tracker
-from packcall.cli._html import report_option, write_report
 from packcall.cli._sweep_file import read_settings
 from packcall.cli._sweep_options import PARAMS
 from packcall.cli._terminal import progress_bar
 from packcall.cli._text import count, printable
 from packcall.rpc import ModelJob, TrackerSession
-from packcall.rpc._sweep._dask import dask_executor
-from packcall.rpc._sweep._dispatch import Dispatch, Watcher
-from packcall.rpc._sweep._grid import Grid
-from packcall.rpc._sweep._journal import open_journal
-from packcall.rpc._sweep._places import Access, Where
-from packcall.runtime._results_file import Failure, Row, read_results
 
 _WHICH_BOARDS = {"boards", "each_board"}
 _FOR_KEYS = {"tracker", "priority", "wait_for_key", *_WHICH_BOARDS}

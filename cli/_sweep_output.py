@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from packcall._result import SCHEMA_VERSION, Latency
+from packcall._results_file import Failure, Row
 from packcall.cli._terminal import Screen
 from packcall.cli._text import milliseconds, printable
-from packcall.runtime._result import SCHEMA_VERSION, Latency
-from packcall.runtime._results_file import Failure, Row
 
 if TYPE_CHECKING:
-    from packcall.runtime._benchmark import OnProgress
+    from packcall._bench import OnProgress
 
 _QUIET_SECS = 1.0  # A shorter wait is only the gap between two cells.
 _COLUMNS = [

@@ -21,8 +21,8 @@ from rich.text import Text
 from packcall.cli._text import printable
 
 if TYPE_CHECKING:
+    from packcall._bench import OnProgress
     from packcall.rpc import QueueStatus
-    from packcall.runtime._benchmark import OnProgress
 
 _BAR_WIDTH = 30
 _LEAST_ROOM = 20

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from packcall.runtime._inspection import Port
-    from packcall.runtime._outputs import Output
-    from packcall.runtime._result import InputFacts
+    from packcall._inspect import Port
+    from packcall._result import InputFacts
+    from packcall._tasks._outputs import Output
 
 _HARMLESS = "\N{NO-BREAK SPACE}\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 

@@ -14,12 +14,12 @@ from typing import Any, Union
 
 import numpy as np
 
+from packcall._result import Plan
 from packcall.ffi import Timings, _timing
 from packcall.ffi._registry import check_name
 from packcall.ffi._scalars import DataType
 from packcall.rpc._arguments import StrPath, check_seconds
 from packcall.runtime._edgetpu import _request
-from packcall.runtime._result import Plan
 from packcall.runtime.tflite._engines import ENGINES, MAX_THREADS
 from packcall.runtime.tflite._model import plain_shapes
 

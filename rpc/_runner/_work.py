@@ -11,15 +11,15 @@ from typing import Any, Optional
 import msgspec
 import numpy as np
 
+from packcall import _job
+from packcall._bench import benchmark
+from packcall._data._inputs import random_inputs
+from packcall._result import Plan
 from packcall.ffi import Timings, tensor
 from packcall.rpc._runner._jobs import Job, LibraryJob, ModelJob
 from packcall.rpc._session import Session
-from packcall.runtime import _job
-from packcall.runtime._benchmark import benchmark
-from packcall.runtime._conditions import Watch
-from packcall.runtime._doubts import doubts
-from packcall.runtime._inputs import random_inputs
-from packcall.runtime._result import Plan
+from packcall.runtime._measure._conditions import Watch
+from packcall.runtime._measure._warnings import doubts
 from packcall.runtime.tflite import TensorInfo
 
 Document = Optional[dict[str, Any]]

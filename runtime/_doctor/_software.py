@@ -10,9 +10,7 @@ from pathlib import Path
 import msgspec
 
 from packcall.ffi import ModelError, backend, get_global_func
-from packcall.runtime import _doubts, _sensors
 from packcall.runtime._board import glibc_version, versions
-from packcall.runtime._conditions import Reading
 from packcall.runtime._doctor import _bus
 from packcall.runtime._doctor._case import Case
 from packcall.runtime._doctor._finding import (
@@ -26,6 +24,8 @@ from packcall.runtime._doctor._finding import (
     warning,
 )
 from packcall.runtime._edgetpu import has_googles_pycoral
+from packcall.runtime._measure import _sensors, _warnings
+from packcall.runtime._measure._conditions import Reading
 from packcall.runtime.tflite import _engines
 
 _OLDEST_GLIBC = 2, 27  # Of any TFLite runtime's wheel for a Python that packcall runs on.
@@ -85,10 +85,10 @@ def interpreter_engine(case: Case) -> Iterator[Finding]:
 
 def conditions(case: Case) -> Iterator[Finding]:
     now, setting = msgspec.convert(_sensors.reading(), Reading), _sensors.setting()
-    slowed = _doubts.throttling(set(now.flags), now) or _doubts.slow_clocks(now)
-    doubts = [*slowed, *_doubts.hot_tpus(now.tpus)]
+    slowed = _warnings.throttling(set(now.flags), now) or _warnings.slow_clocks(now)
+    doubts = [*slowed, *_warnings.hot_tpus(now.tpus)]
     if "under_voltage" in now.past_flags and "under_voltage" not in now.flags:
-        doubts.append(f"The board's supply voltage has been too low. {_doubts.POWER_REMEDY}")
+        doubts.append(f"The board's supply voltage has been too low. {_warnings.POWER_REMEDY}")
     yield from (explained(WARNING, doubt, "") for doubt in doubts)
     if not doubts:
         heat = "" if now.temperature_c is None else f"{now.temperature_c:.0f} C"

@@ -9,10 +9,10 @@ import pytest
 
 import packcall
 from modelgen import tiny
-from packcall.runtime._benchmark import benchmark
-from packcall.runtime._compare import _noise
-from packcall.runtime._job import Job, ModelFile
-from packcall.runtime._result import Latency, Plan
+from packcall._bench import benchmark
+from packcall._compare import _noise
+from packcall._job import Job, ModelFile
+from packcall._result import Latency, Plan
 from packcall.runtime.tflite._placement import Placement
 
 pytestmark = pytest.mark.one_binding

@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from PIL import Image
 
 from modelgen import tiny
-from packcall.cli._html import _digest, write_report
-from packcall.runtime._conditions import Clock, Conditions, Reading
-from packcall.runtime._result import Benchmark, Latency, OperatorTime, Profile, TypeTime
-from packcall.runtime._results_file import Cause, Cell, Failure
+from packcall._report import _digest, write_report
+from packcall._result import Benchmark, Latency, OperatorTime, Profile, TypeTime
+from packcall._results_file import Cause, Cell, Failure
+from packcall.runtime._measure._conditions import Clock, Conditions, Reading
 
 pytestmark = pytest.mark.one_binding
 pytest.importorskip("matplotlib", reason="needs the report extra")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from modelgen import tiny
-from packcall.runtime._results_file import read_results
+from packcall._results_file import read_results
 from support.boards import eventually
 from support.lab import ENVIRONMENT, Lab
 

@@ -88,7 +88,7 @@ def board(real_board, monkeypatch):
     """Its wheels are tiny and made up, and pip, which takes a second to start, is left out."""
     write_packcall(real_board.wheels, "1")
     engine = write_wheel(real_board.wheels, "ai_edge_litert", {"ai_edge_litert/interpreter.py": ""})
-    monkeypatch.setattr("packcall.rpc._deploy._deployment.download", lambda *_: [engine])
+    monkeypatch.setattr("packcall._deploy._deployment.download", lambda *_: [engine])
     return real_board
 
 

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from packcall.rpc._deploy import _connection
-from packcall.rpc._deploy._deployment import deploy
+from packcall._deploy import _connection
+from packcall._deploy._deployment import deploy
 from packcall.rpc._ssh import Destination
 from support.wheels import write_packcall
 
@@ -115,7 +115,7 @@ def test_the_runtime_that_came_with_pycoral_is_kept(board, tmp_path, monkeypatch
     board.program("python3.9", f'PYTHONPATH={shlex.quote(str(tmp_path))}/apt exec {python} "$@"')
     asked = []
     monkeypatch.setattr(
-        "packcall.rpc._deploy._deployment.download", lambda _, r, *__: asked.extend(r) or []
+        "packcall._deploy._deployment.download", lambda _, r, *__: asked.extend(r) or []
     )
     assert "pycoral" in board.json()["engine"]
     assert asked == ["numpy<2"]
@@ -131,7 +131,7 @@ def test_a_missing_python_is_named_and_stays_text(board):
 
 
 def test_a_python_that_hangs_is_given_up(board, monkeypatch):
-    monkeypatch.setattr("packcall.rpc._deploy._survey._PROBE_SECS", 0.2)
+    monkeypatch.setattr("packcall._deploy._survey._PROBE_SECS", 0.2)
     board.program("stuck", "sleep 50")
     assert "did not start within 0.2 s" in board.deploy("--python=stuck", status=1).err
 

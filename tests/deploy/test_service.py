@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from packcall.rpc._deploy._agent._unit import render
-from packcall.rpc._deploy._connection import Connection
+from packcall._deploy._agent._unit import render
+from packcall._deploy._connection import Connection
 from support.wheels import write_packcall
 
 pytestmark = pytest.mark.one_binding

@@ -9,10 +9,10 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from packcall.rpc._deploy._errors import DeployError
-from packcall.rpc._deploy._source import declared_requirements, locate, source_at
-from packcall.rpc._deploy._survey import Board, choose
-from packcall.rpc._deploy._wheels import download, requirements_for
+from packcall._deploy._errors import DeployError
+from packcall._deploy._source import declared_requirements, locate, source_at
+from packcall._deploy._survey import Board, choose
+from packcall._deploy._wheels import download, requirements_for
 from support.wheels import write_wheel
 
 pytestmark = pytest.mark.one_binding

@@ -9,13 +9,20 @@ import pytest
 import packcall
 from modelgen import tiny
 from packcall import rpc
+from packcall._bench import benchmark
+from packcall._job import Job, ModelFile
+from packcall._result import Benchmark, Plan
 from packcall.ffi._local import LOCAL
-from packcall.runtime import _sensors
-from packcall.runtime._benchmark import benchmark
-from packcall.runtime._conditions import READING, Clock, Conditions, Reading, TpuHeat, Watch
-from packcall.runtime._doubts import doubts, drift
-from packcall.runtime._job import Job, ModelFile
-from packcall.runtime._result import Benchmark, Plan
+from packcall.runtime._measure import _sensors
+from packcall.runtime._measure._conditions import (
+    READING,
+    Clock,
+    Conditions,
+    Reading,
+    TpuHeat,
+    Watch,
+)
+from packcall.runtime._measure._warnings import doubts, drift
 from support.machine import CPUS, PI_4_FIRMWARE, PI_5_FIRMWARE
 from support.machine import machine as machine
 

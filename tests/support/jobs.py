@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import packcall
-from packcall.runtime._job import Job, ModelFile
+from packcall._job import Job, ModelFile
 
 
 @pytest.fixture

@@ -1,0 +1,183 @@
+"""How far one output of B is from A's, over all the cases. Field names are JSON keys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from packcall._compare._ports import squeezed
+from packcall._tasks._outputs import holds_scores, real_values
+from packcall.runtime.tflite import TensorInfo
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_WORST = 5
+_FLOAT_SHARE, _QUANTISED_SHARE = 0.01, 0.05
+_STEPS = 2.01  # Two steps, and what dequantising rounds.
+
+
+class Tolerance(NamedTuple):
+    amount: float
+    relative: bool = False  # To the largest magnitude in A's output.
+
+
+class Limits(NamedTuple):
+    """With none of them, a default tolerance applies."""
+
+    tolerance: Tolerance | None = None
+    min_cosine: float | None = None
+    min_top1: float | None = None
+
+
+class CaseDifference(msgspec.Struct):
+    input: str
+    max_diff: float
+    cosine: float | None = None
+    top1: tuple[int, int] | None = None
+    fault: str | None = None
+
+
+class Difference(msgspec.Struct):
+    """Cases with a fault are counted in `faults`, and left out of the differences and cosines."""
+
+    name: str
+    max_diff: float | None
+    mean_diff: float | None
+    min_cosine: float | None
+    mean_cosine: float | None
+    top1_agreement: float | None
+    tolerance: float | None
+    faults: int
+    worst: list[CaseDifference]
+
+
+class Tally:
+    def __init__(self, a: TensorInfo, b: TensorInfo) -> None:
+        self._a, self._b = a, b
+        self._name = a.signature_name or a.name
+        self._worst: list[CaseDifference] = []
+        self._cosines: list[float] = []
+        self._agreements: list[bool] = []
+        self._classes: set[int] = set()  # That A chose.
+        self._faults = self._size = 0
+        self._largest = self._total = self._peak = 0.0
+
+    def add(self, case: str, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
+        found = self._measure(case, ours, theirs)
+        self._faults += bool(found.fault)
+        if holds_scores(self._a, ours):
+            self._agreements.append(found.top1 is not None and found.top1[0] == found.top1[1])
+        if found.top1:
+            self._classes.add(found.top1[0])
+        if found.max_diff:
+            self._worst = sorted([*self._worst, found], key=lambda each: -each.max_diff)[:_WORST]
+
+    def _measure(self, case: str, ours: NDArray[Any], theirs: NDArray[Any]) -> CaseDifference:
+        if squeezed(ours.shape) != squeezed(theirs.shape):
+            fault = f"shapes {list(ours.shape)} and {list(theirs.shape)}"
+            return CaseDifference(case, math.inf, fault=fault)
+        a = real_values(self._a, ours).astype(np.float64).ravel()
+        b = real_values(self._b, theirs).astype(np.float64).ravel()
+        if sides := [name for name, x in (("A", a), ("B", b)) if np.isnan(x).any()]:
+            return CaseDifference(case, math.inf, fault=f"NaN from {' and '.join(sides)}")
+        finite = np.isfinite(a) & np.isfinite(b)
+        if (a != b)[~finite].any():
+            return CaseDifference(case, math.inf, fault="infinity on one side")
+        top1 = (int(a.argmax()), int(b.argmax())) if holds_scores(self._a, ours) else None
+        a, b = a[finite], b[finite]
+        gaps = np.abs(a - b)
+        largest = float(gaps.max(initial=0))
+        self._largest = max(self._largest, largest)
+        self._peak = max(self._peak, float(np.abs(a).max(initial=0)))
+        self._total += float(gaps.sum())
+        self._size += gaps.size
+        self._cosines.append(_cosine(a, b))
+        return CaseDifference(case, largest, self._cosines[-1], top1)
+
+    def result(self, limits: Limits, quantised: bool) -> Difference:
+        cosines, agreements = self._cosines, self._agreements
+        return Difference(
+            name=self._name,
+            max_diff=self._largest if cosines else None,
+            mean_diff=self._total / max(self._size, 1) if cosines else None,
+            min_cosine=min(cosines, default=None),
+            mean_cosine=sum(cosines) / len(cosines) if cosines else None,
+            top1_agreement=sum(agreements) / len(agreements) if agreements else None,
+            tolerance=self._tolerance(limits, quantised),
+            faults=self._faults,
+            worst=self._worst,
+        )
+
+    def doubt(self, limits: Limits) -> str | None:
+        """Why meeting --min-top1 may say little of this output."""
+        if limits.min_top1 is None:
+            return None
+        if len(self._classes) == 1 and len(self._agreements) > 1:
+            return (
+                f"A's best class in output {self._name!r} is {min(self._classes)} for every input, "
+                "so --min-top1 tests little. Use inputs of several classes, or add --tolerance."
+            )
+        if not self._agreements and limits._replace(min_top1=None) == Limits():
+            return (
+                f"No limit applies to output {self._name!r}, as it is not a row of class scores. "
+                "Add --tolerance or --min-cosine."
+            )
+        return None
+
+    def _tolerance(self, limits: Limits, quantised: bool) -> float | None:
+        if given := limits.tolerance:
+            return given.amount * (self._peak if given.relative else 1)
+        if limits != Limits():
+            return None
+        infos = self._a, self._b
+        if all(info.dtype.kind != "f" and not info.scale for info in infos):
+            return 0.0  # Indices and counts.
+        share = _QUANTISED_SHARE if quantised else _FLOAT_SHARE
+        return max(share * self._peak, *(_STEPS * info.scale for info in infos))
+
+
+def _cosine(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
+    if np.array_equal(a, b):
+        return 1.0
+    if not (a.any() and b.any()):
+        return 0.0
+    a, b = a / np.abs(a).max(), b / np.abs(b).max()  # Or else the squares may overflow.
+    return float(np.clip(a @ b / (np.linalg.norm(a) * np.linalg.norm(b)), -1, 1))
+
+
+def failures(found: Difference, limits: Limits) -> Iterator[str]:
+    name = f"Output {found.name!r}"
+    if found.faults:
+        first = found.worst[0]
+        more = f", and faults for {found.faults - 1} more" * (found.faults > 1)
+        yield f"{name} has {first.fault} for {first.input}{more}."
+    if found.tolerance is not None and (found.max_diff or 0) > found.tolerance:
+        limit = "--tolerance" if limits.tolerance else "the default --tolerance"
+        yield (
+            f"{name} differs by up to {found.max_diff:.4g}, and {limit} allows "
+            f"{found.tolerance:.4g}."
+        )
+    if _below(found.min_cosine, limits.min_cosine):
+        yield (
+            f"{name} has a cosine similarity as low as {found.min_cosine:.6g}, and --min-cosine "
+            f"is {limits.min_cosine:g}."
+        )
+    if _below(found.top1_agreement, limits.min_top1):
+        yield (
+            f"{name} has the same best class for {_percent(found.top1_agreement)} of the inputs, "
+            f"and --min-top1 is {_percent(limits.min_top1)}."
+        )
+
+
+def _percent(share: float | None) -> str:
+    """With enough digits that 2 in 3 is seen to be less than 66.7%."""
+    return f"{(share or 0) * 100:.5g}%"
+
+
+def _below(value: float | None, limit: float | None) -> bool:
+    return value is not None and limit is not None and value < limit

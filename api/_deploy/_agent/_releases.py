@@ -1,0 +1,148 @@
+"""Releases, side by side, and the links that choose among them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import venv
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+from packcall._deploy._agent._talk import Failure, run, tell, within
+
+_FINGERPRINT = "fingerprint"
+_SILENCE_SECS = 120
+_TRIAL = """
+import importlib, sys
+sys.tracebacklimit = 0
+import packcall.cli
+importlib.import_module(sys.argv[1] + ".interpreter")
+from packcall import rpc
+rpc.local_session().close()
+"""
+
+
+def linked(root: Path, name: str) -> Path | None:
+    link = root / name
+    return root / os.readlink(link) if link.is_symlink() else None
+
+
+def find(root: Path, request: dict[str, Any]) -> Path | None:
+    """A release that was made from the same things, and still works."""
+    for release in filter(None, (linked(root, "current"), linked(root, "previous"))):
+        with contextlib.suppress(OSError, Failure):
+            if (release / _FINGERPRINT).read_text() == request["fingerprint"]:
+                _try_out(release, request["engine"], "-IB")
+                return release
+    return None
+
+
+def install(root: Path, request: dict[str, Any]) -> Path:
+    """Make a release from the wheels on standard input. Nothing is left of one that fails."""
+    (root / "releases").mkdir(exist_ok=True)
+    version = request["wheels"][0]["name"].split("-")[1]
+    release = Path(tempfile.mkdtemp(prefix=f"{version}-", dir=root / "releases"))
+    try:
+        venv.create(release, symlinks=True)  # Without pip, which Debian packages apart.
+        python = release / "bin" / "python"
+        (site,) = release.glob("lib/*/site-packages")
+        for wheel in request["wheels"]:
+            with tempfile.TemporaryFile(dir=release) as file:  # /tmp may be a small RAM disk.
+                _receive(wheel, file)
+                _unpack(file, site)
+        for path in map(Path, request["borrowed"]):
+            if not (site / path.name).exists():
+                (site / path.name).symlink_to(path)
+        launcher = release / "bin" / "packcall"
+        start = "from packcall.cli import main; main(prog_name='packcall')"
+        words = shlex.join([str(python), "-I", "-c", start])
+        launcher.write_bytes(os.fsencode(f'#!/bin/sh\nexec {words} "$@"\n'))
+        launcher.chmod(0o755)
+
+        tell(step="Trying the new release")
+        _try_out(release, request["engine"], "-I")
+        with contextlib.suppress(Failure):  # Boards lose power. No link may outrun these files.
+            run("sync", "-f", release)
+        (release / _FINGERPRINT).write_text(request["fingerprint"])
+    except BaseException:
+        shutil.rmtree(release, ignore_errors=True)
+        raise
+    return release
+
+
+def skip(wheels: list[dict[str, Any]]) -> None:
+    """Read wheels that are not needed after all, so that the laptop can finish sending them."""
+    with open(os.devnull, "wb") as nowhere:
+        for wheel in wheels:
+            _receive(wheel, nowhere)
+
+
+def make_current(root: Path, release: Path) -> None:
+    old = linked(root, "current")
+    if old == release:
+        return
+    for name, target in ("previous", old), ("current", release):
+        if target:
+            (root / "link.new").unlink(missing_ok=True)
+            (root / "link.new").symlink_to(Path("releases", target.name))
+            os.replace(root / "link.new", root / name)
+
+
+def prune(root: Path, units: str) -> None:
+    """Remove the releases that no link, unit or process names, half-made ones among them."""
+    kept = linked(root, "current"), linked(root, "previous")
+    named = units + _programs()
+    for release in root.glob("releases/*"):
+        if release not in kept and release.name not in named:
+            shutil.rmtree(release, ignore_errors=True)
+
+
+def _programs() -> str:
+    """What is running. A server that was started by hand needs its release for each new worker."""
+    programs = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            programs.append(os.fsdecode((process / "cmdline").read_bytes().partition(b"\0")[0]))
+    return "\n".join(programs)
+
+
+def _try_out(release: Path, engine: str, flags: str) -> None:
+    quiet = {"PYTHONDONTWRITEBYTECODE": "1"} if "B" in flags else {}  # For its worker.
+    try:
+        run(release / "bin" / "python", flags, "-c", _TRIAL, engine, env=os.environ | quiet)
+    except Failure as failure:
+        raise Failure(f"the new release does not work:\n{failure}") from None
+
+
+def _receive(wheel: dict[str, Any], file: IO[bytes]) -> None:
+    digest, left = hashlib.sha256(), wheel["size"]
+    while left:
+        with within(_SILENCE_SECS, f"nothing came for {_SILENCE_SECS} s"):
+            chunk = sys.stdin.buffer.read(min(left, 1 << 16))
+        if not chunk:
+            break
+        digest.update(chunk)
+        file.write(chunk)
+        left -= len(chunk)
+    if digest.hexdigest() != wheel["sha256"]:
+        raise Failure(f"{wheel['name']} did not arrive whole")
+
+
+def _unpack(file: IO[bytes], site: Path) -> None:
+    """Install a wheel's libraries. pip would need distutils on Python 3.9, which Debian omits."""
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            top, _, rest = member.filename.partition("/")
+            if top.endswith(".data"):
+                scheme, _, member.filename = rest.partition("/")
+                if scheme not in ("purelib", "platlib") or not member.filename:
+                    continue
+            path = archive.extract(member, site)  # Which keeps it inside `site`.
+            if member.external_attr >> 16 & 0o100:
+                os.chmod(path, 0o755)

@@ -1,0 +1,88 @@
+"""One result's part of the page: its plots, its facts and its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from packcall._report import _plots
+from packcall._report._digest import Plotted
+from packcall._report._markup import Html, bar, join, left_out, note, table, tag
+from packcall._result import Profile
+from packcall.cli._facts import facts
+from packcall.cli._text import count, milliseconds, size
+
+_MAX_TYPES = 30
+_MAX_OPERATORS = 15
+_MAX_FACTS = 40
+
+
+def detail(plotted: Plotted, heading: str, *, alone: bool) -> Iterator[Html]:
+    """Among others, a result repeats its warnings, and folds away all but its plots."""
+    result = plotted.result
+    if not alone:
+        yield tag("h3", heading)
+        yield join(tag("p", text, class_="warning") for text in result.warnings[:_MAX_FACTS])
+    yield tag("div", *_figures(plotted), class_="pair")
+    parts = [("Details", _facts(plotted))]
+    if result.profile:
+        parts.append(("Operator profile", join(_profile(result.profile))))
+    for title, body in parts:
+        yield (
+            join([tag("h2", title), body]) if alone else tag("details", tag("summary", title), body)
+        )
+
+
+def _figures(plotted: Plotted) -> Iterator[Html]:
+    entry, _, quantiles, distribution, course = plotted
+
+    def figure(title: str, caption: str, beyond: int, plot: Html) -> Html:
+        if beyond:
+            caption += f" Runs off the scale: {beyond:,}, up to {milliseconds(entry.latency.max)}."
+        return tag("figure", tag("h4", title), plot, tag("figcaption", caption))
+
+    runs = f"{entry.runs:,} run{'s' * (entry.runs != 1)}"
+    yield figure(
+        "Latency distribution",
+        f"{runs}. The line is the median, {milliseconds(entry.median_ms)}.",
+        distribution.beyond,
+        _plots.histogram(distribution, quantiles[2]),
+    )
+    each = f"{round(entry.runs / len(course.times)):,}"
+    caption = "A dot is a run." if course.dots else "The band is from fastest to slowest."
+    if len(course.times) > 1:
+        caption += f" The line is the median of each {each} runs, and throttling makes it rise."
+    yield figure("Latency over time", caption, course.beyond, _plots.over_time(course))
+
+
+def _facts(plotted: Plotted) -> Html:
+    result = plotted.result
+    model = result.model
+    rows = [
+        ("model", f"{model.name}, {size(model.size_bytes)}, SHA-256 {model.sha256[:16]}"),
+        ("started", result.started),
+        *facts(result),
+    ]
+    items = (join([tag("dt", name), tag("dd", value)]) for name, value in rows[:_MAX_FACTS])
+    return join([tag("dl", *items), left_out(len(rows) - _MAX_FACTS, "inputs")])
+
+
+def _profile(profile: Profile) -> Iterator[Html]:
+    runs = count(profile.runs, "profiled run")
+    text = f"{milliseconds(profile.total_ms)} in all, the mean of {runs}."
+    if any(each.delegated for each in profile.operators):
+        text += " Names in mixed case are XNNPACK's, which fuses and rewrites operators."
+    yield note(text)
+    types = [
+        (t.type, f"{t.share:.1%}", bar(t.share), f"{t.mean_ms:.4f}", str(t.count))
+        for t in profile.types[:_MAX_TYPES]
+    ]
+    yield tag("h4", "By type")
+    yield table(("type", ">share", "", ">ms", ">count"), types)
+    yield left_out(len(profile.types) - _MAX_TYPES, "types")
+    slowest = sorted(profile.operators, key=lambda each: -each.mean_ms)[:_MAX_OPERATORS]
+    operators = [
+        (str(op.index), f"{op.share:.1%}", f"{op.mean_ms:.4f}", op.type, op.kernel)
+        for op in slowest
+    ]
+    yield tag("h4", f"The slowest {len(slowest)} of {count(len(profile.operators), 'operator')}")
+    yield table((">index", ">share", ">ms", "type", "kernel"), operators)

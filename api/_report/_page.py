@@ -1,0 +1,224 @@
+"""The page: the findings first, then what failed or casts doubt on them, then each result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from packcall._report import _plots
+from packcall._report._detail import detail
+from packcall._report._digest import MAX_LISTED, Digest, Entry, Groups
+from packcall._report._file import DOCTYPE
+from packcall._report._markup import Html, join, left_out, note, shortened, table, tag
+from packcall._report._style import CSS
+from packcall.cli._text import milliseconds, printable
+
+if TYPE_CHECKING:
+    from packcall._results_file import Row
+
+_HEAD = Html(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
+    f'<link rel="icon" href="data:,"><style>{CSS}</style>'
+)
+_MAX_LINES = 100  # Of the command's warnings, and of boards.
+_FEW_KINDS = 8
+_FEW_MEMBERS = 4
+_TITLES = {"source": "from", "threads": ">threads", "sha256": "SHA-256"}
+
+
+def page(
+    title: str,
+    rows: Iterable[Row | tuple[str, Row]],
+    tables: Iterable[tuple[str, Sequence[str], Iterable[Sequence[str]]]],
+    warnings: Iterable[str],
+) -> str:
+    digest = Digest(rows)
+    fields = digest.telling_fields()
+    with _plots.style():
+        sections = [
+            *((heading, join(_findings(titles, lines))) for heading, titles, lines in tables),
+            ("Comparison" if digest.results > 1 else "Result", join(_comparison(digest, fields))),
+            ("Latency distributions", join(_distributions(digest, fields))),
+            ("Failed cells", join(_groups(digest.failures, "failure", "failed cells"))),
+            ("Warnings", join(_warnings(list(warnings), digest))),
+            ("Each result" if digest.results > 1 else "Latency", join(_details(digest, fields))),
+            ("Conditions", join(_conditions(digest))),
+        ]
+    shown = [(f"s{i}", heading, body) for i, (heading, body) in enumerate(sections) if body]
+    links = (tag("a", heading, href=f"#{anchor}") for anchor, heading, _ in shown)
+    body = [
+        tag("h1", title),
+        tag("p", " ".join(_summary(digest, fields))),
+        tag("nav", *links) if digest.results > 1 else Html(),
+        *(tag("section", tag("h2", heading), body, id=anchor) for anchor, heading, body in shown),
+    ]
+    head = tag("head", _HEAD, tag("title", title))
+    return f"{DOCTYPE}\n{tag('html', head, tag('body', join(body, chr(10))), lang='en')}\n"
+
+
+def _counted(how_many: int, noun: str) -> str:
+    return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
+
+
+def _summary(digest: Digest, fields: Sequence[str]) -> Iterator[str]:
+    if digest.results == 1:
+        (only,) = digest.listed
+        yield f"The median is {milliseconds(only.median_ms)}, over {_counted(only.runs, 'run')}."
+    elif digest.results:
+        best = digest.listed[0]
+        yield f"{digest.results:,} results. The lowest median is {milliseconds(best.median_ms)}:"
+        yield f"{best.name.words(fields)}."
+    if digest.failures.total:
+        yield f"{_counted(digest.failures.total, 'cell')} failed."
+
+
+def _findings(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> Iterator[Html]:
+    rest = iter(lines)
+    if shown := list(islice(rest, MAX_LISTED)):
+        if len(titles) > 1:
+            yield table(titles, shown)
+        else:
+            first, *others = (line[0] for line in shown)
+            yield tag("p", tag("b", first), class_="verdict")
+            yield _folded([tag("p", text) for text in others])
+        yield left_out(sum(1 for _ in rest), "rows")
+
+
+def _comparison(digest: Digest, fields: Sequence[str]) -> Iterator[Html]:
+    """The median and the names that vary come first, so that a phone shows them unscrolled."""
+    if not digest.listed:
+        return
+    several = digest.results > 1
+    plotted = {each.entry.arrival for each in digest.plotted}
+    least = digest.listed[0].median_ms
+    varying = _varying(fields, digest.listed)
+    fields = sorted(fields, key=lambda each: each not in varying)
+
+    def line(rank: int, entry: Entry) -> list[str]:
+        linked = entry.arrival in plotted
+        number = tag("a", str(rank), href=f"#r{entry.arrival}") if linked else str(rank)
+        latency = entry.latency
+        return [
+            number if several else "",
+            tag("b", _figure(entry.median_ms)),
+            *(getattr(entry.name, each) for each in fields),
+            f"{entry.median_ms / least:,.2f}" if several and least > 0 else "",
+            *map(_figure, (latency.min, latency.p90, latency.p99, entry.load_ms)),
+            f"{entry.peak_rss_mb:.0f}",
+            f"{entry.runs:,}",
+            str(entry.warnings or ""),
+        ]
+
+    titles = [">#", ">median", *(_TITLES.get(each, each) for each in fields), ">ratio", ">min"]
+    titles += [">p90", ">p99", ">load", ">MiB", ">runs", ">warnings"]
+    yield table(titles, [line(rank, entry) for rank, entry in enumerate(digest.listed, 1)])
+    ratio = " The ratio is to the lowest median." if several else ""
+    yield note(f"Times are in ms. MiB is the peak memory of the whole worker process.{ratio}")
+    yield left_out(digest.results - len(digest.listed), "results, which are slower")
+
+
+def _varying(fields: Sequence[str], entries: Sequence[Entry]) -> list[str]:
+    return [each for each in fields if len({getattr(e.name, each) for e in entries}) > 1]
+
+
+def _figure(ms: float) -> str:
+    return milliseconds(ms).removesuffix(" ms")
+
+
+def _warnings(own: Sequence[str], digest: Digest) -> Iterator[Html]:
+    yield _folded([tag("p", text, class_="warning") for text in own[:_MAX_LINES]])
+    yield left_out(len(own) - _MAX_LINES, "warnings")
+    yield from _groups(digest.warnings, "warning", "warnings", named=digest.results > 1)
+
+
+def _groups(groups: Groups, kind: str, what: str, *, named: bool = True) -> Iterator[Html]:
+    """Each group's first text, and whom it concerns. The rest of a large group is folded."""
+    items = []
+    for group in sorted(groups.by_gist.values(), key=lambda group: -group.size):
+        lines = []
+        for text, names in group.first.items():
+            lines += [tag("p", text), *(note(name.words()) for name in names if named)]
+        lines.append(left_out(group.size - sum(map(len, group.first.values())), "of this kind"))
+        if group.size > _FEW_MEMBERS:
+            summary = tag("summary", f"{group.size - 1:,} more like this")
+            lines[2:] = [tag("details", summary, *lines[2:])]
+        items.append(tag("div", *lines, class_=kind))
+    yield _folded(items)
+    yield left_out(groups.left_out, what)
+
+
+def _folded(items: Sequence[Html]) -> Html:
+    shown, rest = items[:_FEW_KINDS], items[_FEW_KINDS:]
+    return join(
+        [*shown, tag("details", tag("summary", f"{len(rest)} more"), *rest) if rest else ""]
+    )
+
+
+def _labels(digest: Digest, fields: Sequence[str]) -> list[tuple[int, str]]:
+    """Each plotted result's number in the table, and its name."""
+    ranks = {entry.arrival: rank for rank, entry in enumerate(digest.listed, 1)}
+    return [(ranks[each.entry.arrival], each.entry.name.words(fields)) for each in digest.plotted]
+
+
+def _distributions(digest: Digest, fields: Sequence[str]) -> Iterator[Html]:
+    if len(digest.plotted) < 2:
+        return
+    varying = _varying(fields, [each.entry for each in digest.plotted])
+    quantiles = [each.quantiles for each in digest.plotted]
+    yield _choice(digest)
+    yield note(
+        "A box holds the middle half of the runs, and the mark is their median. "
+        "The line is from the fastest run to p99."
+    )
+    for kind, width, letters in (("wide", 980, 130), ("narrow", 380, 50)):
+        labels = [
+            f"#{rank} {shortened(printable(name), letters)}"
+            for rank, name in _labels(digest, varying or fields)
+        ]
+        yield tag("figure", _plots.boxes(labels, quantiles, width), class_=kind)
+
+
+def _choice(digest: Digest) -> Html:
+    if len(digest.plotted) == digest.results:
+        return Html()
+    return note(
+        f"{len(digest.plotted)} of the {digest.results:,} results are plotted: the best of each of "
+        "the fastest models, those that slowed down most as they ran, and then the first to arrive."
+    )
+
+
+def _details(digest: Digest, fields: Sequence[str]) -> Iterator[Html]:
+    for plotted, (rank, name) in zip(digest.plotted, _labels(digest, fields)):
+        parts = detail(plotted, f"#{rank} {name}", alone=digest.results == 1)
+        kind = "div" if digest.results == 1 else "article"
+        yield tag(kind, *parts, id=f"r{plotted.entry.arrival}")
+    if digest.plotted and not any(each.result.profile for each in digest.plotted):
+        yield note("There is no operator profile here. To take one, measure with --profile.")
+
+
+def _conditions(digest: Digest) -> Iterator[Html]:
+    if not digest.settings:
+        return
+    lines = [
+        (
+            source,
+            board,
+            ", ".join(sorted(setting.flags)).replace("_", " "),
+            *map(_span, (setting.mhz, setting.temperature_c, setting.tpu_temperature_c)),
+            _span(setting.load, decimals=1),
+            ", ".join(sorted(setting.governors)),
+            *rest,
+        )
+        for (source, board, *rest), setting in sorted(digest.settings.items())[:_MAX_LINES]
+    ]
+    titles = ["from", "board", "slowed by", ">MHz", ">°C", ">TPU °C", ">load", "governor"]
+    yield table([*titles, "hardware", "system", "software"], lines)
+    yield note("A range covers the readings before and after each of the board's results.")
+    yield left_out(len(digest.settings) - _MAX_LINES, "boards")
+
+
+def _span(ends: Sequence[float], decimals: int = 0) -> str:
+    return " to ".join(dict.fromkeys(f"{end:.{decimals}f}" for end in ends))

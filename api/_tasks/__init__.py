@@ -1,0 +1,1 @@
+"""What a model's outputs mean: classes, boxes, or only numbers."""

@@ -1,0 +1,1 @@
+"""Timing a model, and the conditions that the timing depends on."""

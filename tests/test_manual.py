@@ -112,6 +112,8 @@ def run_cpp(statements):
 
 @pytest.mark.parametrize("page", sorted(filter(runnable, PAGES)))
 def test_the_examples_run(page, folder, ports, build_library):
+    if any(re.search(r"--report|write_report", text) for _, text in runnable(page)):
+        pytest.importorskip("matplotlib", reason="needs the report extra")
     provide_files(PAGES[page], build_library)
     script = ""
     with Reader(folder, ports) as reader:

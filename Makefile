@@ -16,6 +16,9 @@ EXTRAS_lint ?= [lint]
 EXTRAS_3.9 := [test,tflite-runtime]
 UV := .venv/build/bin/uv
 USUAL := not slow and not aarch64 and not old_board
+# Many tests wait on a timer or on another process, so a core has room for two.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 16))')
+PARALLEL = -n $(WORKERS) --dist worksteal
 
 DEMO_MODEL := build/mobilenet_v2_seeded.tflite
 MODEL ?= $(DEMO_MODEL)
@@ -46,12 +49,12 @@ HAS_CYTHON = PACKCALL_BACKEND=auto .venv/test/bin/python -c \
 	'import packcall; exit(packcall.backend != "cython")'
 
 test-cython: .venv/test/installed
-	@if $(HAS_CYTHON); then set -x; PACKCALL_BACKEND=cython .venv/test/bin/pytest $(ARGS); \
+	@if $(HAS_CYTHON); then set -x; PACKCALL_BACKEND=cython .venv/test/bin/pytest $(PARALLEL) $(ARGS); \
 	else echo "The Cython binding is not tested: it was not built, for lack of Python's headers."; fi
 
 test-ctypes: .venv/test/installed
 	@if $(HAS_CYTHON); then set -- -m '$(USUAL) and not one_binding'; fi; \
-	set -x; PACKCALL_BACKEND=ctypes .venv/test/bin/pytest "$$@" $(ARGS)
+	set -x; PACKCALL_BACKEND=ctypes .venv/test/bin/pytest $(PARALLEL) "$$@" $(ARGS)
 
 test-slow: .venv/test/installed
 	.venv/test/bin/pytest -m slow $(ARGS)

@@ -10,7 +10,7 @@ import msgspec
 
 from packcall._result import SCHEMA_VERSION
 from packcall.rpc import _credentials, _errors
-from packcall.rpc._session import Session
+from packcall.rpc._client._session import Session
 from packcall.runtime._board import versions
 from packcall.runtime._doctor import EXAMINE
 from packcall.runtime._doctor._finding import FAULT, Finding, explained, fault, ok, skipped, warning

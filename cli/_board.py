@@ -15,7 +15,7 @@ from packcall.cli._terminal import queue_notice
 if TYPE_CHECKING:
     from packcall._bench import OnProgress
     from packcall.rpc import Session
-    from packcall.rpc._ssh import Destination
+    from packcall.rpc._client._ssh import Destination
 
 Address = tuple[str, int]
 
@@ -39,8 +39,8 @@ class Board(NamedTuple):
 
     def open(self, on_progress: OnProgress) -> Session:
         from packcall.rpc import NoBoardError, TrackerSession, connect, local_session
-        from packcall.rpc._ssh import Destination
-        from packcall.rpc._tunnel import ssh_session
+        from packcall.rpc._client._ssh import Destination
+        from packcall.rpc._server._tunnel import ssh_session
 
         if self.where is None:
             return local_session()
@@ -70,14 +70,14 @@ class Board(NamedTuple):
 
 
 def _address(text: str) -> Address:
-    from packcall.rpc._addresses import split_address
+    from packcall.rpc._arguments import split_address
 
     return split_address(text)
 
 
 def _place(text: str) -> Destination | Address | str:
     from packcall.rpc._arguments import check_key
-    from packcall.rpc._ssh import Destination
+    from packcall.rpc._client._ssh import Destination
 
     if text.startswith("ssh://"):
         return Destination.parse(text)
@@ -92,13 +92,13 @@ def _ssh_hint(text: str) -> str:
 
 
 def _priority(text: str) -> int:
-    from packcall.rpc._lab import check_priority
+    from packcall.rpc._client._lab import check_priority
 
     return check_priority(click.INT(text))
 
 
 def _max_wait(text: str) -> float | None:
-    from packcall.rpc._lab import check_wait
+    from packcall.rpc._client._lab import check_wait
 
     return check_wait(click.FLOAT(text), "it")
 
@@ -168,7 +168,7 @@ def board_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def usual_tracker(key: str) -> Address:
-    from packcall.rpc._addresses import tracker_in_environment
+    from packcall.rpc._arguments import tracker_in_environment
 
     if tracker := tracker_in_environment():
         return tracker

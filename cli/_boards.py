@@ -17,8 +17,8 @@ from packcall.cli._parsing import parsed_by
 from packcall.cli._terminal import Screen
 from packcall.cli._text import count, print_json, print_warnings
 from packcall.rpc import ConnectionLostError, TrackerSession
-from packcall.rpc._addresses import split_address
-from packcall.rpc._queue_status import duration
+from packcall.rpc._arguments import split_address
+from packcall.rpc._client._waiter import duration
 from packcall.rpc._text import join_address
 from packcall.rpc._wire._lab_messages import NATIVE, BoardSummary, Facts, WaiterSummary
 

@@ -18,8 +18,8 @@ from packcall._result import SCHEMA_VERSION
 from packcall.cli._options import json_option
 from packcall.cli._parsing import parsed_by
 from packcall.cli._text import print_json, printable
-from packcall.rpc._addresses import split_address
-from packcall.rpc._ssh import Destination
+from packcall.rpc._arguments import split_address
+from packcall.rpc._client._ssh import Destination
 from packcall.runtime._edgetpu._request import check_device
 
 # For each action, what was done and what a dry run would do.

@@ -14,7 +14,7 @@ from packcall.cli._board import Board, board_options
 from packcall.cli._terminal import Screen, progress_bar
 from packcall.cli._text import count, print_json
 from packcall.rpc import Session
-from packcall.rpc._ssh import Destination
+from packcall.rpc._client._ssh import Destination
 from packcall.runtime._doctor._finding import FAULT, OK, WARNING, Finding
 from packcall.runtime._edgetpu._request import parse
 

@@ -17,8 +17,7 @@ from packcall.cli._serving import (
     serve,
 )
 from packcall.rpc import Server
-from packcall.rpc._addresses import split_address, tracker_in_environment
-from packcall.rpc._arguments import check_key, check_seconds
+from packcall.rpc._arguments import check_key, check_seconds, split_address, tracker_in_environment
 from packcall.runtime._edgetpu._request import check_device
 
 

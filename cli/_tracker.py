@@ -15,7 +15,7 @@ from packcall.cli._serving import (
     seconds_option,
     serve,
 )
-from packcall.rpc._addresses import TRACKER_PORT
+from packcall.rpc._arguments import TRACKER_PORT
 from packcall.rpc._tracker._tracker import Tracker, check_grace, check_timeout
 
 _DESCRIPTORS = 10_000  # Enough for the most boards and waiters that a tracker takes.

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from packcall.rpc._tunnel import serve
+from packcall.rpc._server._tunnel import serve
 
 
 @click.command(hidden=True)

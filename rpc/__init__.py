@@ -1,5 +1,8 @@
 """Run functions and models on another machine, or in a private worker on this one."""
 
+from packcall.rpc._client._lab import TrackerSession, connect_tracker, request_remote
+from packcall.rpc._client._session import Session, connect
+from packcall.rpc._client._waiter import QueueStatus
 from packcall.rpc._credentials import keygen
 from packcall.rpc._errors import (
     AuthenticationError,
@@ -12,12 +15,9 @@ from packcall.rpc._errors import (
     SessionTimeoutError,
     WorkerCrashedError,
 )
-from packcall.rpc._lab import TrackerSession, connect_tracker, request_remote
-from packcall.rpc._queue_status import QueueStatus
 from packcall.rpc._runner._batch import Runner
 from packcall.rpc._runner._jobs import JobResult, LibraryJob, ModelJob
-from packcall.rpc._server import Server, local_session
-from packcall.rpc._session import Session, connect
+from packcall.rpc._server._server import Server, local_session
 from packcall.rpc._tracker._tracker import Tracker
 
 __all__ = [

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from packcall._deploy._agent._talk import MARK
 from packcall._deploy._errors import DeployError
+from packcall.rpc._client._ssh import SSH_FAILED, Destination
 from packcall.rpc._errors import ConnectionLostError
-from packcall.rpc._ssh import SSH_FAILED, Destination
 from packcall.rpc._text import last_lines
 
 _PLAIN = "-oClearAllForwardings=yes", "-oControlPersist=no", "-oForwardAgent=no", "-oForwardX11=no"

@@ -18,7 +18,7 @@ from packcall._deploy._settings import ServiceSettings
 from packcall._deploy._source import Source, declared_requirements, locate, sha256, source_at
 from packcall._deploy._survey import Board, survey
 from packcall._deploy._wheels import download, engine_for, requirements_for
-from packcall.rpc._ssh import INSTALL_DIR, Destination
+from packcall.rpc._client._ssh import INSTALL_DIR, Destination
 
 _AGENT = "_talk", "_unit", "_systemd", "_service", "_releases", "_main"  # Each before its users.
 # One line, since the login shell may be any. The request, with its secret, comes on standard input.

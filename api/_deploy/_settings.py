@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from packcall.rpc import _credentials
-from packcall.rpc._addresses import tracker_in_environment
-from packcall.rpc._arguments import check_key
-from packcall.rpc._board._advert import custom_address
-from packcall.rpc._listening import is_loopback
+from packcall.rpc._arguments import check_key, tracker_in_environment
+from packcall.rpc._server._registration import custom_address
+from packcall.rpc._service import is_loopback
 from packcall.rpc._text import join_address
 
 

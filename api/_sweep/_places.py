@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Union
 
 from packcall.rpc import _credentials
+from packcall.rpc._client._lab import TrackerSession
+from packcall.rpc._client._ssh import Destination
 from packcall.rpc._errors import NoBoardError
-from packcall.rpc._lab import TrackerSession
 from packcall.rpc._runner._direct import DirectSource
 from packcall.rpc._runner._source import Source, TrackerSource
-from packcall.rpc._ssh import Destination
 from packcall.rpc._text import join_address, listed
 from packcall.rpc._wire._lab_messages import NATIVE
 

@@ -9,17 +9,15 @@ from __future__ import annotations
 import builtins
 import contextlib
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from packcall.ffi import DeviceUnavailableError, Error, ModelError
 from packcall.rpc import _errors
-from packcall.rpc._calls._packer import Held
+from packcall.rpc._calls._handles import Endpoint
+from packcall.rpc._calls._values import Held
 from packcall.rpc._errors import ProtocolError, RemoteError
 from packcall.rpc._text import encodable
 from packcall.rpc._wire._messages import Raise
-
-if TYPE_CHECKING:
-    from packcall.rpc._calls._peer import Peer
 
 _MAX_TEXT = 64 * 1024
 _ORIGINAL = "_packcall_original"
@@ -44,12 +42,12 @@ class RemoteTraceback(Exception):
     """The `__cause__` of a rebuilt exception, so that Python prints where it came from."""
 
 
-def describe(error: BaseException, peer: Peer) -> tuple[Raise, list[Any]]:
+def describe(error: BaseException, peer: Endpoint) -> tuple[Raise, list[Any]]:
     """Return a message for `error`, and the values that go in it."""
     kind = type(error)
     summary = _clip("".join(traceback.format_exception_only(kind, error)).strip())
     trace = _clip("".join(traceback.format_exception(kind, error, error.__traceback__)))
-    types = _FOR_BOARD if peer.is_board else _FOR_CLIENT
+    types = _FOR_BOARD if peer.talks_to_board else _FOR_CLIENT
     known: type = next(
         (base for base in kind.__mro__ if types.get(base.__name__) is base), RemoteError
     )
@@ -60,17 +58,17 @@ def describe(error: BaseException, peer: Peer) -> tuple[Raise, list[Any]]:
             arguments = (_clip(str(error)),)
     elif known is Exception:
         known = RemoteError
-    original = Held(error) if peer.is_board else vars(error).get(_ORIGINAL)
+    original = Held(error) if peer.talks_to_board else vars(error).get(_ORIGINAL)
     return Raise([], [], [], known.__name__, summary, trace), [original, *arguments]
 
 
-def rebuild(message: Raise, values: list[Any], peer: Peer) -> BaseException:
+def rebuild(message: Raise, values: list[Any], peer: Endpoint) -> BaseException:
     if not values:
         raise ProtocolError("the peer sent an exception with no values")
     original, *arguments = values
     if isinstance(original, BaseException):
         return original
-    types = _FOR_CLIENT if peer.is_board else _FOR_BOARD
+    types = _FOR_CLIENT if peer.talks_to_board else _FOR_BOARD
     error: BaseException = RemoteError(message.summary)
     with contextlib.suppress(KeyError, TypeError, ValueError):
         error = types[message.type_name](*arguments)

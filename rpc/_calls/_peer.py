@@ -1,15 +1,16 @@
 """The other end of a session. A client and a worker each have one, and call and answer alike.
 
-A thread that is waiting for a reply serves the calls that arrive on its line meanwhile. So calls
+A thread that is waiting for a reply serves the calls that arrive on its channel meanwhile. So calls
 nest as they would in one process, and each thread at one end has one partner at the other.
 
-An outcome, even an exception, leaves a line ready for the next message. Anything else raised
+An outcome, even an exception, leaves a channel ready for the next message. Anything else raised
 during an exchange, such as KeyboardInterrupt, leaves it at an unknown point, and goes to `fail`.
 """
 
 from __future__ import annotations
 
 import abc
+import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,17 +19,42 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from packcall.ffi._errors import raise_as_it_is
-from packcall.ffi._host import Host
 from packcall.rpc._calls import _exceptions
-from packcall.rpc._calls._handles import Exports, drain
-from packcall.rpc._calls._line import Failure, Line
-from packcall.rpc._calls._packer import Packer
-from packcall.rpc._calls._unpacker import PLAIN, Unpacker
+from packcall.rpc._calls._handles import Endpoint, drain
+from packcall.rpc._calls._values import PLAIN, Packer, Unpacker
 from packcall.rpc._errors import ProtocolError, RPCError
-from packcall.rpc._wire._channel import Buffer
+from packcall.rpc._wire._channel import Buffer, Channel
 from packcall.rpc._wire._codec import CALLS
 from packcall.rpc._wire._messages import FETCH, PIPELINED, Call, CallMessage, Raise, Return
 from packcall.rpc._wire._payload import PIECE, Inflow, Outflow, Progress, reporting
+
+#: A call's name, its arguments, and when it was sent.
+Activity = tuple[str, Sequence[Any], float]
+
+
+class Failure:
+    """The outcome of a call that raised. Any other outcome is the call's result."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class CallChannel(Channel):
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__(sock)
+        #: The unanswered calls, either nested or pipelined. The outermost or oldest is first.
+        self.calls: deque[Activity] = deque()
+        #: For each unanswered pipelined call, the queue that its outcome goes to.
+        self.pipelined: deque[deque[Any]] = deque()
+        #: Whether a message is part-way across, or awaited, rather than a function running.
+        self.busy = False
+        #: Proxies named by the last replies. Dropped sooner, their release could overtake those.
+        self.lent: list[Any] = []
+        #: A pipeline's results may be collected by another thread than the channel's own.
+        self.lock = threading.RLock()
+
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -42,67 +68,54 @@ _encode, _read = CALLS.encode, CALLS.read
 
 
 class ThreadState(threading.local):
-    line: Line | None = None
+    channel: CallChannel | None = None
 
 
-class Peer(abc.ABC):
-    #: Whether the other end is the board, so that this one is the client.
-    is_board: bool
+class Peer(Endpoint):
     services: Mapping[str, Callable[..., Any]] = {}
     progress: Progress | None = None
 
     def __init__(self, name: str, released: deque[int]) -> None:
-        self.name = name
-        self.exports: Exports = Exports()
-        #: Handles of the other end's that this one has dropped, and not yet said so.
-        self.released = released
+        super().__init__(name, released)
         self.thread = ThreadState()
 
-    @property
     @abc.abstractmethod
-    def board(self) -> Host:
-        """Whose devices the session's are."""
+    def channel(self) -> AbstractContextManager[CallChannel]:
+        """Give this thread a channel that is not busy, at least for the length of a block."""
 
     @abc.abstractmethod
-    def line(self) -> AbstractContextManager[Line]:
-        """Give this thread a line that is not busy, at least for the length of a block."""
-
-    @abc.abstractmethod
-    def fail(self, line: Line, error: BaseException) -> NoReturn:
-        """Give up a line on which an exchange was cut short, and raise the reason."""
+    def fail(self, channel: CallChannel, error: BaseException) -> NoReturn:
+        """Give up a channel on which an exchange was cut short, and raise the reason."""
 
     # ---- Calling ---------------------------------------------------------------------------------
 
-    def ask(self, service: str, *args: Any) -> Any:
-        return self.call(service, service, args)
-
     def call(self, target: int | str, name: str, args: Sequence[Any], flags: int = 0) -> Any:
-        line = self.thread.line
-        if line is None or line.busy:
-            with self.line():
+        channel = self.thread.channel
+        if channel is None or channel.busy:
+            with self.channel():
                 return self.call(target, name, args, flags)
-        if line.calls and len(line.calls) - len(line.pipelined) >= MAX_NESTING:
+        if channel.calls and len(channel.calls) - len(channel.pipelined) >= MAX_NESTING:
             raise RecursionError(f"remote calls and callbacks are nested {MAX_NESTING} deep")
         head, packer = self._pack(Call(_NONE, target, args, flags))  # type: ignore[arg-type]
-        with line.lock:
+        with channel.lock:
             try:
-                line.busy = True
-                while line.pipelined:
-                    self.collect(line)
-                line.calls.append((name, args, monotonic()))
+                channel.busy = True
+                while channel.pipelined:
+                    self.collect(channel)
+                channel.calls.append((name, args, monotonic()))
                 if packer is None:
-                    line.socket.sendall(head)
+                    channel.socket.sendall(head)
                 else:
-                    line.send(head, self._payload(packer))
-                message, size = _read(line.stream)
+                    channel.send(head, self._payload(packer))
+                message, size = _read(channel.stream)
                 while type(message) is Call:
-                    self.answer(line, message, size)
-                    message, size = _read(line.stream)
-                outcome = self._read_outcome(line, message, size, packer)
-                line.calls.pop()
-                line.busy = False
+                    self.answer(channel, message, size)
+                    message, size = _read(channel.stream)
+                outcome = self._read_outcome(channel, message, size, packer)
+                channel.calls.pop()
+                channel.busy = False
             except BaseException as error:
-                self.fail(line, error)
+                self.fail(channel, error)
         if type(outcome) is not Failure:
             return outcome
         try:
@@ -116,23 +129,25 @@ class Peer(abc.ABC):
         head, packer = self._pack(Call(_NONE, target, list(args), flags | PIPELINED))
         return head, () if packer is None else packer.payload()
 
-    def collect(self, line: Line) -> None:
+    def collect(self, channel: CallChannel) -> None:
         """Receive the outcome of the oldest pipelined call."""
-        message, size = _read(line.stream)
-        line.pipelined[0].append(self._read_outcome(line, message, size, None))
-        line.pipelined.popleft()
-        line.calls.popleft()
+        message, size = _read(channel.stream)
+        channel.pipelined[0].append(self._read_outcome(channel, message, size, None))
+        channel.pipelined.popleft()
+        channel.calls.popleft()
 
-    def _read_outcome(self, line: Line, reply: CallMessage, size: int, call: Packer | None) -> Any:
+    def _read_outcome(
+        self, channel: CallChannel, reply: CallMessage, size: int, call: Packer | None
+    ) -> Any:
         if isinstance(reply, Call):
             raise ProtocolError("the peer made a call where a reply was due")
-        if line.lent:
-            line.lent = []
+        if channel.lent:
+            channel.lent = []
         if reply.released:
             self.exports.release(reply.released)
         values: list[Any] = reply.values
         if size or len(values) != 1 or type(values[0]) not in PLAIN:
-            payload = Inflow(line.stream, size, self._report if size > PIECE else None)
+            payload = Inflow(channel.stream, size, self._report if size > PIECE else None)
             for position in reply.changed:
                 if call is None or position >= len(call.writable):
                     raise ProtocolError("the peer changed an array that it was not sent")
@@ -149,21 +164,21 @@ class Peer(abc.ABC):
 
     # ---- Answering -------------------------------------------------------------------------------
 
-    def serve(self, line: Line) -> NoReturn:
-        """Answer calls on this thread until the line fails."""
-        self.thread.line = line
+    def serve(self, channel: CallChannel) -> NoReturn:
+        """Answer calls on this thread until the channel fails."""
+        self.thread.channel = channel
         while True:
-            message, size = _read(line.stream)
-            self.answer(line, message, size)
+            message, size = _read(channel.stream)
+            self.answer(channel, message, size)
 
-    def answer(self, line: Line, call: CallMessage, size: int) -> None:
-        """`line` must be this thread's, so that the function's own calls nest on it."""
+    def answer(self, channel: CallChannel, call: CallMessage, size: int) -> None:
+        """`channel` must be this thread's, so that the function's own calls nest on it."""
         if type(call) is not Call:
             raise ProtocolError("the peer sent a reply to no call")
-        line.busy = True
+        channel.busy = True
         pipelined = call.flags & PIPELINED
-        if line.lent and not pipelined:
-            line.lent = []
+        if channel.lent and not pipelined:
+            channel.lent = []
         if call.released:
             self.exports.release(call.released)
         target = call.target
@@ -171,24 +186,24 @@ class Peer(abc.ABC):
         args: list[Any] = call.values
         unpacker = None
         if size or not _all_plain(map(type, args)):
-            unpacker = Unpacker(self, Inflow(line.stream, size), call)
+            unpacker = Unpacker(self, Inflow(channel.stream, size), call)
             args = unpacker.read(args)
             if unpacker.error:
-                self._reply(line, Failure(unpacker.error), {}, 0)
+                self._reply(channel, Failure(unpacker.error), {}, 0)
                 return
-        line.busy = bool(pipelined) or isinstance(target, str)  # More input may be on its way.
+        channel.busy = bool(pipelined) or isinstance(target, str)  # More input may be on its way.
         try:
             outcome = function(*args)
         except BaseException as error:
-            if line.closed:
+            if channel.closed:
                 raise
             outcome = Failure(error)
-        line.busy = True
+        channel.busy = True
         del function, args  # So that this reply can release the handles among them.
-        while line.pipelined:
-            self.collect(line)
+        while channel.pipelined:
+            self.collect(channel)
         try:
-            self._reply(line, outcome, unpacker.finish() if unpacker else None, call.flags)
+            self._reply(channel, outcome, unpacker.finish() if unpacker else None, call.flags)
         finally:
             del outcome
 
@@ -201,7 +216,11 @@ class Peer(abc.ABC):
         return self.services.get(name, missing)
 
     def _reply(
-        self, line: Line, outcome: Any, changed: dict[int, NDArray[Any]] | None, flags: int
+        self,
+        channel: CallChannel,
+        outcome: Any,
+        changed: dict[int, NDArray[Any]] | None,
+        flags: int,
     ) -> None:
         if type(outcome) is Failure:
             message, values = _exceptions.describe(outcome.error, self)
@@ -211,12 +230,12 @@ class Peer(abc.ABC):
             try:
                 head, packer = self._pack(Return(_NONE, _NONE, [outcome]), changed, flags & FETCH)
             except Exception as error:
-                return self._reply(line, Failure(error), changed, flags)
+                return self._reply(channel, Failure(error), changed, flags)
         if packer is None:
-            line.socket.sendall(head)
+            channel.socket.sendall(head)
         else:
-            line.lent += packer.borrowed
-            line.send(head, packer.payload())
+            channel.lent += packer.borrowed
+            channel.send(head, packer.payload())
 
     # ---- Packing ---------------------------------------------------------------------------------
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 
-from packcall.rpc._lab import TrackerSession
+from packcall.rpc._client._lab import TrackerSession
 from packcall.rpc._runner._jobs import Job, JobResult, LibraryJob, ModelJob
 from packcall.rpc._runner._run import Order, run_job
 from packcall.rpc._runner._source import Source, TrackerSource

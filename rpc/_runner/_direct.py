@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
+from packcall.rpc._client._session import Session, connect
+from packcall.rpc._client._ssh import Destination
 from packcall.rpc._errors import BoardBusyError, ConnectionLostError
 from packcall.rpc._runner._source import Source
-from packcall.rpc._server import local_session
-from packcall.rpc._session import Session, connect
-from packcall.rpc._ssh import Destination
-from packcall.rpc._tunnel import ssh_session
+from packcall.rpc._server._server import local_session
+from packcall.rpc._server._tunnel import ssh_session
 
 _PAUSE = 0.2
 _RESTART = 10.0  # How long a board that has served is given to come back.

@@ -13,11 +13,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from packcall.rpc._client._session import Session
 from packcall.rpc._errors import ConnectionLostError, NoBoardError, RPCError, WorkerCrashedError
 from packcall.rpc._runner._jobs import Job, JobResult
 from packcall.rpc._runner._source import Source
 from packcall.rpc._runner._stop import Stop
-from packcall.rpc._session import Session
 
 _LOOK_SECS = 0.1
 

@@ -7,10 +7,10 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from packcall.rpc._client._lab import TrackerSession, check_wait, connect_tracker, make_request
+from packcall.rpc._client._session import Session
+from packcall.rpc._client._waiter import QueueStatus
 from packcall.rpc._errors import NoBoardError
-from packcall.rpc._lab import TrackerSession, check_wait, connect_tracker, make_request
-from packcall.rpc._queue_status import QueueStatus
-from packcall.rpc._session import Session
 
 
 class Source(abc.ABC):

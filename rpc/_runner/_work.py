@@ -16,8 +16,8 @@ from packcall._bench import benchmark
 from packcall._data._inputs import random_inputs
 from packcall._result import Plan
 from packcall.ffi import Timings, tensor
+from packcall.rpc._client._session import Session
 from packcall.rpc._runner._jobs import Job, LibraryJob, ModelJob
-from packcall.rpc._session import Session
 from packcall.runtime._measure._conditions import Watch
 from packcall.runtime._measure._warnings import doubts
 from packcall.runtime.tflite import TensorInfo

@@ -9,7 +9,7 @@ only when it agrees is the waiter told. Between any two calls:
 - A board that has been asked is not asked again before it answers.
 
 A grant touches only its own board and waiter. Nobody is told that the queue has moved: an agent
-asks for a waiter's `news` as often as it cares to.
+asks for a waiter's `changed_standing` as often as it cares to.
 """
 
 from __future__ import annotations
@@ -19,8 +19,7 @@ import secrets
 import time
 from collections.abc import Callable
 
-from packcall.rpc._tracker._parties import Board, BoardAgent, Waiter, WaiterAgent, Wish
-from packcall.rpc._tracker._pool import Pool
+from packcall.rpc._tracker._pool import Board, BoardAgent, BoardRequest, Pool, Waiter, WaiterAgent
 from packcall.rpc._wire._codec import TOKEN_SIZE
 from packcall.rpc._wire._lab_messages import (
     NATIVE,
@@ -48,14 +47,16 @@ class Matchmaker:
         self._instances: dict[bytes, Board] = {}
         self._serials = itertools.count()
         self._in_grace = True
-        self._on_trust: dict[tuple[str, Wish], set[Waiter]] = {}  # Waiting only by that grace.
+        self._unmatched: dict[
+            tuple[str, BoardRequest], set[Waiter]
+        ] = {}  # Waiting only by that grace.
 
     def begin_grace(self) -> None:
         self._in_grace = True
 
     def end_grace(self) -> None:
         self._in_grace = False
-        for waiter in [waiter for waiters in self._on_trust.values() for waiter in waiters]:
+        for waiter in [waiter for waiters in self._unmatched.values() for waiter in waiters]:
             self.remove_waiter(waiter)
             waiter.agent.conclude(self._no_board(waiter))
 
@@ -74,8 +75,8 @@ class Matchmaker:
             each.agent.replace()
         if entry.instance:
             self._instances[entry.instance] = board
-        for wish in board.wishes:
-            self._on_trust.pop((entry.key, wish), None)
+        for wanted in board.satisfies:
+            self._unmatched.pop((entry.key, wanted), None)
         self._place_board(board)
         return board
 
@@ -125,11 +126,11 @@ class Matchmaker:
     def add_waiter(self, agent: WaiterAgent, request: Request, protocol: str = NATIVE) -> Waiter:
         waiter = Waiter(agent, request, protocol, self._clock(), next(self._serials))
         pool = self._pools.get(waiter.key)
-        if not (request.wait_for_key or (pool and pool.boards[waiter.wish])):
+        if not (request.wait_for_key or (pool and pool.boards[waiter.wanted])):
             if not self._in_grace:
                 agent.conclude(self._no_board(waiter))
                 return waiter
-            self._on_trust.setdefault((waiter.key, waiter.wish), set()).add(waiter)
+            self._unmatched.setdefault((waiter.key, waiter.wanted), set()).add(waiter)
         if not pool:
             pool = self._pools[waiter.key] = Pool()
         pool.queue.add(waiter)
@@ -147,10 +148,10 @@ class Matchmaker:
             self._withdraw(waiter.board)
         else:
             pool.remove_unpaired(waiter)
-        if alike := self._on_trust.get((waiter.key, waiter.wish)):
+        if alike := self._unmatched.get((waiter.key, waiter.wanted)):
             alike.discard(waiter)
             if not alike:
-                del self._on_trust[waiter.key, waiter.wish]
+                del self._unmatched[waiter.key, waiter.wanted]
         self._prune(waiter.key)
 
     # Questions
@@ -158,7 +159,7 @@ class Matchmaker:
     def standing(self, waiter: Waiter) -> Waiting:
         """Of a waiter that is still queued. Its place is among all who wait for its key."""
         pool, now = self._pools[waiter.key], self._clock()
-        boards = pool.boards[waiter.wish]
+        boards = pool.boards[waiter.wanted]
         holdings = [
             Holding(pool.label(board), board.status.holder, board.held_secs(now))
             for board in itertools.islice(boards, MAX_HOLDINGS)
@@ -166,15 +167,15 @@ class Matchmaker:
         ]
         return Waiting(pool.queue.ahead_of(waiter) + 1, len(boards), holdings)
 
-    def news(self, waiter: Waiter) -> Waiting | None:
+    def changed_standing(self, waiter: Waiter) -> Waiting | None:
         """Its standing, unless only time has passed since it was last given here."""
         pool = self._pools[waiter.key]
-        boards = pool.boards[waiter.wish]
+        boards = pool.boards[waiter.wanted]
         statuses = [board.status for board in itertools.islice(boards, MAX_HOLDINGS)]
-        gist = pool.queue.ahead_of(waiter), len(boards), statuses
-        if gist == waiter.told:
+        essentials = pool.queue.ahead_of(waiter), len(boards), statuses
+        if essentials == waiter.reported:
             return None
-        waiter.told = gist
+        waiter.reported = essentials
         return self.standing(waiter)
 
     def summary(self) -> Summary:

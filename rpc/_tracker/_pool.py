@@ -1,19 +1,99 @@
-"""The boards and waiters of one key, indexed so that finding a partner needs no search.
+"""Boards and waiters as the matchmaker knows them, indexed so that a partner needs no search.
 
-Both are filed by wish: a waiter under its own, and a board under each that it meets. Only `avoid`
-makes a look-up step over anything.
+Both are filed by request: a waiter under its own, and a board under each that it meets. Only
+`avoid` makes a look-up step over anything.
+
+An agent passes the matchmaker's decisions on. Its methods do not block or raise, and they do not
+call the matchmaker: an answer, even one that needs no network, comes after they return.
 """
 
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
+from typing import Optional, Protocol, Union
 
-from packcall.rpc._tracker._parties import Board, Rank, Waiter, Wish
+from packcall.rpc._text import join_address
+from packcall.rpc._wire._lab_messages import MAX_NAME, Grant, NoBoard, Register, Request
+
+Name = Optional[str]  # Of a board, or None for any.
+BoardRequest = Union[
+    Name, tuple[str, Name]
+]  # A waiter's also says which protocol the board must speak.
+Rank = tuple[int, float, int]  # The least is served first. No two are equal.
+
+_MAX_AGE = 1e9  # A peer may claim any age, even an infinite one.
 
 
-class Line:
+class BoardAgent(Protocol):
+    def reserve(self, token: bytes, holder: str) -> None:
+        """Ask the board to keep itself for `holder`. It answers with a status that has `token`."""
+
+    def unreserve(self, token: bytes) -> None:
+        """Nobody will come with `token`."""
+
+    def replace(self) -> None:
+        """The server has registered again, and this entry is gone."""
+
+
+class WaiterAgent(Protocol):
+    def conclude(self, outcome: Grant | NoBoard) -> None:
+        """The wait is over. This is called at most once."""
+
+
+class Board:
+    """It answers to its name, which others may share, and to NAME@HOST:PORT, which is its own."""
+
+    def __init__(self, agent: BoardAgent, entry: Register, host: str, now: float) -> None:
+        self.agent = agent
+        self.entry = entry
+        self.host = host
+        self.full_name = f"{entry.name}@{join_address(host, entry.port)}"[-MAX_NAME:]
+        self.names = None, entry.name, self.full_name
+        spoken = itertools.product(entry.facts.protocols, self.names)
+        self.satisfies: tuple[BoardRequest, ...] = (*self.names, *spoken)  # Those that it meets.
+        self.status = entry.status
+        self.status_time = now
+        self.listed = True
+        self.stalled = False
+        self.token: bytes | None = None  # Of a reservation that it has yet to answer.
+        self.waiter: Waiter | None = None  # Whom that is for, if they still want it.
+
+    @property
+    def available(self) -> bool:
+        idle = self.status.state == "free" and self.token is None
+        return idle and self.listed and not self.stalled
+
+    def held_secs(self, now: float) -> float:
+        if self.status.state == "free":
+            return 0.0
+        return min(self.status.held_secs, _MAX_AGE) + now - self.status_time
+
+
+class Waiter:
+    def __init__(
+        self, agent: WaiterAgent, request: Request, protocol: str, now: float, serial: int
+    ) -> None:
+        self.agent = agent
+        self.key = request.key
+        self.holder = request.holder
+        self.priority = request.priority
+        self.name: Name = request.board
+        self.wanted: BoardRequest = protocol, request.board
+        self.avoid = frozenset(request.avoid)
+        self.since = now - min(request.waited_secs, _MAX_AGE)
+        self.rank: Rank = (-request.priority, self.since, serial)
+        self.queued = False
+        self.reported: object = None  # This sums up the standing that it was last sent.
+        self.board: Board | None = None  # The one that has been asked to keep itself.
+
+    def avoids(self, board: Board) -> bool:
+        return not self.avoid.isdisjoint(board.names)
+
+
+class WaiterQueue:
     """Waiters, in the order in which they are served."""
 
     def __init__(self) -> None:
@@ -39,34 +119,36 @@ class Line:
         del self._ranks[index], self._waiters[index]
 
 
-class Shelf:
-    """Boards by wish, in the order in which they were added."""
+class BoardIndex:
+    """Boards by request, in the order in which they were added."""
 
     def __init__(self) -> None:
         # A plain dict is slow to find its first item after many have been taken from the front.
-        self._boards: dict[Wish, OrderedDict[Board, None]] = {}
+        self._boards: dict[BoardRequest, OrderedDict[Board, None]] = {}
 
-    def __getitem__(self, wish: Wish) -> Collection[Board]:
-        return self._boards.get(wish, ())
+    def __getitem__(self, wanted: BoardRequest) -> Collection[Board]:
+        return self._boards.get(wanted, ())
 
     def add(self, board: Board) -> None:
-        for wish in board.wishes:
-            self._boards.setdefault(wish, OrderedDict())[board] = None
+        for wanted in board.satisfies:
+            self._boards.setdefault(wanted, OrderedDict())[board] = None
 
     def discard(self, board: Board) -> None:
-        for wish in board.wishes:
-            if boards := self._boards.get(wish):
+        for wanted in board.satisfies:
+            if boards := self._boards.get(wanted):
                 boards.pop(board, None)
                 if not boards:
-                    del self._boards[wish]
+                    del self._boards[wanted]
 
 
 class Pool:
     def __init__(self) -> None:
-        self.boards = Shelf()
-        self.free = Shelf()  # Those that are available, the longest idle first.
-        self.queue = Line()
-        self._unpaired: dict[Wish, Line] = {}  # Those in the queue for whom no board is asked.
+        self.boards = BoardIndex()
+        self.free = BoardIndex()  # Those that are available, the longest idle first.
+        self.queue = WaiterQueue()
+        self._unpaired: dict[
+            BoardRequest, WaiterQueue
+        ] = {}  # Those in the queue for whom no board is asked.
 
     def label(self, board: Board) -> str:
         """The shortest name that means this board alone."""
@@ -74,24 +156,24 @@ class Pool:
         return name if len(self.boards[name]) == 1 else board.full_name
 
     def add_unpaired(self, waiter: Waiter) -> None:
-        self._unpaired.setdefault(waiter.wish, Line()).add(waiter)
+        self._unpaired.setdefault(waiter.wanted, WaiterQueue()).add(waiter)
 
     def remove_unpaired(self, waiter: Waiter) -> None:
-        line = self._unpaired[waiter.wish]
-        line.remove(waiter)
-        if not line:
-            del self._unpaired[waiter.wish]
+        queue = self._unpaired[waiter.wanted]
+        queue.remove(waiter)
+        if not queue:
+            del self._unpaired[waiter.wanted]
 
     def board_for(self, waiter: Waiter) -> Board | None:
-        for board in self.free[waiter.wish]:
+        for board in self.free[waiter.wanted]:
             if self._suits(board, waiter):
                 return board
         return None
 
     def waiter_for(self, board: Board) -> Waiter | None:
         first = None
-        for wish in board.wishes:
-            for waiter in self._unpaired.get(wish, ()):
+        for wanted in board.satisfies:
+            for waiter in self._unpaired.get(wanted, ()):
                 if first and first.rank < waiter.rank:
                     break
                 if self._suits(board, waiter):
@@ -100,9 +182,9 @@ class Pool:
         return first
 
     def unpaired_for(self, board: Board) -> list[Waiter]:
-        """Those whose wish it meets, in order."""
-        lines = (self._unpaired.get(wish, ()) for wish in set(board.wishes))
-        return sorted((waiter for line in lines for waiter in line), key=lambda each: each.rank)
+        """Those whose request it meets, in order."""
+        queues = (self._unpaired.get(wanted, ()) for wanted in set(board.satisfies))
+        return sorted((waiter for queue in queues for waiter in queue), key=lambda each: each.rank)
 
     def _suits(self, board: Board, waiter: Waiter) -> bool:
-        return not waiter.avoids(board) or all(map(waiter.avoids, self.boards[waiter.wish]))
+        return not waiter.avoids(board) or all(map(waiter.avoids, self.boards[waiter.wanted]))

@@ -17,9 +17,13 @@ from typing import Any, NamedTuple
 
 from packcall.rpc._arguments import check_seconds
 from packcall.rpc._errors import ProtocolError
-from packcall.rpc._tvm import _magic
 from packcall.rpc._wire._codec import CALLS, TOKEN_SIZE
 from packcall.rpc._wire._payload import PIECE
+
+SESSION_MAGIC = (0xFF271).to_bytes(4, "little")
+KEY_MISMATCH = (0xFF273).to_bytes(4, "little")
+TRACKER_MAGIC = (0x2F271).to_bytes(4, "little")
+
 
 VERSION = b"0.8.0"  # It stayed the same when the encoding changed.
 LENGTH = struct.Struct("<Q")
@@ -155,7 +159,7 @@ _REQUESTS = {Op.SHUTDOWN, Op.INIT, Op.CALL, Op.READ, Op.WRITE, *_PARAMETERS}
 
 def key_size(start: bytes) -> int:
     """`start` is the connection's first eight bytes."""
-    size: int = _INT32.unpack_from(start, len(_magic.SESSION))[0]
+    size: int = _INT32.unpack_from(start, len(SESSION_MAGIC))[0]
     if not 0 <= size <= MAX_KEY:
         raise ProtocolError(f"the client sent a key of {size:,} bytes; the limit is {MAX_KEY:,}")
     return size
@@ -323,7 +327,7 @@ Frame = Sequence[bytes]
 
 def acceptance(key: str) -> bytes:
     name = f"server:{key}".encode(errors="replace")
-    return _magic.SESSION + _INT32.pack(len(name)) + name
+    return SESSION_MAGIC + _INT32.pack(len(name)) + name
 
 
 def returning(*values: object) -> Frame:

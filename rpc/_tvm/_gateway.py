@@ -1,4 +1,4 @@
-"""Where a server meets stock TVM clients.
+"""Where a server meets TVM clients.
 
 Each becomes an ordinary client of the same supervisor, through a socket pair. So it has the same
 worker, limits and place in line as any other, and the supervisor knows nothing of TVM.
@@ -7,57 +7,61 @@ worker, limits and place in line as any other, and the supervisor knows nothing 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
+import select
 import socket
+import threading
 
-from packcall.rpc._dialer import Dialer
-from packcall.rpc._door import Door
-from packcall.rpc._errors import ProtocolError
-from packcall.rpc._forks import keep_from_children
-from packcall.rpc._log import log
+from packcall.rpc._acceptor import Acceptor
+from packcall.rpc._client._board_peer import BoardPeer
+from packcall.rpc._client._control import Control, explain
+from packcall.rpc._client._dialer import Dialer
+from packcall.rpc._client._session import Session
+from packcall.rpc._errors import ConnectionLostError, ProtocolError, RPCError
+from packcall.rpc._service import log
 from packcall.rpc._text import join_address, printable
-from packcall.rpc._tvm import _codec, _magic
-from packcall.rpc._tvm._codec import LENGTH, Greeting, Op
-from packcall.rpc._tvm._refusals import finish, no_sessions, no_tracker
-from packcall.rpc._tvm._translator import failure
-from packcall.rpc._tvm._visit import Visit
+from packcall.rpc._tvm import _codec
+from packcall.rpc._tvm._codec import LENGTH, MAX_PACKET, Frame, Greeting, Op, Request
+from packcall.rpc._tvm._translator import Translator, failure
+from packcall.rpc._wire._channel import keep_from_children, shut_down, wait_for
+from packcall.rpc._wire._codec import CLOSED
+from packcall.rpc._wire._handshake import read_exactly
+from packcall.rpc._wire._messages import Ended, Hello
 
-WORKER_MODULE = "packcall.rpc._tvm._in_worker"
-MAX_VISITS = 64  # All but one are of clients that are being refused, or whose session has ended.
+MAX_CLIENTS = 64  # All but one are of clients that are being refused, or whose session has ended.
 
 _LINGER = 1.0
-_OFF = "this packcall server was started without --tvm-compat, which TVM's clients need"
 
 
 class Gateway:
-    def __init__(self, door: Door, key: str, silence: float, enabled: bool) -> None:
-        """Unless `enabled`, clients are only told so, and nothing that they send is decoded."""
-        self._door = door
+    def __init__(self, acceptor: Acceptor, key: str, silence: float) -> None:
+        self._acceptor = acceptor
         self._key = key
         self._silence = silence
-        self._visits: list[Visit] = []  # Oldest first.
-        door.welcome(_magic.SESSION, self._greet if enabled else no_sessions(_OFF))
-        door.welcome(_magic.TRACKER, no_tracker("it wanted a tracker, and this is a server"))
+        self._clients: list[TvmConnection] = []  # Oldest first.
+        acceptor.route(_codec.SESSION_MAGIC, self._handshake)
 
     def close(self) -> None:
         """Call this once the supervisor has stopped."""
-        visits, self._visits = self._visits, []
-        for visit in visits:
-            visit.dismiss("the server was shut down")
-        for visit in visits:
-            visit.thread.join(_LINGER)
+        clients, self._clients = self._clients, []
+        for client in clients:
+            client.dismiss("the server was shut down")
+        for client in clients:
+            client.thread.join(_LINGER)
 
-    async def _greet(self, sock: socket.socket, origin: str) -> None:
+    async def _handshake(self, sock: socket.socket, origin: str) -> None:
         loop = asyncio.get_running_loop()
         accepted = b""
         try:
-            key = await _read(sock, _codec.key_size(await _read(sock, 8)))
+            key = await read_exactly(sock, _codec.key_size(await read_exactly(sock, 8)))
             greeting = _codec.decode_greeting(key)
             if greeting.key not in ("", self._key):
                 log.info(
                     "refused a TVM client from %s: it asked for the key %r, not %r",
                     *(origin, greeting.key, self._key),
                 )
-                return await finish(sock, _magic.KEY_MISMATCH)
+                return await finish(sock, _codec.KEY_MISMATCH)
             await loop.sock_sendall(sock, accepted := _codec.acceptance(self._key))
             await _take_init(sock)
         except ProtocolError as error:
@@ -67,34 +71,27 @@ class Gateway:
         self._admit(sock, origin, greeting)
 
     def _admit(self, sock: socket.socket, origin: str, greeting: Greeting) -> None:
-        loop = asyncio.get_running_loop()
-
-        def dial() -> socket.socket:
-            ours, theirs = socket.socketpair()
-            try:
-                loop.call_soon_threadsafe(self._door.admit, theirs, origin)
-            except RuntimeError:  # The server has closed.
-                theirs.close()
-            return ours
-
-        self._visits = [visit for visit in self._visits if visit.thread.is_alive()]
-        idle = [visit for visit in self._visits if not visit.holds_board]
-        if len(self._visits) >= MAX_VISITS:
+        dial = functools.partial(self._acceptor.dial, asyncio.get_running_loop(), origin)
+        self._clients = [client for client in self._clients if client.thread.is_alive()]
+        idle = [client for client in self._clients if not client.holds_board]
+        if len(self._clients) >= MAX_CLIENTS:
             idle[0].dismiss("too many other clients have come")
-        if len(self._visits) >= 2 * MAX_VISITS:
+        if len(self._clients) >= 2 * MAX_CLIENTS:
             raise ProtocolError("too many TVM clients are connecting at once")
         dialer = Dialer(join_address(*sock.getsockname()[:2]), dial)
-        visit = Visit(keep_from_children(sock.dup()), origin, greeting, dialer, self._silence)
-        visit.thread.start()
-        self._visits.append(visit)
+        client = TvmConnection(
+            keep_from_children(sock.dup()), origin, greeting, dialer, self._silence
+        )
+        client.thread.start()
+        self._clients.append(client)
 
 
 async def _take_init(sock: socket.socket) -> None:
-    (length,) = LENGTH.unpack(await _read(sock, LENGTH.size))
-    start = await _read(sock, min(length, 4))
+    (length,) = LENGTH.unpack(await read_exactly(sock, LENGTH.size))
+    start = await read_exactly(sock, min(length, 4))
     if (op := _codec.check_head(length, start)) != Op.INIT:
         raise ProtocolError(f"the client began with {op.name}, not INIT")
-    version, *constructor = _codec.decode(op, await _read(sock, length - len(start))).values
+    version, *constructor = _codec.decode(op, await read_exactly(sock, length - len(start))).values
     if version != _codec.VERSION:
         raise ProtocolError(
             f"the client speaks version {version[:20]!r} of TVM's protocol. Use TVM 0.25 to 0.27."
@@ -103,10 +100,142 @@ async def _take_init(sock: socket.socket) -> None:
         raise ProtocolError("a packcall server takes no session_constructor_args")
 
 
-async def _read(sock: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (part := await asyncio.get_running_loop().sock_recv(sock, size - len(data))):
-            raise EOFError("it hung up")
-        data += part
-    return data
+async def finish(sock: socket.socket, last_message: bytes) -> None:
+    """Let the client hang up first: closing on unread data resets, and may lose, the message."""
+    loop = asyncio.get_running_loop()
+
+    async def drain() -> None:
+        while await loop.sock_recv(sock, 1 << 16):
+            await asyncio.sleep(0)
+
+    await loop.sock_sendall(sock, last_message)
+    with contextlib.suppress(OSError, asyncio.TimeoutError):
+        sock.shutdown(socket.SHUT_WR)
+        await asyncio.wait_for(drain(), _LINGER)
+
+
+_HOLDER = "a TVM client"
+_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
+_CHUNK = 1 << 18
+
+
+class _DiscardedError(Exception):
+    """A frame was read to its end, but not kept."""
+
+
+class TvmConnection:
+    def __init__(
+        self, sock: socket.socket, origin: str, greeting: Greeting, dialer: Dialer, silence: float
+    ) -> None:
+        """This owns `sock`. The client loses the board if it is silent for `silence` seconds."""
+        self._socket = sock
+        self._origin = origin
+        self._hello = Hello(_HOLDER, greeting.timeout, 0, greeting.grant)
+        self._dialer = dialer
+        self._silence = silence
+        self._control: Control | None = None
+        self._received = bytearray()
+        self.thread = threading.Thread(target=self._run, name="packcall-tvm", daemon=True)
+
+    @property
+    def holds_board(self) -> bool:
+        return self._control is not None and not self._control.causes
+
+    def dismiss(self, reason: str) -> None:
+        """Read no more requests. The client is still told why."""
+        self._end(Ended("stopped", reason))
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+
+    def _run(self) -> None:
+        watcher = threading.Thread(target=self._watch, name="packcall-tvm-watch", daemon=True)
+        with self._socket, contextlib.suppress(OSError):
+            try:
+                self._socket.settimeout(self._silence or None)
+                self._control = Control(self._dialer, self._hello)
+                translator = Translator(Session(BoardPeer(self._control, lambda: None)))
+                watcher.start()
+                self._serve(translator)
+            except EOFError:
+                if self._control and self._control.causes:  # It reads this at its next request.
+                    self._send(failure(self._control.causes[0]))
+            except (MemoryError, RPCError, RuntimeError) as error:
+                log.warning("refused %s from %s: %s", _HOLDER, self._origin, error)
+                self._leave()
+                self._send(failure(error))
+            finally:
+                self._leave()
+                shut_down(self._socket)
+                if watcher.is_alive():
+                    watcher.join()
+
+    def _serve(self, translator: Translator) -> None:
+        self._send(_codec.returning())  # Even the old encoding reads this, and then shows itself.
+        while (request := self._receive()).op != Op.SHUTDOWN:
+            self._send(translator.answer(request))
+            del request  # It may be large.
+
+    def _watch(self) -> None:
+        wait_for(self._socket, _HUNG_UP, None)
+        self._leave()
+
+    def _leave(self) -> None:
+        if self._control:
+            self._control.abort(ConnectionLostError("the client hung up"))
+
+    def _end(self, ended: Ended) -> None:
+        if self._control:
+            self._control.abort(explain(ended, self._control.name, ""))
+
+    def _receive(self) -> Request:
+        while True:
+            if not (length := LENGTH.unpack(self._read(LENGTH.size))[0]):
+                continue
+            start = bytes(self._read(min(length, 4)))
+            op = _codec.check_head(length, start)
+            try:
+                return _codec.decode(op, self._read(length - len(start)))
+            except MemoryError:
+                raise ProtocolError(
+                    f"the board has no memory for {length:,} bytes at once"
+                ) from None
+            except _DiscardedError:
+                assert self._control
+                self._send(failure(self._control.causes[0]))
+
+    def _read(self, size: int) -> bytearray:
+        """Memory is taken as bytes arrive, not as they are promised.
+
+        Once the session has ended the memory is the next client's, so a large frame is not kept.
+        """
+        discarded = 0
+        while discarded + len(self._received) < size:
+            if size > MAX_PACKET and not self.holds_board:
+                discarded += len(self._received)
+                self._received.clear()
+            try:
+                part = self._socket.recv(_CHUNK)
+            except socket.timeout as error:
+                if error.errno:  # It is TCP's.
+                    raise
+                if self.holds_board:
+                    silent = f"the client was silent for {self._silence:g} s"
+                    log.info("ending the session of %s from %s: %s", _HOLDER, self._origin, silent)
+                    self._end(Ended("silent", silent))
+                continue
+            if not part:
+                raise EOFError(CLOSED)
+            self._received += part
+        if discarded:
+            del self._received[: size - discarded]
+            raise _DiscardedError
+        data, self._received = self._received, self._received[size:]
+        del data[size:]
+        return data
+
+    def _send(self, frame: Frame) -> None:
+        if sum(map(len, frame)) <= _CHUNK:
+            return self._socket.sendall(b"".join(frame))
+        for part in frame:  # The time limit is for each piece.
+            for start in range(0, len(part), _CHUNK):
+                self._socket.sendall(memoryview(part)[start : start + _CHUNK])

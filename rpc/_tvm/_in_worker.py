@@ -12,7 +12,7 @@ import numpy as np
 
 from packcall.ffi import register_func
 from packcall.ffi._native import NativeTensor, as_array
-from packcall.rpc._calls._arrays import numpy_dtype
+from packcall.rpc._calls._values import numpy_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -1,4 +1,4 @@
-"""What a stock client's values stand for. Its handles are keys to a table, and are never reused."""
+"""What a TVM client's values stand for. Its handles are keys to a table, and are never reused."""
 
 from __future__ import annotations
 

@@ -1,13 +1,15 @@
-"""A blocking call connection. One thread uses it at a time; any thread may shut it down."""
+"""Blocking connections, and what every socket needs: its options, and a safe end in a fork."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import io
+import os
 import select
 import socket
 import ssl
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -148,3 +150,22 @@ def shut_down(sock: socket.socket) -> None:
     """Wake every thread that waits on `sock`, here and at the other end."""
     with contextlib.suppress(OSError):
         socket.socket.shutdown(sock, socket.SHUT_RDWR)  # A TLS socket's own would also drop TLS.
+
+
+_kept: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def keep_from_children(sock: socket.socket) -> socket.socket:
+    _kept.add(sock)
+    return sock
+
+
+def _close_in_child() -> None:
+    if sockets := [sock for sock in _kept if sock.fileno() >= 0]:
+        # Streams and OpenSSL remember each number, so it must not be freed for another file's use.
+        with open(os.devnull, "r+b", buffering=0) as nothing:
+            for sock in sockets:
+                os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_close_in_child)

@@ -30,9 +30,9 @@ HEADER = struct.Struct("<IQ")
 HANDSHAKE_TIMEOUT = 10.0
 MAX_HANDSHAKES = 256  # Connections that have yet to show who they are.
 MAX_RELEASED_IN_BEAT = 4096
+MAGIC = b"PACKCALL"
 CLOSED = "the connection closed"
 
-_MAGIC = b"PACKCALL"
 _HEADER_SIZE = HEADER.size
 _MIB = 1 << 20
 _MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
@@ -40,6 +40,11 @@ _pack_header, _unpack_header = HEADER.pack, HEADER.unpack
 _encode = msgspec.msgpack.Encoder().encode
 
 Message = TypeVar("Message")
+
+
+def beat_interval(*silence_limits: float) -> float:
+    """The seconds between heartbeats that suit these limits, of which 0 is none."""
+    return max(0.01, min([5, *filter(None, silence_limits)]) / 5)
 
 
 class Role(enum.IntEnum):
@@ -56,12 +61,12 @@ class Preamble(NamedTuple):
     version: int = VERSION
 
     def pack(self) -> bytes:
-        return PREAMBLE.pack(_MAGIC, self.version, self.role, self.secure, self.route)
+        return PREAMBLE.pack(MAGIC, self.version, self.role, self.secure, self.route)
 
     @classmethod
     def unpack(cls, data: bytes) -> Preamble:
         magic, version, role, secure, route = PREAMBLE.unpack(data)
-        if magic != _MAGIC:
+        if magic != MAGIC:
             raise ProtocolError(f"it is not packcall: it began with {data!r}")
         return cls(role, secure, route, version)
 

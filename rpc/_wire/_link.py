@@ -1,21 +1,25 @@
-"""Messages that have no payload, over an asyncio stream."""
+"""Connections for messages that have no payload: on an event loop, or blocking with a time-out."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
+import select
 import socket
 import ssl
-from typing import Generic, TypeVar
+import threading
+from typing import Any, Generic, TypeVar
 
-from packcall.rpc._forks import keep_from_children
-from packcall.rpc._wire._codec import HEADER, PREAMBLE, Codec, Preamble
+from packcall.rpc._wire._channel import keep_from_children, wait_for, would_block
+from packcall.rpc._wire._codec import HEADER, Codec
 from packcall.rpc._wire._messages import ControlMessage
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
 _LINGER = 1.0
+_TICKS = 10
 
 
 class Link(Generic[In, Out]):
@@ -73,12 +77,12 @@ class Link(Generic[In, Out]):
         if not self._writer.is_closing():
             self._writer.write(self._outgoing.encode(message))
 
-    async def finish(self, last_word: Out, patience: float = _LINGER) -> None:
+    async def finish(self, last_message: Out, timeout: float = _LINGER) -> None:
         """Let the peer hang up first: closing on unread data resets, and may lose, the message."""
         try:
-            self.send(last_word)
+            self.send(last_message)
             with contextlib.suppress(OSError, asyncio.TimeoutError):
-                await asyncio.wait_for(self._drain(), patience)
+                await asyncio.wait_for(self._drain(), timeout)
         finally:
             self.close()
 
@@ -93,12 +97,39 @@ class Link(Generic[In, Out]):
 ControlLink = Link[ControlMessage, ControlMessage]
 
 
-async def read_preamble(sock: socket.socket) -> Preamble:
-    """Read the preamble and not a byte more: the rest may be another process's."""
-    data = b""
-    while len(data) < PREAMBLE.size:
-        part = await asyncio.get_running_loop().sock_recv(sock, PREAMBLE.size - len(data))
-        if not part:
-            raise EOFError("it hung up")
-        data += part
-    return Preamble.unpack(data)
+class TimedLink(io.RawIOBase):
+    """A socket that one thread reads and any may write. TLS needs them to take turns.
+
+    Reading gives up after `_TICKS` waits in a row, so a stall in this process costs only one.
+    """
+
+    def __init__(self, sock: socket.socket, sent: Codec[Any], timeout: float) -> None:
+        sock.setblocking(False)
+        self.stream = io.BufferedReader(self)
+        self._socket = sock
+        self.timeout = timeout
+        self._sent = sent
+        self._turn = threading.RLock()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        silent_ticks = 0
+        while silent_ticks < _TICKS:
+            try:
+                with self._turn:
+                    return self._socket.recv_into(buffer)
+            except OSError as error:
+                if not would_block(error):
+                    raise
+            silent_ticks += not wait_for(self._socket, select.POLLIN, self.timeout / _TICKS or None)
+        raise EOFError(f"it was silent for {self.timeout:g} s (heartbeat_timeout)")
+
+    def send(self, message: object) -> None:
+        with self._turn, contextlib.suppress(OSError):  # The reader will notice, and say why.
+            self._socket.settimeout(self.timeout or None)
+            try:
+                self._socket.sendall(self._sent.encode(message))
+            finally:
+                self._socket.setblocking(False)

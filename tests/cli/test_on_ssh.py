@@ -13,8 +13,8 @@ import pytest
 
 import modelgen
 from packcall import rpc
-from packcall.rpc._ssh import INSTALL_DIR, Destination
-from packcall.rpc._tunnel import ssh_session
+from packcall.rpc._client._ssh import INSTALL_DIR, Destination
+from packcall.rpc._server._tunnel import ssh_session
 from support.boards import eventually, is_gone
 from support.sshd import Sshd, write_program
 

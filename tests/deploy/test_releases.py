@@ -11,7 +11,7 @@ import pytest
 
 from packcall._deploy import _connection
 from packcall._deploy._deployment import deploy
-from packcall.rpc._ssh import Destination
+from packcall.rpc._client._ssh import Destination
 from support.wheels import write_packcall
 
 pytestmark = pytest.mark.one_binding

@@ -18,9 +18,9 @@ import psutil
 import pytest
 
 from packcall import rpc
-from packcall.rpc import _door
-from packcall.rpc._board import _supervisor
+from packcall.rpc import _acceptor
 from packcall.rpc._credentials import tls_context
+from packcall.rpc._server import _supervisor
 from packcall.rpc._wire._codec import (
     CALLS,
     CONTROL,
@@ -78,17 +78,17 @@ def test_a_busy_board_says_who_holds_it(board, remote):
 
 
 def test_a_client_that_waits_to_be_admitted_does_not_take_the_board_for_lost(monkeypatch):
-    monkeypatch.setattr(_supervisor, "_CLEARING", 1)
+    monkeypatch.setattr(_supervisor, "_CLEANUP_WAIT", 1)
     with rpc.Server(port=0, cache_size=0, imports="support.board_functions") as server:
         first = rpc.connect("127.0.0.1", server.port)
-        nursery = psutil.Process(first.get_function("board.getpid")()).parent()
-        nursery.suspend()
+        fork_server = psutil.Process(first.get_function("board.getpid")()).parent()
+        fork_server.suspend()
         try:
             del first
             with pytest.raises(rpc.BoardBusyError, match="still clearing up after"):
                 rpc.connect("127.0.0.1", server.port, heartbeat_timeout=0.5)
         finally:
-            nursery.resume()
+            fork_server.resume()
         rpc.connect("127.0.0.1", server.port).close()
 
 
@@ -162,7 +162,7 @@ def test_connections_that_wait_on_a_workers_handshake_are_bounded(board, remote)
 
 
 def test_a_handshake_has_a_time_limit(monkeypatch):
-    monkeypatch.setattr(_door, "HANDSHAKE_TIMEOUT", 0.1)
+    monkeypatch.setattr(_acceptor, "HANDSHAKE_TIMEOUT", 0.1)
     with rpc.Server(port=0, cache_size=0) as server, within(1):
         assert read_to_end(dial(server)) == b""
         assert read_to_end(dial(server, OPENING)) == OPENING

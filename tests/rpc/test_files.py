@@ -11,8 +11,8 @@ import pytest
 
 import packcall
 from packcall import rpc
-from packcall.rpc._board._cache import Cache
 from packcall.rpc._wire._payload import PIECE, Outflow
+from packcall.rpc._worker._services import Cache
 from support.boards import peak_memory
 from support.native import compile_library
 

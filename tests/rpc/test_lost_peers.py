@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from packcall import rpc
-from packcall.rpc import _control
+from packcall.rpc._client import _control
 from support.boards import Board, eventually, is_gone, within
 
 
@@ -66,7 +66,7 @@ def test_a_cut_connection_ends_the_session_and_frees_the_board(board, proxy, whi
 
 
 def test_a_long_heartbeat_limit_does_not_prolong_a_cut_call(proxy, monkeypatch):
-    monkeypatch.setattr(_control, "_PATIENCE", 0.2)
+    monkeypatch.setattr(_control, "_TIMEOUT", 0.2)
     remote = rpc.connect("127.0.0.1", proxy.port, heartbeat_timeout=5)
     with within(3), pytest.raises(rpc.ConnectionLostError, match="a call's connection failed"):
         remote.get_function("board.hang")(lambda: proxy.cut(slice(1, 2)))
@@ -273,15 +273,15 @@ def test_nothing_outlives_the_supervisor(tmp_path, number, words):
 
 
 def test_the_server_replaces_any_other_of_its_processes(board):
-    (nursery,) = board.supervisor.children()
-    spare = eventually(nursery.children)[0]
+    (fork_server,) = board.supervisor.children()
+    spare = eventually(fork_server.children)[0]
     spare.kill()
     eventually(lambda: not spare.is_running())
     with board.connect() as remote:
         worker, child, daemon = litter(remote)
         with pytest.raises(rpc.WorkerCrashedError, match="SIGKILL"):
-            remote.get_function("board.hang")(nursery.kill)
-    daemon.kill()  # Only the nursery could have known of it.
+            remote.get_function("board.hang")(fork_server.kill)
+    daemon.kill()  # Only the fork server could have known of it.
     eventually(lambda: is_gone(worker) and is_gone(child))
     assert list(board.tmp.iterdir()) == []
     with board.connect() as remote:

@@ -13,7 +13,7 @@ import pytest
 import packcall
 from packcall import rpc
 from packcall.cli._server import server as server_command
-from packcall.rpc import _server
+from packcall.rpc._server import _server
 from support.boards import Board, churn, eventually
 
 

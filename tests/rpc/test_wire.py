@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from packcall import rpc
 from packcall.ffi._local import LOCAL
-from packcall.rpc._calls._line import Failure
-from packcall.rpc._calls._peer import Peer
+from packcall.rpc._calls._peer import Failure, Peer
 from packcall.rpc._wire import _messages as wire
 from packcall.rpc._wire._codec import CALLS, CONTROL, HEADER
 from packcall.rpc._wire._payload import Outflow
@@ -25,7 +24,7 @@ from support.values import DTYPES, same, values
 class Offline(Peer):
     """One end of a session, and its line, with bytes in place of a connection."""
 
-    is_board, board = False, LOCAL
+    talks_to_board, board = False, LOCAL
     line = fail = None
     closed, pipelined = False, ()
 
@@ -131,7 +130,7 @@ def test_an_unsound_frame_is_refused_before_anything_is_allocated(words):
 @pytest.mark.parametrize("name", ["SystemExit", "eval", "os.system", "RemoteTraceback"])
 def test_only_known_exception_types_are_rebuilt(name):
     client = Offline(frame(wire.Raise([], [], [None, "1"], name, "summary", "")))
-    client.is_board = True
+    client.talks_to_board = True
     outcome = client.receive()
     assert (type(outcome.error), str(outcome.error)) == (rpc.RemoteError, "summary")
 

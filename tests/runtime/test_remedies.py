@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from packcall.rpc._ssh import INSTALL_DIR
+from packcall.rpc._client._ssh import INSTALL_DIR
 from packcall.runtime._doctor._remedies import for_this_install
 
 

@@ -274,6 +274,6 @@ def test_it_is_no_way_round_credentials(tvm, connect, tmp_path, monkeypatch):
 
 
 def test_it_needs_insecure_beyond_loopback(monkeypatch):
-    monkeypatch.setattr("packcall.rpc._listening.is_loopback", lambda _: False)
+    monkeypatch.setattr("packcall.rpc._service.is_loopback", lambda _: False)
     with pytest.raises(ValueError, match="--insecure"):
         rpc.Server(port=0, tvm_compat=True)

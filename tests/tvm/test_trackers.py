@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from packcall import rpc
-from packcall.rpc._tvm import _magic, _tracker_desk
+from packcall.rpc._tvm import _codec, _tracker_protocol
 from packcall.rpc._tvm import _tracker_wire as wire
 from support.boards import eventually
 from support.lab import Lab
@@ -27,7 +27,7 @@ class Peer:
 
     def __init__(self, port):
         self.sock = socket.create_connection((HOST, port), 20)
-        self.sock.sendall(_magic.TRACKER)
+        self.sock.sendall(_codec.TRACKER_MAGIC)
         self.stream = self.sock.makefile("rb")
         self.magic = self.stream.read(4)
 
@@ -219,7 +219,7 @@ def test_a_server_that_calls_again_replaces_itself(ours, peer):
 
 
 def test_silence_drops_a_free_server_but_not_a_busy_one(peer, monkeypatch):
-    monkeypatch.setattr(_tracker_desk, "_LEAST_PATIENCE", 0)
+    monkeypatch.setattr(_tracker_protocol, "_LEAST_TIMEOUT", 0)
     with rpc.Tracker(port=0, tvm_compat=True, heartbeat_timeout=0.5) as tracker:
         client, busy, free = (peer(tracker.port) for _ in range(3))
         client.send(4, "k", "", 1)
@@ -249,7 +249,7 @@ def test_it_is_no_way_round_credentials(tmp_path):
 
 
 def test_connections_are_limited(ours, peer, monkeypatch):
-    monkeypatch.setattr(_tracker_desk, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(_tracker_protocol, "MAX_CONNECTIONS", 1)
     assert peer(ours).ask(1) == 0
     with contextlib.suppress(ConnectionResetError):
         assert not peer(ours).magic
@@ -346,8 +346,8 @@ def test_a_client_that_comes_too_late_is_refused_so_that_it_asks_again(tvm, thei
 
 
 def test_an_unused_offer_is_made_again(theirs, board, peer, monkeypatch):
-    monkeypatch.setattr("packcall.rpc._tvm._offering._POLL", 0.05)
-    monkeypatch.setattr("packcall.rpc._tvm._offering._GRANT_TIMEOUT", 0.1)
+    monkeypatch.setattr("packcall.rpc._tvm._registration._POLL", 0.05)
+    monkeypatch.setattr("packcall.rpc._tvm._registration._GRANT_TIMEOUT", 0.1)
     board(theirs)
     client = peer(theirs)
     assert client.ask(4, "k", "", 1) != client.ask(4, "k", "", 1)

@@ -8,9 +8,9 @@ import struct
 import pytest
 
 from packcall import rpc
-from packcall.rpc._tvm import _codec, _magic
+from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm._codec import Op
-from packcall.rpc._tvm._gateway import MAX_VISITS
+from packcall.rpc._tvm._gateway import MAX_CLIENTS
 from support.boards import Board, eventually, peak_memory, within
 
 pytestmark = pytest.mark.one_binding
@@ -58,7 +58,7 @@ def call(handle, *args):
 
 
 def greeting(key=b"client:"):
-    return _magic.SESSION + struct.pack("<i", len(key)) + key
+    return _codec.SESSION_MAGIC + struct.pack("<i", len(key)) + key
 
 
 INIT = frame(Op.INIT, sized(b"0.8.0"), values())
@@ -99,7 +99,7 @@ class Client(contextlib.AbstractContextManager):
         self.socket = socket.create_connection(("127.0.0.1", board.port), 20)
         self.stream = self.socket.makefile("rb")
         self.socket.sendall(opening)
-        assert self.stream.read(4) == _magic.SESSION
+        assert self.stream.read(4) == _codec.SESSION_MAGIC
         self.stream.read(*struct.unpack("<i", self.stream.read(4)))
         self.welcome = self.receive()
 
@@ -265,7 +265,7 @@ def test_a_client_whose_session_has_ended_takes_no_memory(client, board):
 
 def test_a_server_says_at_once_that_it_is_no_tracker(board):
     with socket.create_connection(("127.0.0.1", board.port), 5) as caller:
-        caller.sendall(_magic.TRACKER)
+        caller.sendall(_codec.TRACKER_MAGIC)
         assert caller.recv(4) == bytes(4)
     assert "it wanted a tracker, and this is a server" in board.log()
 
@@ -273,7 +273,7 @@ def test_a_server_says_at_once_that_it_is_no_tracker(board):
 @pytest.mark.parametrize(
     ("opening", "complaint"),
     [
-        (_magic.SESSION + struct.pack("<i", -1), b"key of -1 bytes"),
+        (_codec.SESSION_MAGIC + struct.pack("<i", -1), b"key of -1 bytes"),
         (greeting(b""), b"not a TVM client's"),
         (greeting(b"client:\xff"), b"not UTF-8"),
         (greeting(b"client: -timeout=nan"), b"session_timeout"),
@@ -319,7 +319,7 @@ def test_connections_that_outlive_their_sessions_are_bounded(board):
     threads = board.supervisor.num_threads()
     with contextlib.ExitStack() as cleanup:
         clients = []
-        for _ in range(MAX_VISITS + 1):
+        for _ in range(MAX_CLIENTS + 1):
             clients.append(client := cleanup.enter_context(Client(board)))
             crash = call(client.function("board.crash"), text("exit"))
             assert "WorkerCrashedError" in client.complaint(crash)

@@ -295,9 +295,9 @@ def test_there_is_news_only_when_more_than_time_has_passed(fake):
         board.leave,
     ):
         change()
-        assert fake.matchmaker.news(ann.handle) == ann.standing()
+        assert fake.matchmaker.changed_standing(ann.handle) == ann.standing()
         fake.now += 1
-        assert fake.matchmaker.news(ann.handle) is None
+        assert fake.matchmaker.changed_standing(ann.handle) is None
 
 
 def test_the_work_of_a_grant_does_not_grow_with_the_lab():
@@ -371,24 +371,24 @@ class RandomLab(FakeLab):
 
     def step(self):
         self.now += self.random.choice([0, 1])
-        roll, waiting = self.random.random(), self.waiting()
+        draw, waiting = self.random.random(), self.waiting()
         board = self.boards and self.random.choice(self.boards)
-        if roll < 0.04 or not board:
+        if draw < 0.04 or not board:
             self.add_board()
-        elif roll < 0.07:
+        elif draw < 0.07:
             self.boards.remove(board)
             board.leave()
-        elif roll < 0.10:
-            self.matchmaker.set_stalled(board.handle, roll < 0.08)
-        elif roll < 0.22:
+        elif draw < 0.10:
+            self.matchmaker.set_stalled(board.handle, draw < 0.08)
+        elif draw < 0.22:
             self.add_waiter()
-        elif roll < 0.26 and waiting:
+        elif draw < 0.26 and waiting:
             self.random.choice(waiting).leave()
-        elif roll < 0.27:
+        elif draw < 0.27:
             self.random.choice([self.matchmaker.begin_grace, self.matchmaker.end_grace])()
-        elif roll < 0.40:  # A session begins or ends, or a grant expires.
-            board.become("busy" if board.state != "busy" and roll < 0.30 else "free")
-        elif roll < 0.70 and board.inbox:
+        elif draw < 0.40:  # A session begins or ends, or a grant expires.
+            board.become("busy" if board.state != "busy" and draw < 0.30 else "free")
+        elif draw < 0.70 and board.inbox:
             board.read()
         elif board.outbox:
             status = board.outbox[0]

@@ -10,11 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from packcall import rpc
-from packcall.rpc._board._advert import Advert
-from packcall.rpc._board._occupancy import Occupancy
-from packcall.rpc._board._registration import Registration
-from packcall.rpc._control import Control
-from packcall.rpc._dialer import over_tcp
+from packcall.rpc._client._control import Control
+from packcall.rpc._client._dialer import over_tcp
+from packcall.rpc._server._occupancy import Occupancy
+from packcall.rpc._server._registration import Registration, RegistrationConfig
 from packcall.rpc._wire._codec import FROM_TRACKER, PREAMBLE, TO_TRACKER, Preamble, Role
 from packcall.rpc._wire._lab_messages import Accepted, Facts, Reserve, Unreserve
 from packcall.rpc._wire._messages import Beat, Hello
@@ -139,14 +138,14 @@ def test_a_board_leaves_a_silent_tracker_and_calls_again(played):
     assert tracker.accept().instance == first.instance
 
 
-def advert_on_loopback(tracker):
-    return Advert(tracker, "coral", "127.0.0.1", 9090, socket.AF_INET, False)
+def config_on_loopback(tracker):
+    return RegistrationConfig(tracker, "coral", "127.0.0.1", 9090, socket.AF_INET, False)
 
 
 @pytest.mark.parametrize("turns", range(6))
 def test_a_board_stops_though_its_tracker_hangs_up_at_that_moment(turns):
     async def stop_after_turns(tracker):
-        registration = Registration(advert_on_loopback(tracker.address), "a", None, Occupancy())
+        registration = Registration(config_on_loopback(tracker.address), "a", None, Occupancy())
         accepted = asyncio.get_running_loop().run_in_executor(None, tracker.accept, 60)
         await registration.start(Facts())
         await accepted
@@ -181,9 +180,9 @@ def test_a_stuck_name_server_does_not_hold_up_exit():
 
 
 def test_a_tracker_at_the_unspecified_address_is_on_this_machine():
-    advert = advert_on_loopback(("0.0.0.0", 9190))
-    assert advert.obstacle("0.0.0.0") is None
-    assert "could not reach it" in advert.obstacle("192.0.2.1")
+    config = config_on_loopback(("0.0.0.0", 9190))
+    assert config.why_unreachable("0.0.0.0") is None
+    assert "could not reach it" in config.why_unreachable("192.0.2.1")
 
 
 @pytest.mark.parametrize(

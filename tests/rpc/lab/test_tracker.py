@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from packcall import rpc
-from packcall.rpc._tracker import _reception
-from packcall.rpc._tracker._callers import Roll, Timeouts
+from packcall.rpc._tracker import _tracker
+from packcall.rpc._tracker._connections import Connections, Timeouts
 from packcall.rpc._wire._codec import HEADER, TO_TRACKER, Preamble, Role
 from packcall.rpc._wire._lab_messages import (
     Accepted,
@@ -103,7 +103,7 @@ def test_a_board_beside_the_tracker_is_at_the_address_that_the_client_used(peers
 )
 def test_a_board_on_loopback_is_warned_by_a_tracker_that_is_not(start, monkeypatch, host, warned):
     with monkeypatch.context() as patch:
-        patch.setattr(_reception, "is_loopback", lambda _: False)
+        patch.setattr(_tracker, "is_loopback", lambda _: False)
         peers = start()
     assert ("--host" in peers.board("a", host=host).accepted.warning) == warned
 
@@ -123,9 +123,9 @@ def test_a_waiter_hears_its_place_at_once_and_then_with_the_beat(peers):
     [(10, 500, 1), (10, 1000, 2), (10, 8000, 2.5), (1, 9, 0.2)],
 )
 def test_beats_slow_down_in_a_large_lab(heartbeat, callers, interval):
-    roll = Roll(Timeouts(heartbeat, 10, 0))
-    roll.boards.update(range(callers))
-    assert roll.interval() == interval
+    connections = Connections(Timeouts(heartbeat, 10, 0))
+    connections.boards.update(range(callers))
+    assert connections.interval() == interval
 
 
 def test_one_for_whom_a_board_is_being_asked_is_not_told_that_it_waits(start):
@@ -210,7 +210,7 @@ def test_a_waiter_that_never_reads_is_dropped(start, caplog, monkeypatch):
     def tune(sock):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
 
-    monkeypatch.setattr("packcall.rpc._door.tune", tune)
+    monkeypatch.setattr("packcall.rpc._acceptor.tune", tune)
     caplog.set_level(logging.INFO)
     peers = start(heartbeat_timeout=0.5)
     boards = [peers.board(f"b{n}", status=BUSY) for n in range(8)]
@@ -310,7 +310,7 @@ def test_beyond_its_limit_it_refuses_and_says_why(peers, monkeypatch, kind):
     def first(name):
         return entry(name) if kind == "boards" else Request("pi", name, wait_for_key=True)
 
-    monkeypatch.setattr(_reception, f"MAX_{kind.upper()}", 1)
+    monkeypatch.setattr(_tracker, f"MAX_{kind.upper()}", 1)
     (one := peers.open(first("one"))).expect(Accepted)
     refusal = Ended("busy", f"the tracker has 1 {kind}, which is its limit")
     assert peers.open(first("two")).read() == refusal
@@ -374,7 +374,7 @@ def test_credentials(start, credentials, tmp_path):
 
 
 def test_it_wants_credentials_beyond_loopback(monkeypatch):
-    monkeypatch.setattr("packcall.rpc._listening.is_loopback", lambda _: False)
+    monkeypatch.setattr("packcall.rpc._service.is_loopback", lambda _: False)
     with pytest.raises(ValueError, match=r"pose as a board.*--credentials"):
         rpc.Tracker(port=0)
     rpc.Tracker(port=0, insecure=True).close()

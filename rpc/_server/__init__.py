@@ -1,0 +1,1 @@
+"""The server's supervisor: it holds the port, grants the board, and starts and ends workers."""

@@ -1,0 +1,172 @@
+"""Who has the board: nobody, a client that a tracker is sending, or a session.
+
+This is the only record of it. A tracker's view is a copy, which may be late or lost, and a client
+that comes on a wrong one is turned away here.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from packcall.rpc._errors import ProtocolError
+from packcall.rpc._server._process import WorkerProcess
+from packcall.rpc._service import log
+from packcall.rpc._text import printable
+from packcall.rpc._wire._codec import TOKEN_SIZE, beat_interval
+from packcall.rpc._wire._lab_messages import MAX_HOLDER, Reserve, Status
+from packcall.rpc._wire._link import ControlLink
+from packcall.rpc._wire._messages import Beat, Close, Ended, Hello
+
+
+class Limits(NamedTuple):
+    """The server's limits, in seconds. 0 is none."""
+
+    session: float = 0
+    silence: float = 0
+
+
+class Lease:
+    def __init__(self, client: ControlLink, hello: Hello, holder: str, limits: Limits) -> None:
+        self.holder = holder
+        self.since = time.monotonic()
+        self.route = secrets.token_bytes(TOKEN_SIZE)
+        self.worker: WorkerProcess | None = None
+        self.ending: asyncio.Future[Ended] = asyncio.get_running_loop().create_future()
+        self.released = asyncio.Event()
+        self._client = client
+        self._hello = hello
+        self._limits = limits
+        self._silence = 0.0
+
+    def describe(self) -> str:
+        if self.ending.done():
+            return f"it is still clearing up after {self.holder}"
+        return f"{self.holder} has held it for {time.monotonic() - self.since:.0f} s"
+
+    def end(self, ended: Ended) -> None:
+        if not self.ending.done():
+            self.ending.set_result(ended)
+
+    async def serve(self, worker: WorkerProcess) -> None:
+        """Return once the session has ended and nothing is left of its worker."""
+        self.worker = worker
+        worker.gone.add_done_callback(lambda gone: self.end(gone.result()))
+        jobs = self._follow_worker(worker), self._follow_client(worker), self._expire()
+        tasks = [asyncio.ensure_future(job) for job in (*jobs, self._beat())]
+        await self.ending
+        await worker.stop()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    async def _follow_worker(self, worker: WorkerProcess) -> None:
+        with contextlib.suppress(EOFError, OSError, ProtocolError):
+            while not isinstance(message := await worker.link.receive(), Ended):
+                self._client.send(message)
+            self.end(message)
+
+    async def _follow_client(self, worker: WorkerProcess) -> None:
+        try:
+            while not isinstance(message := await self._client.receive(), Close):
+                self._silence = 0.0
+                if isinstance(message, Beat):
+                    worker.link.send(message)
+            self.end(Ended("closed", "the client closed it"))
+        except ProtocolError as error:
+            self.end(Ended("garbled", str(error)))
+        except (EOFError, OSError):
+            self.end(Ended("closed", "the client went away"))
+
+    async def _expire(self) -> None:
+        asked, allowed = self._hello.session_timeout, self._limits.session
+        if limit := min(filter(None, (asked, allowed)), default=0):
+            await asyncio.sleep(limit)
+            detail = f"reached its limit of {limit:g} s"
+            self.end(Ended("limit" if limit == allowed else "timeout", detail))
+
+    async def _beat(self) -> None:
+        # Silence is counted in beats, not read off a clock, so a stall on this side costs one beat.
+        allowed = self._limits.silence
+        interval = beat_interval(self._hello.heartbeat_timeout, allowed)
+        while True:
+            await asyncio.sleep(interval)
+            if allowed and self._silence >= allowed:
+                self.end(Ended("silent", f"the client was silent for {allowed:g} s"))
+            self._silence += interval
+            self._client.send(Beat())
+
+
+class _Reservation(NamedTuple):
+    token: bytes
+    holder: str
+    since: float
+    expiry: asyncio.TimerHandle
+
+
+class Occupancy:
+    def __init__(self) -> None:
+        self.lease: Lease | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self._reservation: _Reservation | None = None
+
+    def refusal(self, grant: bytes) -> str | None:
+        """Why a client with this grant, or with none, cannot have the board now."""
+        if self.lease:
+            return self.lease.describe()
+        if self._reservation and not self._is_kept_for(grant):
+            return f"its tracker has promised it to {self._reservation.holder}"
+        return None
+
+    def take(self, lease: Lease) -> None:
+        self._drop_reservation()
+        self.lease = lease
+        self.on_change()
+
+    def release(self, lease: Lease) -> None:
+        self.lease = None
+        lease.released.set()
+        self.on_change()
+
+    def reserve(self, order: Reserve) -> None:
+        """Keep the board for a client, if it is free. The tracker is answered either way."""
+        if not (self.lease or self._reservation):
+            holder = printable(order.holder)
+            expiry = asyncio.get_running_loop().call_later(order.secs, self._expire, order.token)
+            self._reservation = _Reservation(order.token, holder, time.monotonic(), expiry)
+        self.on_change()
+
+    def unreserve(self, token: bytes) -> None:
+        if self._is_kept_for(token):
+            self._drop_reservation()
+            self.on_change()
+
+    def status(self, token: bytes) -> Status:
+        """`token` is that of the last `Reserve` from the tracker that is asking."""
+        if not (held := self.lease or self._reservation):
+            return Status("free", token=token)
+        return Status(
+            "busy" if self.lease else "reserved",
+            held.holder[:MAX_HOLDER],
+            time.monotonic() - held.since,
+            token,
+            self._is_kept_for(token),
+        )
+
+    def _is_kept_for(self, token: bytes) -> bool:
+        kept = self._reservation
+        return kept is not None and secrets.compare_digest(kept.token, token)
+
+    def _expire(self, token: bytes) -> None:
+        assert self._reservation
+        log.info("%s did not come for the board in time", self._reservation.holder)
+        self.unreserve(token)
+
+    def _drop_reservation(self) -> None:
+        if self._reservation:
+            self._reservation.expiry.cancel()
+            self._reservation = None

@@ -1,0 +1,145 @@
+"""A supervisor on a thread of this process: listening on a port, or private to one session."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import Iterable
+
+from packcall.rpc._adapters import tvm
+from packcall.rpc._arguments import StrPath, check_seconds, check_size
+from packcall.rpc._client._dialer import Dialer
+from packcall.rpc._client._session import Session, open_session
+from packcall.rpc._server._occupancy import Limits
+from packcall.rpc._server._registration import registration_config
+from packcall.rpc._server._supervisor import Supervisor
+from packcall.rpc._service import Listening, LoopThread, find_credentials, listen, log
+from packcall.rpc._text import encodable
+from packcall.rpc._wire._lab_messages import MAX_NAME, NATIVE
+from packcall.rpc._worker._worker import Setup
+from packcall.runtime._edgetpu._devices import Tpu, matching
+from packcall.runtime._edgetpu._request import check_device
+from packcall.runtime._user_cache import user_cache
+
+CACHE_SIZE = 1 << 30
+CLIENT_TIMEOUT = 600
+
+_THIS_MACHINE = "this machine"
+
+
+class Server(Listening):
+    """Serve this machine to one client at a time, until `close()`.
+
+    Args:
+        host: A server runs whatever it is sent, so any address but loopback needs `credentials`,
+            or else `insecure=True`.
+        port: 0 takes any free port. Read it from the attribute `port`.
+        port_end: If given, take the first free port from `port` up to, but not including, this.
+        tracker_addr, key: A tracker's (host, port), and the key by which its clients ask for this
+            board. The server registers when it can, and again after any outage.
+        custom_addr: The HOST or HOST:PORT that the tracker gives out, if clients reach this server
+            at another address than the tracker sees.
+        credentials: A file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if set.
+        name: What clients call the board; by default, its host name.
+        tpu: The one Edge TPU that this board has, such as "usb:1", which also goes into the default
+            name. With a server for each, the TPUs of one host are several boards.
+        client_timeout: A client that is silent for this many seconds loses the board. 0 is never.
+        session_limit: The most seconds that any session may last. 0 is no limit.
+        load_library, imports: Shared libraries and Python modules that each worker loads first,
+            for the global functions that they register.
+        cache_dir, cache_size: Where models and uploads are kept between sessions, and how many
+            bytes of them. By default, packcall/uploads in the user's cache. 0 keeps nothing.
+        tvm_compat: Also serve `tvm.rpc.connect`, on the same port. TVM's protocol has no
+            authentication, so this cannot go with `credentials`.
+    """
+
+    __module__ = "packcall.rpc"
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 9090,
+        *,
+        port_end: int | None = None,
+        tracker_addr: tuple[str, int] | str | None = None,
+        key: str = "",
+        custom_addr: str | None = None,
+        credentials: StrPath | None = None,
+        insecure: bool = False,
+        name: str | None = None,
+        tpu: str | None = None,
+        client_timeout: float = CLIENT_TIMEOUT,
+        session_limit: float = 0,
+        load_library: StrPath | Iterable[StrPath] = (),
+        imports: str | Iterable[str] = (),
+        cache_dir: StrPath | None = None,
+        cache_size: int = CACHE_SIZE,
+        tvm_compat: bool = False,
+    ) -> None:
+        served = None if tpu is None else _one_tpu(tpu)
+        suffix = f"-{served.name.replace(':', '')}" if served else ""
+        self.name = encodable(name or socket.gethostname() + suffix)[:MAX_NAME]
+        limits = Limits(
+            check_seconds("session_limit", session_limit),
+            check_seconds("client_timeout", client_timeout),
+        )
+        libraries = [load_library] if isinstance(load_library, (str, os.PathLike)) else load_library
+        modules = [imports] if isinstance(imports, str) else list(imports)
+        setup = Setup(
+            [os.path.abspath(library) for library in libraries],
+            [*modules, tvm().worker_module] if tvm_compat else modules,
+            find_credentials(credentials, tvm_compat),
+            os.path.abspath(default_cache_dir() if cache_dir is None else cache_dir),
+            check_size("cache_size", cache_size),
+            lists_engines=tracker_addr is not None,
+            tpu_path=served.path if served else None,
+        )
+        risk = None if insecure or setup.credentials else "run code on this machine"
+        with contextlib.ExitStack() as cleanup:
+            listener = cleanup.enter_context(listen(host, port, port_end, risk))
+            config = None
+            if tracker_addr is not None:
+                config = registration_config(listener, tracker_addr, key, custom_addr)
+                if tvm_compat:
+                    config = config._replace(protocols=(NATIVE, tvm().protocol))
+            supervisor = Supervisor(self.name, setup, limits, config)
+            self._gateway = None
+            if tvm_compat:
+                self._gateway = tvm().gateway(supervisor.acceptor, key, limits.silence)
+            cleanup.pop_all()
+        super().__init__(self.name, supervisor, listener, secure=bool(setup.credentials))
+        if tracker_addr is None and (custom_addr or (key and not tvm_compat)):
+            log.warning("no tracker was given (--tracker), so none will send clients here")
+
+    def close(self) -> None:
+        """End the current session, if there is one, and stop listening."""
+        super().close()
+        if self._gateway:
+            self._gateway.close()
+
+
+def _one_tpu(device: str) -> Tpu:
+    first, *others = tpus = matching(check_device(device))
+    if others:
+        names = ", ".join(each.name for each in tpus)
+        raise ValueError(f"tpu (--tpu) must name one Edge TPU, and {device!r} fits {names}")
+    return first
+
+
+def local_session(session_timeout: float = 0) -> Session:
+    """Open a session with a private worker on this machine. It has no port, and no cache."""
+    session_timeout = check_seconds("session_timeout", session_timeout)
+    supervisor = Supervisor(_THIS_MACHINE, Setup([], [], None, "", 0), Limits())
+    thread = LoopThread(supervisor, None)
+    dial = functools.partial(supervisor.acceptor.dial, thread.loop, "this process")
+    try:
+        return open_session(Dialer(_THIS_MACHINE, dial), session_timeout, 0, thread.close)
+    except BaseException:
+        thread.close()
+        raise
+
+
+def default_cache_dir() -> str:
+    return user_cache("uploads")

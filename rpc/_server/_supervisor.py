@@ -1,0 +1,163 @@
+"""The supervisor: it decides who holds the board, and says why each session ended.
+
+It runs no user code and sees no calls. It reads a connection's preamble, then either keeps it as a
+control connection or passes its descriptor to the session's worker. There is at most one session,
+and one worker: the next is started when the last is gone, so it never competes with a measurement.
+
+Everything here runs on one event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import platform
+import secrets
+import socket
+import time
+
+from packcall.rpc._acceptor import Acceptor, Tasks
+from packcall.rpc._credentials import tls_context
+from packcall.rpc._errors import ProtocolError, RPCError
+from packcall.rpc._server._occupancy import Lease, Limits, Occupancy
+from packcall.rpc._server._process import ForkServer, WorkerProcess
+from packcall.rpc._server._registration import Registration, RegistrationConfig
+from packcall.rpc._service import log
+from packcall.rpc._text import last_lines, printable
+from packcall.rpc._wire._codec import CONTROL, Preamble, Role, beat_interval
+from packcall.rpc._wire._handshake import exchange_preambles
+from packcall.rpc._wire._lab_messages import Facts
+from packcall.rpc._wire._link import ControlLink, Link
+from packcall.rpc._wire._messages import Beat, Capabilities, Ended, Hello, Welcome
+from packcall.rpc._worker._worker import Setup
+
+_GRACE = 0.2  # A client may hang up and call again at once, and be heard in the other order.
+_CLEANUP_WAIT = 5.0  # A worker that is stuck in a driver may take any time to die.
+
+
+class Supervisor:
+    _capabilities: Capabilities
+
+    def __init__(
+        self, name: str, setup: Setup, limits: Limits, config: RegistrationConfig | None = None
+    ) -> None:
+        self._name = name
+        self._limits = limits
+        self._cache_size = setup.cache_size
+        self._tls = tls_context(setup.credentials, server=True) if setup.credentials else None
+        self._fork_server = ForkServer(setup)
+        self._listening = False
+        self._spare: WorkerProcess | None = None
+        self._occupancy = Occupancy()
+        self._registration = config and Registration(
+            config, name, setup.credentials, self._occupancy
+        )
+        self._tasks = Tasks()
+        self.acceptor = Acceptor(Role.CONTROL, self._route, self._tasks)
+
+    async def start(self, listener: socket.socket | None) -> None:
+        """Learn what a worker can do, from one that then exits with all that it had to load."""
+        probe = self._spare = await self._fork_server.start_worker(probe=True)
+        report = None
+        with contextlib.suppress(EOFError, OSError):
+            report = await probe.link.receive()
+        ended = await asyncio.shield(probe.gone)
+        if not isinstance(report, Capabilities):
+            raise RPCError(f"a worker {ended.detail} while starting:\n{last_lines(ended.output)}")
+        self._capabilities = report
+        if listener:
+            self._listening = True
+            await self._start_spare()
+            self._tasks.spawn(self.acceptor.listen(listener))
+        if self._registration:
+            await self._registration.start(_facts(report))
+
+    async def stop(self) -> None:
+        self._listening = False
+        if self._registration:
+            await self._registration.stop()  # First, so that the board is never shown as free.
+        while lease := self._occupancy.lease:
+            lease.end(Ended("stopped", "the server was shut down"))
+            await lease.released.wait()
+        await self._tasks.cancel()
+        if self._spare:
+            await self._spare.stop()
+        self._fork_server.close()
+
+    async def _route(self, sock: socket.socket, origin: str) -> None:
+        theirs = await exchange_preambles(sock, Preamble(Role.CONTROL, self._tls is not None))
+        if theirs.role == Role.CONTROL:
+            client = await Link.accept(sock.dup(), CONTROL, CONTROL, self._tls)
+            await self._take_hello(client, origin)
+            return
+        if theirs.role not in (Role.CALL, Role.CALLBACK):
+            raise ProtocolError(f"it has the unknown role {theirs.role}")
+        lease = self._occupancy.lease
+        if not (lease and lease.worker and secrets.compare_digest(lease.route, theirs.route)):
+            raise ProtocolError("it is no part of the current session")
+        await lease.worker.adopt(sock, theirs.role)
+
+    async def _take_hello(self, client: ControlLink, origin: str) -> None:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(client.close)
+            hello = await client.receive()
+            if not isinstance(hello, Hello):
+                raise ProtocolError(f"it began with {type(hello).__name__}, not Hello")
+            await self._await_release(client, beat_interval(hello.heartbeat_timeout))
+            if refusal := self._occupancy.refusal(hello.grant):
+                await client.finish(Ended("busy", refusal))
+                return
+            holder = f"{printable(hello.holder)} from {origin}"
+            lease = Lease(client, hello, holder, self._limits)
+            self._occupancy.take(lease)
+            self._tasks.spawn(self._hold(lease, client))
+            cleanup.pop_all()
+
+    async def _await_release(self, client: ControlLink, interval: float) -> None:
+        """Wait a while for a session that is ending, without seeming silent to the next client."""
+        started = time.monotonic()
+        while lease := self._occupancy.lease:
+            left = started + (_CLEANUP_WAIT if lease.ending.done() else _GRACE) - time.monotonic()
+            if left <= 0:
+                return
+            try:
+                await asyncio.wait_for(lease.released.wait(), min(interval, left))
+            except asyncio.TimeoutError:
+                if interval < left:
+                    client.send(Beat())
+
+    async def _hold(self, lease: Lease, client: ControlLink) -> None:
+        log.info("session opened by %s", lease.holder)
+        try:
+            worker = await self._take_worker()
+        except OSError as error:
+            lease.end(Ended("crashed", f"could not be started ({error})"))
+        else:
+            client.send(
+                Welcome(
+                    self._name, lease.route, worker.ticket, self._cache_size, self._capabilities
+                )
+            )
+            await lease.serve(worker)
+        ended = lease.ending.result()
+        log.info("session of %s ended (%s): %s", lease.holder, ended.cause, ended.detail)
+        self._tasks.spawn(client.finish(ended))
+        await self._start_spare()
+        await asyncio.sleep(0)  # The last word goes out before `stop` can cancel it.
+        self._occupancy.release(lease)
+
+    async def _take_worker(self) -> WorkerProcess:
+        spare, self._spare = self._spare, None
+        return spare if spare and not spare.gone.done() else await self._fork_server.start_worker()
+
+    async def _start_spare(self) -> None:
+        if self._listening:
+            try:
+                self._spare = await self._fork_server.start_worker()
+            except OSError as error:
+                log.warning("cannot start a spare worker: %s", error)
+
+
+def _facts(worker: Capabilities) -> Facts:
+    tpus = [name for kind, _, name, _ in worker.devices if kind == "edge_tpu"]
+    return Facts(platform.machine(), worker.cores, worker.engines, tpus, worker.version)

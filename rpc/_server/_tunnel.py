@@ -1,0 +1,108 @@
+"""A private server on another machine, for one session, reached through ssh.
+
+Each end is a Unix socket in a new folder that only its user can enter, and ssh joins the two. So
+there is no port, and nothing to authenticate. The server lasts until its standard input closes,
+which happens however this process or the connection ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from packcall.rpc._client._dialer import Dialer
+from packcall.rpc._client._session import Session, open_session
+from packcall.rpc._client._ssh import INSTALL_DIR, SSH_FAILED, Destination
+from packcall.rpc._errors import ConnectionLostError, RPCError
+from packcall.rpc._server._occupancy import Limits
+from packcall.rpc._server._server import CACHE_SIZE, CLIENT_TIMEOUT, default_cache_dir
+from packcall.rpc._server._supervisor import Supervisor
+from packcall.rpc._service import LoopThread
+from packcall.rpc._text import encodable, last_lines
+from packcall.rpc._worker._worker import Setup
+
+_READY = b"packcall is listening\n"
+_NOT_FOUND = 127
+_SOCKETS = "/tmp"  # $TMPDIR may be too long for a socket's path, or have the colon that -L forbids.
+_HEARTBEAT_TIMEOUT = 20  # Beats queue behind tensors, as ssh carries both on one connection.
+_EXIT_TIMEOUT = 5.0
+_START = f"""p="$HOME/{INSTALL_DIR}/current/bin/packcall"; [ -x "$p" ] || p=packcall; \
+PATH="$PATH:$HOME/.local/bin" exec "$p" tunnel"""
+
+
+def ssh_session(destination: Destination, session_timeout: float = 0) -> Session:
+    """Start a server there, and open its only session."""
+    with contextlib.ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory("", "packcall-", _SOCKETS))
+        here, log = f"{folder}/socket", Path(folder, "log")
+        there = f"{_SOCKETS}/packcall-{secrets.token_hex(16)}/socket"
+        options = f"-L{here}:{there}", "-oClearAllForwardings=no", "-oControlMaster=no"
+        with log.open("wb") as stderr:
+            ssh = subprocess.Popen(
+                destination.command(f"{_START} {there}", *options),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+            )
+        cleanup.callback(_hang_up, ssh)
+        assert ssh.stdout
+        if not any(line.endswith(_READY) for line in ssh.stdout):  # A login script may talk first.
+            raise _failure(destination, ssh.wait(), log.read_text(errors="replace"))
+
+        def dial() -> socket.socket:
+            with socket.socket(socket.AF_UNIX) as sock:
+                sock.connect(here)
+                return sock.dup()
+
+        dialer = Dialer(f"ssh://{destination}", dial)
+        ending = contextlib.ExitStack()
+        try:
+            session = open_session(dialer, session_timeout, _HEARTBEAT_TIMEOUT, ending.close)
+        except ConnectionLostError as error:
+            raise ConnectionLostError(
+                f"packcall started on {destination}, but ssh did not connect to it: "
+                f"{last_lines(log.read_text(errors='replace')) or error}\n"
+                "Its sshd must allow forwarding (AllowStreamLocalForwarding, AllowTcpForwarding)."
+            ) from None
+        ending.push(cleanup.pop_all())
+        return session
+
+
+def serve(path: str) -> None:
+    """The board's end. Its command line and its `_READY` line are the same in every release."""
+    with contextlib.ExitStack() as cleanup:
+        os.mkdir(os.path.dirname(path), 0o700)  # This fails if anyone else has made it.
+        cleanup.callback(os.rmdir, os.path.dirname(path))
+        listener = cleanup.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+        cleanup.callback(os.unlink, path)
+        setup = Setup([], [], None, default_cache_dir(), CACHE_SIZE)
+        name = encodable(socket.gethostname())
+        thread = LoopThread(Supervisor(name, setup, Limits(silence=CLIENT_TIMEOUT)), listener)
+        cleanup.callback(thread.close)
+        os.write(sys.stdout.fileno(), _READY)
+        sys.stdin.buffer.read()
+
+
+def _hang_up(ssh: subprocess.Popen[bytes]) -> None:
+    with ssh:
+        assert ssh.stdin
+        ssh.stdin.close()
+        try:
+            ssh.wait(_EXIT_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            ssh.kill()
+
+
+def _failure(destination: Destination, status: int, output: str) -> RPCError:
+    if status == SSH_FAILED:
+        return destination.unreachable(output)
+    remedy = f"Run `packcall deploy {destination}`."
+    if status == _NOT_FOUND:
+        return RPCError(f"packcall is not installed on {destination}. {remedy}")
+    return RPCError(f"packcall did not start on {destination}: {last_lines(output)}\n{remedy}")

@@ -1,0 +1,164 @@
+"""What a server and a tracker share: a port, an event loop on a thread, and a log."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import logging
+import os
+import socket
+import threading
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
+
+from packcall.rpc import _credentials
+from packcall.rpc._arguments import StrPath, check_host, check_port
+from packcall.rpc._errors import RPCError
+from packcall.rpc._text import join_address
+from packcall.rpc._wire._channel import keep_from_children
+
+log = logging.getLogger("packcall.rpc")
+
+_Self = TypeVar("_Self", bound="Listening")
+
+
+class Listening:
+    """A service on its port: the part of `Server` and of `Tracker` that is the same."""
+
+    def __init__(self, name: str, service: Service, listener: socket.socket, secure: bool) -> None:
+        self.host: str = listener.getsockname()[0]
+        self.port: int = listener.getsockname()[1]
+        self._address = join_address(self.host, self.port)
+        self._thread = LoopThread(service, listener)
+        security = "mutual TLS" if secure else "no authentication"
+        log.info("%s is listening on %s, with %s", name, self._address, security)
+
+    def wait(self) -> None:
+        """Block until this is closed."""
+        self._thread.wait()
+
+    def close(self) -> None:
+        """Stop listening. A server ends its session, while a tracker's sessions go on."""
+        self._thread.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        name = f" {self.name}" if hasattr(self, "name") else ""
+        return f"<packcall.rpc.{type(self).__name__}{name} ({self._address})>"
+
+
+def find_credentials(credentials: StrPath | None, tvm_compat: bool) -> str | None:
+    path = _credentials.find(credentials)
+    if path and tvm_compat:
+        raise ValueError(
+            "TVM's protocol has no authentication, so tvm_compat (--tvm-compat) would be a way "
+            "round the credentials. Drop one of them (PACKCALL_CREDENTIALS counts)."
+        )
+    return path
+
+
+def listen(host: str, port: int, port_end: int | None, risk: str | None) -> socket.socket:
+    """Listen on the first free port from `port` up to, as in TVM, but not including `port_end`.
+
+    With a `risk`, which is what strangers could do, any address but loopback is refused.
+    """
+    where = join_address(check_host(host), check_port(port))
+    ports = range(port, port + 1 if port_end is None else check_port(port_end))
+    if not ports:
+        raise ValueError(f"port_end (--port-end) must be above the port, {port}, not {port_end}")
+    try:
+        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    except (socket.gaierror, UnicodeError) as error:
+        raise RPCError(f"cannot listen on {where}: the host name is unknown ({error})") from None
+    if risk and not is_loopback(str(address[0])):
+        raise ValueError(
+            f"anyone who can reach {where} could {risk}. Make credentials with "
+            "`packcall keygen` and pass them (--credentials), or on a network that you trust pass "
+            "insecure=True (--insecure)."
+        )
+    for each in ports:
+        try:
+            candidate = (address[0], each, *address[2:])
+            return socket.create_server(candidate, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            failure = error
+            if error.errno != errno.EADDRINUSE:
+                break
+    if len(ports) > 1:
+        where += f" to {ports[-1]}"
+    reason = os.strerror(failure.errno) if failure.errno else failure
+    advice = "address" if failure.errno == errno.EADDRNOTAVAIL else "port"
+    raise RPCError(f"cannot listen on {where}: {reason}. Choose another {advice}.")
+
+
+def is_loopback(address: str) -> bool:
+    """Whether a numeric address reaches only this machine."""
+    return ipaddress.ip_address(address).is_loopback
+
+
+class Service(Protocol):
+    """What runs on the event loop."""
+
+    async def start(self, listener: socket.socket | None) -> None:
+        """Return once it is ready to serve."""
+
+    async def stop(self) -> None:
+        """This is called even if `start` failed."""
+
+
+class LoopThread:
+    def __init__(self, service: Service, listener: socket.socket | None) -> None:
+        """Return once the service is ready. This owns `listener`."""
+        self._service = service
+        self._listener = listener and keep_from_children(listener)
+        self._pid = os.getpid()
+        self.loop = asyncio.new_event_loop()
+        self._ready: Future[None] = Future()
+        self._finished = threading.Event()
+        self._main = self.loop.create_task(self._serve())
+        name = f"packcall-{type(service).__name__.lower()}"
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+        try:
+            self._ready.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def wait(self) -> None:
+        if os.getpid() == self._pid:  # A forked child has no thread to wait for.
+            # A signal that another thread receives is handled only when this one next runs.
+            while not self._finished.wait(0.25):
+                pass
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed already.
+            self.loop.call_soon_threadsafe(self._main.cancel)
+        self.wait()
+
+    async def _serve(self) -> None:
+        try:
+            await self._service.start(self._listener)
+        except Exception as error:
+            self._ready.set_exception(error)
+        else:
+            self._ready.set_result(None)
+            await self.loop.create_future()
+
+    def _run(self) -> None:
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                self.loop.run_until_complete(self._main)
+            self.loop.run_until_complete(self._service.stop())
+        finally:
+            self.loop.close()
+            if self._listener:
+                self._listener.close()
+            self._finished.set()

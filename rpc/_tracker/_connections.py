@@ -1,0 +1,239 @@
+"""The connections of boards and waiters: the matchmaker's agents for packcall's own protocol."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from typing import NamedTuple
+
+from packcall.rpc._errors import ProtocolError
+from packcall.rpc._service import log
+from packcall.rpc._text import join_address, printable
+from packcall.rpc._tracker._matchmaker import Matchmaker
+from packcall.rpc._wire._codec import beat_interval
+from packcall.rpc._wire._lab_messages import (
+    Accepted,
+    FromTracker,
+    Grant,
+    NoBoard,
+    Register,
+    Request,
+    Reserve,
+    Status,
+    ToTracker,
+    Unreserve,
+)
+from packcall.rpc._wire._link import Link
+from packcall.rpc._wire._messages import Beat, Ended
+
+TrackerLink = Link[ToTracker, FromTracker]
+
+# The host of a board that shares the tracker's machine, and listens on all of its addresses. Each
+# client is given the address by which it reached the tracker.
+HERE = "0.0.0.0"
+MAX_UNSENT = 1 << 16  # Beyond what the kernel holds for a peer that does not read.
+
+_BEAT = Beat()
+_BEATS_A_SECOND = 500  # To all callers together.
+_LEAST_BEATS = 4  # The heartbeat time-out lasts at least this many beats.
+
+
+class Timeouts(NamedTuple):
+    heartbeat: float
+    grant: float
+    grace: float
+
+
+class Connections:
+    """The callers that are present, and what they share."""
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self.timeouts = timeouts
+        self.matchmaker = Matchmaker()
+        self.boards: set[Connection] = set()
+        self.waiters: set[Connection] = set()
+        self._least_interval = beat_interval(timeouts.heartbeat)
+
+    def __len__(self) -> int:
+        return len(self.boards) + len(self.waiters)
+
+    def interval(self) -> float:
+        """Beats are most of a large lab's work, so they slow as far as the time-out allows."""
+        affordable = min(len(self) / _BEATS_A_SECOND, self.timeouts.heartbeat / _LEAST_BEATS)
+        return max(self._least_interval, affordable)
+
+
+class Connection:
+    """A connection that lasts as long as it answers beats.
+
+    Each has its own timer, so a large lab's beats are spread out and delay no grant. Silence is
+    counted in beats, not read off a clock, so a stall on this side costs one beat.
+    """
+
+    _leaving_level = logging.INFO
+
+    def __init__(self, link: TrackerLink, who: str, connections: Connections) -> None:
+        self._link = link
+        self._who = who
+        self._connections = connections
+        self._matchmaker = connections.matchmaker
+        self._timeouts = connections.timeouts
+        self._set_pace()
+        self._unanswered = 0
+        self._ended = False
+        self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)
+
+    async def follow(self) -> None:
+        try:
+            while not self._ended:
+                self._handle(await self._link.receive())
+        except ProtocolError as error:
+            self.end(Ended("garbled", str(error)))
+        except (EOFError, OSError):
+            self.end(Ended("closed", "it hung up"))
+
+    def end(self, ended: Ended) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        self._timer.cancel()
+        if ended.cause in ("garbled", "busy", "stopped"):
+            self._link.send(ended)
+        self._link.close()
+        if ended.cause != "stopped":
+            log.log(self._leaving_level, "%s left: %s", self._who, printable(ended.detail))
+            self._leave()
+
+    def _set_pace(self) -> None:
+        self._interval = self._connections.interval()
+        self._allowed_beats = max(
+            2, int(self._timeouts.heartbeat / self._interval + 1e-6)
+        )  # In beats.
+
+    def _tick(self) -> None:
+        if not self._unanswered:
+            self._set_pace()
+        self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)
+        self._unanswered += 1
+        if self._unanswered >= self._allowed_beats:
+            self.end(Ended("silent", f"it was silent for {self._timeouts.heartbeat:g} s"))
+        elif self._link.unsent > MAX_UNSENT:
+            self.end(Ended("silent", "it does not read what it is sent"))
+        else:
+            self._beat()
+
+    def _handle(self, message: ToTracker) -> None:
+        if not isinstance(message, Beat):
+            raise ProtocolError(f"{type(message).__name__} is out of place here")
+        self._unanswered = 0
+
+    def _beat(self) -> None:
+        raise NotImplementedError
+
+    def _leave(self) -> None:
+        raise NotImplementedError
+
+
+class BoardConnection(Connection):
+    def register(self, entry: Register, origin: str, warning: str) -> None:
+        self._beats_since_asked = 0
+        self._link.send(Accepted(self._timeouts.heartbeat, warning))
+        self._board = self._matchmaker.add_board(self, entry, origin)
+        address = join_address(self._board.host, entry.port)
+        log.info("%s joined, at %s", self._who, printable(address))
+
+    def reserve(self, token: bytes, holder: str) -> None:
+        self._beats_since_asked = 0
+        self._link.send(Reserve(token, holder, self._timeouts.grant))
+
+    def unreserve(self, token: bytes) -> None:
+        self._link.send(Unreserve(token))
+
+    def replace(self) -> None:
+        self.end(Ended("busy", "a newer connection has the same name and address"))
+
+    def _handle(self, message: ToTracker) -> None:
+        if isinstance(message, Status):
+            self._unanswered = 0
+            self._matchmaker.report(self._board, message)
+        else:
+            super()._handle(message)
+        self._matchmaker.set_stalled(self._board, False)
+
+    def _beat(self) -> None:
+        if self._board.token is not None:
+            self._beats_since_asked += 1
+            if self._beats_since_asked > self._allowed_beats:
+                self.end(Ended("silent", "it did not answer a reservation"))
+                return
+        if self._unanswered > 1:
+            self._matchmaker.set_stalled(self._board, True)
+        self._link.send(_BEAT)
+
+    def _leave(self) -> None:
+        self._matchmaker.remove_board(self._board)
+
+
+class WaiterConnection(Connection):
+    def request(self, request: Request, here: str) -> None:
+        self._here = here
+        self._link.send(Accepted(self._timeouts.heartbeat))
+        self._waiter = self._matchmaker.add_waiter(self, request)
+        if self._waiter.queued:
+            self._send_standing()
+
+    def conclude(self, outcome: Grant | NoBoard) -> None:
+        """The client hangs up first: closing on an unread beat resets, and may lose, the answer."""
+        if isinstance(outcome, Grant) and outcome.host == HERE:
+            outcome.host = self._here
+        self._link.send(outcome)
+        self._leaving_level = logging.DEBUG
+        if isinstance(outcome, Grant):
+            log.info("%s got %s", self._who, printable(outcome.board))
+        else:
+            log.info("%s was refused: no board matches", self._who)
+
+    def _handle(self, message: ToTracker) -> None:
+        if self._waiter.queued:  # After that, nothing earns it more time.
+            super()._handle(message)
+
+    def _beat(self) -> None:
+        if self._waiter.queued:
+            self._send_standing()
+            self._link.send(_BEAT)
+
+    def _send_standing(self) -> None:
+        """One for whom a board is being asked is not yet waiting. The client keeps the clocks."""
+        if not self._waiter.board and (standing := self._matchmaker.changed_standing(self._waiter)):
+            self._link.send(standing)
+
+    def _leave(self) -> None:
+        self._matchmaker.remove_waiter(self._waiter)
+
+
+class Grace:
+    def __init__(self, matchmaker: Matchmaker, secs: float, heartbeat_timeout: float) -> None:
+        self._matchmaker = matchmaker
+        self._secs = secs
+        self._long_gap = heartbeat_timeout / 2
+        self._awake = time.time()  # The monotonic clock stands still while a machine sleeps.
+        self._until = time.monotonic() + secs
+
+    async def keep(self) -> None:
+        while True:
+            self.update()
+            left = self._until - time.monotonic()
+            pause = max(self._long_gap / 4, 0.01)
+            await asyncio.sleep(min(left, pause) if left > 0 else pause)
+
+    def update(self) -> None:
+        """Call this before a request too: after a stall, it may be heard before any timer."""
+        before, self._awake = self._awake, time.time()
+        now = time.monotonic()
+        if self._awake - before > self._long_gap:
+            self._until = now + self._secs
+        if now < self._until:
+            self._matchmaker.begin_grace()
+        else:
+            self._matchmaker.end_grace()

@@ -1,0 +1,160 @@
+"""The process that forks workers and clears up after them.
+
+It has imported packcall and nothing else, so a worker starts in milliseconds and in the same state
+every time. It runs no user code, so it can always act: when the supervisor closes a worker's lifeline
+socket, by choice or by dying, it kills the worker and all that descends from it, and removes the
+session's folder. It has one worker at a time.
+
+A request is a `Setup` as JSON, with four descriptors. The answer comes on the lifeline: the
+worker's process id, and later, once nothing is left of it, its exit status.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from packcall.rpc._errors import AuthenticationError
+from packcall.rpc._worker._worker import Setup, server_context, work
+
+NUMBER = struct.Struct("<i")
+
+_MAX_REQUEST = 1 << 16
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main(descriptor: int) -> None:
+    for stop in _STOP_SIGNALS:  # A service manager sends these to every process at once.
+        signal.signal(stop, signal.SIG_IGN)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    gc.freeze()  # A worker's collector then leaves the shared pages untouched.
+    with socket.socket(fileno=descriptor) as requests:
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(requests, _MAX_REQUEST, 4)
+            if not request:
+                return
+            setup = Setup(*json.loads(request))
+            with contextlib.suppress(AuthenticationError):  # The worker tries again, and says why.
+                server_context(setup.credentials)
+            _run_worker(requests, setup, *descriptors)
+
+
+def _run_worker(
+    requests: socket.socket, setup: Setup, lifeline: int, link: int, handoff: int, output: int
+) -> None:
+    pid = os.fork()
+    if pid == 0:
+        requests.close()
+        os.close(lifeline)
+        _become_worker(setup, link, handoff, output)
+    for descriptor in link, handoff, output:
+        os.close(descriptor)
+    _send(lifeline, pid)
+    status = _wait(pid, lifeline)
+    kill_group(pid)
+    _kill_orphans()
+    remove_folder(setup.folder)
+    _send(lifeline, status)
+    os.close(lifeline)
+
+
+def _become_worker(setup: Setup, link: int, handoff: int, output: int) -> NoReturn:
+    try:
+        os.setsid()
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for stop in _STOP_SIGNALS:
+            signal.signal(stop, signal.SIG_DFL)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        for descriptor in link, handoff:
+            os.set_inheritable(descriptor, False)
+        work(setup, socket.socket(fileno=link), socket.socket(fileno=handoff))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _wait(worker: int, lifeline: int) -> int:
+    """Wait for the worker to die, killing it if the lifeline closes. Return its exit status."""
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    with woken, waker:
+        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)  # Orphans of the worker's end up here too.
+            if pid == worker:
+                break
+            if pid == 0:
+                if lifeline in select.select([lifeline, woken.fileno()], [], [])[0]:
+                    os.kill(worker, signal.SIGKILL)
+                    _, status = os.waitpid(worker, 0)
+                    break
+                woken.recv(4096)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+    return os.waitstatus_to_exitcode(status)
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def remove_folder(folder: str) -> None:
+    """The session may have left folders that are read-only, or too deep for Python to walk."""
+    try:
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if not path.is_symlink():
+                        path.chmod(0o700)
+        shutil.rmtree(folder, ignore_errors=True)
+    except RecursionError:
+        with contextlib.suppress(OSError):
+            subprocess.run(["rm", "-rf", "--", folder], check=False)
+
+
+def _kill_orphans() -> None:
+    """Kill the descendants that left the worker's group. Each death may orphan more of them."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                if not sum(map(_kill_if_child, Path("/proc").glob("[0-9]*"))):
+                    return  # Those that remain belong to another user.
+                os.wait()
+
+
+def _kill_if_child(process: Path) -> bool:
+    with contextlib.suppress(OSError):
+        parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[1]
+        if int(parent) == os.getpid():
+            os.kill(int(process.name), signal.SIGKILL)
+            return True
+    return False
+
+
+def _send(lifeline: int, number: int) -> None:
+    with contextlib.suppress(ConnectionError):  # The supervisor is dead.
+        os.write(lifeline, NUMBER.pack(number))
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))

@@ -1,0 +1,202 @@
+"""What a client may ask of a worker by name: globals, tensors, its folder and the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from packcall.ffi import Module, get_global_func, load_module
+from packcall.ffi._native import NativeModule, NativeTensor, as_array
+from packcall.rpc._arguments import check_file_name
+from packcall.rpc._calls._values import Held, numpy_dtype
+from packcall.rpc._wire._payload import PIECE, Inflow
+
+
+def services(root: Path, cache: Cache) -> dict[str, Callable[..., Any]]:
+    folder = SessionFolder(root, cache)
+
+    def recall(digest: str) -> Held | None:
+        try:
+            return Held(b"".join(cache.get(digest)))
+        except KeyError:
+            return None
+
+    def remember(digest: str, data: bytes) -> Held:
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise mismatch("the data")
+        cache.put(digest, len(data), [data])
+        return Held(data)
+
+    return {
+        "get_function": get_global_func,
+        "find": NativeModule._find,
+        "read_tensor": _view,
+        "write_tensor": _write_tensor,
+        "upload": lambda name, digest, stream: folder.upload(name, digest, stream.rest()),
+        "restore": folder.restore,
+        "download": folder.download,
+        "remove": folder.remove,
+        "listdir": folder.listdir,
+        "load_module": folder.load_module,
+        "recall": recall,
+        "remember": remember,
+    }
+
+
+def _view(tensor: NativeTensor) -> Any:
+    try:
+        return as_array(tensor)
+    except TypeError:  # NumPy has yet to learn of bfloat16.
+        numpy_dtype(tensor.dtype)
+        return as_array(tensor)
+
+
+def _write_tensor(tensor: NativeTensor, stream: Inflow) -> None:
+    target = _view(tensor)
+    if not target.flags.writeable:
+        raise ValueError("cannot copy into a read-only tensor")
+    if stream.remaining != target.nbytes:
+        raise ValueError(f"cannot copy {stream.remaining:,} bytes into {tensor}")
+    stream.read_into(target)
+
+
+class SessionFolder:
+    def __init__(self, root: Path, cache: Cache) -> None:
+        self._root = root
+        self._cache = cache
+
+    def upload(self, name: str, digest: str | None, contents: Iterable[bytes]) -> None:
+        """Write a file. With a digest, check it against that, and cache it."""
+        with self._replacing(name) as file:
+            if digest is None:
+                file.writelines(contents)
+                return
+            hasher = hashlib.sha256()
+            for piece in contents:
+                hasher.update(piece)
+                file.write(piece)
+            if hasher.hexdigest() != digest:
+                raise mismatch(repr(name))
+            size = file.tell()
+            file.seek(0)
+            self._cache.put(digest, size, pieces(file))
+
+    def restore(self, name: str, digest: str) -> bool:
+        """Write a file from the cache, if it is there."""
+        try:
+            with self._replacing(name) as file:
+                file.writelines(self._cache.get(digest))
+        except KeyError:
+            return False
+        return True
+
+    def download(self, name: str, offset: int) -> tuple[bytes, int]:
+        """Return a piece of a file, and the file's size."""
+        with self._existing(name).open("rb") as file:
+            file.seek(offset)
+            return file.read(PIECE), os.fstat(file.fileno()).st_size
+
+    def remove(self, name: str) -> None:
+        self._existing(name).unlink()
+
+    def listdir(self) -> list[str]:
+        return sorted(os.listdir(self._root))
+
+    def load_module(self, name: str) -> Module:
+        # The dynamic loader hands back whatever it loaded from the same path before. A path that
+        # is unique to the file's inode makes it load the latest upload.
+        path = self._existing(name)
+        alias = Path(tempfile.gettempdir(), str(path.stat().st_ino))
+        with contextlib.suppress(FileExistsError):
+            alias.symlink_to(self._root)
+        return load_module(alias / name)
+
+    @contextlib.contextmanager
+    def _replacing(self, name: str) -> Iterator[BinaryIO]:
+        """A file appears whole or not at all, and an earlier one that is mapped stays intact."""
+        path = self._root / check_file_name(name)
+        with tempfile.TemporaryDirectory() as scratch:
+            partial = Path(scratch, name)
+            with partial.open("w+b") as file:
+                yield file
+            partial.replace(path)
+
+    def _existing(self, name: str) -> Path:
+        path = self._root / check_file_name(name)
+        if not path.exists():
+            held = ", ".join(map(repr, self.listdir())) or "nothing"
+            raise FileNotFoundError(
+                f"the session has no file {name!r}. Upload it first. Its folder holds {held}."
+            )
+        return path
+
+
+_DIGEST = re.compile("[0-9a-f]{64}")
+
+
+class Cache:
+    def __init__(self, folder: Path, capacity: int) -> None:
+        self._folder = folder
+        self._capacity = capacity
+
+    def get(self, digest: str) -> Iterator[bytes]:
+        """Yield an entry's contents. A miss is a KeyError, which may come after the last piece."""
+        path = self._path(digest)
+        hasher = hashlib.sha256()
+        with contextlib.suppress(OSError):
+            with path.open("rb") as file:
+                for piece in pieces(file):
+                    hasher.update(piece)
+                    yield piece
+            if hasher.hexdigest() == digest:
+                os.utime(path)
+                return
+            path.unlink()
+        raise KeyError(digest)
+
+    def put(self, digest: str, size: int, contents: Iterable[bytes]) -> None:
+        """A cache that cannot be written costs only speed, so that is logged and not raised."""
+        path = self._path(digest)
+        if size > self._capacity:
+            return
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._shrink_to(self._capacity - size)
+            with path.open("wb") as file:
+                file.writelines(contents)
+        except OSError as error:
+            print(f"cannot write to the cache in {self._folder}: {error}", file=sys.stderr)
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def _shrink_to(self, size: int) -> None:
+        entries = []
+        for path in self._folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if _DIGEST.fullmatch(path.name):
+                    status = path.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+        for _, entry_size, path in sorted(entries, reverse=True):
+            size -= entry_size
+            if size < 0:
+                path.unlink(missing_ok=True)
+
+    def _path(self, digest: str) -> Path:
+        if not _DIGEST.fullmatch(digest):
+            raise ValueError(f"{digest[:80]!r} is not a SHA-256 in lower-case hex")
+        return self._folder / digest
+
+
+def pieces(file: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: file.read(PIECE), b"")
+
+
+def mismatch(what: str) -> ValueError:
+    return ValueError(f"{what} does not match its SHA-256. Did it change while it was being sent?")

@@ -1,0 +1,237 @@
+"""The process that serves one session, with a thread for each of the client's.
+
+It never exits by choice: the fork server kills it when the session ends, whatever it is doing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import queue
+import secrets
+import socket
+import ssl
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from packcall.ffi import DeviceUnavailableError, Error, load_module
+from packcall.ffi._host import DeviceInfo, Host
+from packcall.ffi._local import LOCAL
+from packcall.rpc._calls._handles import drain
+from packcall.rpc._calls._peer import CallChannel, Peer
+from packcall.rpc._credentials import tls_context
+from packcall.rpc._errors import ConnectionLostError, ProtocolError
+from packcall.rpc._wire._channel import is_disconnection, receive_exactly
+from packcall.rpc._wire._codec import (
+    CONTROL,
+    HANDSHAKE_TIMEOUT,
+    MAX_HANDSHAKES,
+    MAX_RELEASED_IN_BEAT,
+    TOKEN_SIZE,
+    Role,
+)
+from packcall.rpc._wire._messages import (
+    Beat,
+    Capabilities,
+    ControlMessage,
+    Ended,
+    WantCallbackConnection,
+)
+from packcall.rpc._worker._services import Cache, services
+from packcall.runtime._board import board_facts
+from packcall.runtime._edgetpu import _devices, _symptoms, library
+from packcall.runtime.tflite import _engines
+
+
+class Setup(NamedTuple):
+    """What a worker is told, as JSON. The last three differ from one worker to the next."""
+
+    libraries: list[str]
+    imports: list[str]
+    credentials: str | None
+    cache_dir: str
+    cache_size: int
+    lists_engines: bool = False
+    tpu_path: str | None = None
+    folder: str = ""
+    ticket: str = ""
+    probe: bool = False
+    """Report what a worker can do, and exit."""
+
+
+@functools.cache
+def server_context(credentials: str | None) -> ssl.SSLContext | None:
+    """Workers inherit the fork server's, so a change to the file does not affect them."""
+    return tls_context(credentials, server=True) if credentials else None
+
+
+def work(setup: Setup, link: socket.socket, handoff: socket.socket) -> None:
+    """`link` carries control messages, and `handoff` the descriptors of new connections."""
+    _set_up_tpus(setup)
+    # A library's global functions keep it loaded, but it may have been wanted for its symbols.
+    libraries = _extend(setup)
+    if setup.probe:
+        link.sendall(CONTROL.encode(_capabilities(setup)))
+    else:
+        _Worker(setup, link).run(handoff)
+    del libraries
+
+
+def _capabilities(setup: Setup) -> Capabilities:
+    facts = board_facts()
+    engines = _engines.working() if setup.lists_engines else []
+    version = facts["versions"]["packcall"]
+    return Capabilities(
+        version, facts["backend"], [*LOCAL.devices(), *_tpus()], facts["cores"], engines
+    )
+
+
+def _tpus() -> list[DeviceInfo]:
+    try:
+        found = library()
+    except DeviceUnavailableError:
+        return []
+    tpus = enumerate(_devices.devices(found))
+    return [DeviceInfo("edge_tpu", index, tpu.name, found.version) for index, tpu in tpus]
+
+
+def _set_up_tpus(setup: Setup) -> None:
+    if setup.tpu_path:
+        _devices.serve_only(setup.tpu_path)
+    _symptoms.log.addHandler(logging.StreamHandler())  # If we die, the client reads our output.
+    _symptoms.log.setLevel(logging.INFO)
+    _symptoms.log.propagate = False
+
+
+def _extend(setup: Setup) -> list[object]:
+    try:
+        libraries: list[object] = [*map(load_module, setup.libraries)]
+        return [*libraries, *map(importlib.import_module, setup.imports)]
+    except (Error, ModuleNotFoundError, OSError) as error:
+        print(error, file=sys.stderr)
+        os._exit(1)
+
+
+class _Worker:
+    def __init__(self, setup: Setup, link: socket.socket) -> None:
+        self._folder = Path(setup.folder)
+        self._ticket = bytes.fromhex(setup.ticket)
+        self._tls = server_context(setup.credentials)
+        self._link = link
+        self._sending = threading.Lock()
+        self._handshakes = threading.Semaphore(MAX_HANDSHAKES)
+        cache = Cache(Path(setup.cache_dir), setup.cache_size)
+        self._client = ClientPeer(services(self._folder / "files", cache), self._send)
+
+    def run(self, handoff: socket.socket) -> None:
+        threading.Thread(target=self._answer_beats, daemon=True).start()
+        handoff.recv(1, socket.MSG_PEEK)  # A spare worker has no folder.
+        self._enter_folder()
+        while True:
+            self._handshakes.acquire()
+            role, descriptors, _, _ = socket.recv_fds(handoff, 1, 1)
+            if not role:
+                return
+            if not descriptors:
+                raise OSError("the worker has too many open files to take another connection")
+            sock = socket.socket(fileno=descriptors[0])
+            sock.set_inheritable(False)
+            threading.Thread(target=self._serve, args=(sock, role[0]), daemon=True).start()
+
+    def _enter_folder(self) -> None:
+        for folder in self._folder, self._folder / "tmp", self._folder / "files":
+            folder.mkdir(mode=0o700)
+        os.environ["TMPDIR"] = tempfile.tempdir = str(self._folder / "tmp")
+        os.chdir(self._folder / "files")
+
+    def _serve(self, sock: socket.socket, role: int) -> None:
+        channel = self._authenticate(sock)
+        if channel and role == Role.CALLBACK:
+            self._client.arrivals.put(channel)
+        elif channel:
+            try:
+                self._client.serve(channel)
+            except Exception as error:
+                self._client.give_up(channel, error)
+
+    def _authenticate(self, sock: socket.socket) -> CallChannel | None:
+        try:
+            sock.settimeout(HANDSHAKE_TIMEOUT)
+            if self._tls:
+                sock = self._tls.wrap_socket(sock, server_side=True)
+            if secrets.compare_digest(receive_exactly(sock, TOKEN_SIZE), self._ticket):
+                return CallChannel(sock)
+        except (EOFError, OSError):
+            pass
+        finally:
+            self._handshakes.release()
+        sock.close()
+        return None
+
+    def _answer_beats(self) -> None:
+        stream = self._link.makefile("rb")
+        with contextlib.suppress(EOFError, OSError):
+            while isinstance(beat := CONTROL.read(stream)[0], Beat):
+                try:
+                    self._client.exports.release(beat.released)
+                except ProtocolError as error:
+                    self._send(Ended("garbled", str(error)))
+                if self._client.released:
+                    self._send(Beat(drain(self._client.released, MAX_RELEASED_IN_BEAT)))
+
+    def _send(self, message: ControlMessage) -> None:
+        with self._sending:
+            self._link.sendall(CONTROL.encode(message))
+
+
+class ClientPeer(Peer):
+    talks_to_board = False
+
+    def __init__(
+        self, services: Mapping[str, Callable[..., Any]], send: Callable[[ControlMessage], None]
+    ) -> None:
+        super().__init__("the client", deque())
+        self.services = services
+        #: Channels that the client has opened for callbacks from threads that serve none.
+        self.arrivals: queue.SimpleQueue[CallChannel] = queue.SimpleQueue()
+        self._idle: list[CallChannel] = []
+        self._send = send
+
+    @property
+    def board(self) -> Host:
+        return LOCAL
+
+    @contextlib.contextmanager
+    def channel(self) -> Iterator[CallChannel]:
+        try:
+            channel = self._idle.pop()
+        except IndexError:
+            self._send(WantCallbackConnection())
+            channel = self.arrivals.get()
+        own, self.thread.channel = self.thread.channel, channel
+        try:
+            yield channel
+        finally:
+            self.thread.channel = own
+            if not channel.busy:
+                self._idle.append(channel)
+
+    def fail(self, channel: CallChannel, error: BaseException) -> NoReturn:
+        self.give_up(channel, error)
+        raise ConnectionLostError(
+            f"a callback lost its connection to the client: {error}"
+        ) from None
+
+    def give_up(self, channel: CallChannel, error: BaseException) -> None:
+        """A channel closes when its client thread ends. Any other fault ends the session."""
+        if not (channel.closed or is_disconnection(error)):
+            self._send(Ended("garbled", f"{type(error).__name__}: {error}"[:1024]))
+        channel.close()

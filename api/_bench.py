@@ -139,4 +139,6 @@ def doubts(result: Benchmark) -> Iterator[str]:
             "which usually slows a model down."
         )
     tpu_path = result.placement.device_path if result.placement else None
-    yield from _warnings.doubts(result.conditions, result.samples_ms, result.threads, tpu_path)
+    yield from _warnings.measurement_warnings(
+        result.conditions, result.samples_ms, result.threads, tpu_path
+    )

@@ -11,9 +11,9 @@ import msgspec
 from packcall._result import SCHEMA_VERSION
 from packcall.rpc import _credentials, _errors
 from packcall.rpc._client._session import Session
-from packcall.runtime._board import versions
 from packcall.runtime._doctor import EXAMINE
 from packcall.runtime._doctor._finding import FAULT, Finding, explained, fault, ok, skipped, warning
+from packcall.runtime._system import versions
 
 _UPGRADE = "Install the same packcall on both, as `packcall deploy USER@HOST` does."
 _REMEDIES: dict[type[Exception], str] = {  # For an error whose message has none.

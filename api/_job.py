@@ -13,17 +13,15 @@ from packcall._data._inputs import Input, check_files, load_inputs, random_input
 from packcall._metadata import Metadata
 from packcall._result import InputFacts, ModelFacts
 from packcall.ffi import Device
-from packcall.runtime import tflite
-from packcall.runtime._edgetpu import _request
-from packcall.runtime.tflite import _source
-from packcall.runtime.tflite._tensors import positions
+from packcall.runtime import _formats, _model, _targets, tflite
+from packcall.runtime._model._tensors import positions
 
 
 class ModelFile:
     """A model on this machine. A bad one is refused here, before any board is asked for."""
 
-    def __init__(self, source: _source.Source) -> None:
-        self.source = _source.read(source)
+    def __init__(self, source: _model.Source) -> None:
+        self.source = _formats.read(source)
         self.content = self.source.content
         self.info = tflite.inspect(self.source)
         self.metadata = Metadata(self.content)
@@ -47,8 +45,8 @@ class Job:
     delegate_options: Mapping[str, object] = field(default_factory=dict)
 
     @property
-    def request(self) -> _request.Request:
-        return _request.parse(self.target, self.delegate, self.delegate_options)
+    def request(self) -> _targets.Target:
+        return _targets.parse(self.target, self.delegate, self.delegate_options)
 
     def check_files(self, output: str | None = None) -> None:
         """Refuse a model for another target, or missing inputs, before a board is taken."""

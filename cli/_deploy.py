@@ -20,7 +20,7 @@ from packcall.cli._parsing import parsed_by
 from packcall.cli._text import print_json, printable
 from packcall.rpc._arguments import split_address
 from packcall.rpc._client._ssh import Destination
-from packcall.runtime._edgetpu._request import check_device
+from packcall.runtime._targets import check_device
 
 # For each action, what was done and what a dry run would do.
 _RELEASE = {

@@ -16,7 +16,7 @@ from packcall.cli._text import count, print_json
 from packcall.rpc import Session
 from packcall.rpc._client._ssh import Destination
 from packcall.runtime._doctor._finding import FAULT, OK, WARNING, Finding
-from packcall.runtime._edgetpu._request import parse
+from packcall.runtime._targets import parse
 
 _STYLES = {OK: "green", WARNING: "yellow", FAULT: "bold red"}
 

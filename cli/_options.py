@@ -13,8 +13,9 @@ import click
 from packcall._data._images import Normalization
 from packcall._job import Job, ModelFile
 from packcall.cli._parsing import parsed_by, with_options
-from packcall.runtime._edgetpu import _request
-from packcall.runtime.tflite._engines import ENGINES, MAX_THREADS
+from packcall.runtime import _targets
+from packcall.runtime._formats import ENGINES
+from packcall.runtime._model import MAX_THREADS
 
 _SIZE = re.compile(r"0*[1-9][0-9]{0,8}")
 
@@ -48,7 +49,7 @@ def _shape(text: str) -> _Shape:
 
 def _target(text: str) -> str:
     try:
-        _request.parse_target(text)
+        _targets.parse(text)
     except ValueError as error:
         raise ValueError(str(error).replace("runtime_target", "it")) from None
     return text
@@ -177,7 +178,7 @@ def check_delegate_options(
             raise click.BadParameter(f"{key!r} is given twice", param_hint="--delegate-option")
         options[key] = value
     try:
-        _request.parse(target, delegate, options).check_engine(engine)
+        _targets.parse(target, delegate, options).check_engine(engine)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     return options

@@ -18,7 +18,7 @@ from packcall.cli._serving import (
 )
 from packcall.rpc import Server
 from packcall.rpc._arguments import check_key, check_seconds, split_address, tracker_in_environment
-from packcall.runtime._edgetpu._request import check_device
+from packcall.runtime._targets import check_device
 
 
 def _key(text: str) -> str:

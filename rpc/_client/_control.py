@@ -42,7 +42,7 @@ from packcall.rpc._wire._messages import (
     WantCallbackConnection,
     Welcome,
 )
-from packcall.runtime._edgetpu._symptoms import after_crash
+from packcall.runtime._machine import explain_crash
 
 _TIMEOUT = 10.0  # How long to wait for the supervisor's verdict, which may never come.
 
@@ -221,7 +221,7 @@ def explain(ended: Ended, board: str, during: str) -> RPCError:
         return BoardBusyError(f"{board} is busy: {detail}. Try again when it is free.")
     if ended.cause == "crashed":
         message = f"the worker on {board} {detail}{during}. The board is free again."
-        if cause := after_crash(ended.output, ended.signal):
+        if cause := explain_crash(ended.output, ended.signal):
             message += f" {cause}"
         if output := last_lines(ended.output):
             message += f" Last output: {output}"

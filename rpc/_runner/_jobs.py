@@ -19,9 +19,10 @@ from packcall.ffi import Timings, _timing
 from packcall.ffi._registry import check_name
 from packcall.ffi._scalars import DataType
 from packcall.rpc._arguments import StrPath, check_seconds
-from packcall.runtime._edgetpu import _request
-from packcall.runtime.tflite._engines import ENGINES, MAX_THREADS
-from packcall.runtime.tflite._model import plain_shapes
+from packcall.runtime import _targets
+from packcall.runtime._formats import ENGINES
+from packcall.runtime._model import MAX_THREADS
+from packcall.runtime._model._model import plain_shapes
 
 _PLAN = Plan()
 _ENGINES = "auto", *ENGINES
@@ -52,7 +53,7 @@ class ModelJob:
     delegate_options: Mapping[str, object] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        request = _request.parse(self.target, self.delegate, self.delegate_options)
+        request = _targets.parse(self.target, self.delegate, self.delegate_options)
         vars(self).update(
             delegate=request.delegate,
             delegate_options=dict(self.delegate_options or {}),

@@ -19,7 +19,7 @@ from packcall.ffi import Timings, tensor
 from packcall.rpc._client._session import Session
 from packcall.rpc._runner._jobs import Job, LibraryJob, ModelJob
 from packcall.runtime._measure._conditions import Watch
-from packcall.runtime._measure._warnings import doubts
+from packcall.runtime._measure._warnings import measurement_warnings
 from packcall.runtime.tflite import TensorInfo
 
 Document = Optional[dict[str, Any]]
@@ -83,5 +83,7 @@ def _time_function(
     watch = Watch(dev._host)
     timings = timer(*values)
     conditions = watch.stop()
-    warnings = list(doubts(conditions, [seconds * 1e3 for seconds in timings.results]))
+    warnings = list(
+        measurement_warnings(conditions, [seconds * 1e3 for seconds in timings.results])
+    )
     return timings, None, _as_json(conditions), warnings

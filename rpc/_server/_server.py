@@ -19,9 +19,8 @@ from packcall.rpc._service import Listening, LoopThread, find_credentials, liste
 from packcall.rpc._text import encodable
 from packcall.rpc._wire._lab_messages import MAX_NAME, NATIVE
 from packcall.rpc._worker._worker import Setup
-from packcall.runtime._edgetpu._devices import Tpu, matching
-from packcall.runtime._edgetpu._request import check_device
-from packcall.runtime._user_cache import user_cache
+from packcall.runtime._machine import find_tpu
+from packcall.runtime._system import user_cache
 
 CACHE_SIZE = 1 << 30
 CLIENT_TIMEOUT = 600
@@ -78,7 +77,7 @@ class Server(Listening):
         cache_size: int = CACHE_SIZE,
         tvm_compat: bool = False,
     ) -> None:
-        served = None if tpu is None else _one_tpu(tpu)
+        served = None if tpu is None else find_tpu(tpu)
         suffix = f"-{served.name.replace(':', '')}" if served else ""
         self.name = encodable(name or socket.gethostname() + suffix)[:MAX_NAME]
         limits = Limits(
@@ -118,14 +117,6 @@ class Server(Listening):
         super().close()
         if self._gateway:
             self._gateway.close()
-
-
-def _one_tpu(device: str) -> Tpu:
-    first, *others = tpus = matching(check_device(device))
-    if others:
-        names = ", ".join(each.name for each in tpus)
-        raise ValueError(f"tpu (--tpu) must name one Edge TPU, and {device!r} fits {names}")
-    return first
 
 
 def local_session(session_timeout: float = 0) -> Session:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import logging
 import os
 import queue
 import secrets
@@ -22,8 +21,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from packcall.ffi import DeviceUnavailableError, Error, load_module
-from packcall.ffi._host import DeviceInfo, Host
+from packcall.ffi import Error, load_module
+from packcall.ffi._host import Host
 from packcall.ffi._local import LOCAL
 from packcall.rpc._calls._handles import drain
 from packcall.rpc._calls._peer import CallChannel, Peer
@@ -46,9 +45,7 @@ from packcall.rpc._wire._messages import (
     WantCallbackConnection,
 )
 from packcall.rpc._worker._services import Cache, services
-from packcall.runtime._board import board_facts
-from packcall.runtime._edgetpu import _devices, _symptoms, library
-from packcall.runtime.tflite import _engines
+from packcall.runtime import _machine
 
 
 class Setup(NamedTuple):
@@ -75,7 +72,7 @@ def server_context(credentials: str | None) -> ssl.SSLContext | None:
 
 def work(setup: Setup, link: socket.socket, handoff: socket.socket) -> None:
     """`link` carries control messages, and `handoff` the descriptors of new connections."""
-    _set_up_tpus(setup)
+    _machine.prepare_worker(setup.tpu_path)
     # A library's global functions keep it loaded, but it may have been wanted for its symbols.
     libraries = _extend(setup)
     if setup.probe:
@@ -86,29 +83,8 @@ def work(setup: Setup, link: socket.socket, handoff: socket.socket) -> None:
 
 
 def _capabilities(setup: Setup) -> Capabilities:
-    facts = board_facts()
-    engines = _engines.working() if setup.lists_engines else []
-    version = facts["versions"]["packcall"]
-    return Capabilities(
-        version, facts["backend"], [*LOCAL.devices(), *_tpus()], facts["cores"], engines
-    )
-
-
-def _tpus() -> list[DeviceInfo]:
-    try:
-        found = library()
-    except DeviceUnavailableError:
-        return []
-    tpus = enumerate(_devices.devices(found))
-    return [DeviceInfo("edge_tpu", index, tpu.name, found.version) for index, tpu in tpus]
-
-
-def _set_up_tpus(setup: Setup) -> None:
-    if setup.tpu_path:
-        _devices.serve_only(setup.tpu_path)
-    _symptoms.log.addHandler(logging.StreamHandler())  # If we die, the client reads our output.
-    _symptoms.log.setLevel(logging.INFO)
-    _symptoms.log.propagate = False
+    version, backend, devices, cores, engines = _machine.describe(setup.lists_engines)
+    return Capabilities(version, backend, [*devices], cores, engines)
 
 
 def _extend(setup: Setup) -> list[object]:

@@ -1,8 +1,12 @@
-"""What a check finds. Field names are the keys of `packcall doctor --json`."""
+"""What a check is given, and what it finds. A finding's fields are keys of `doctor --json`."""
 
 from __future__ import annotations
 
 import re
+import shlex
+import sys
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -42,3 +46,28 @@ def explained(status: str, message: object, otherwise: str) -> Finding:
     text, *output = re.split(r" (?=(?:Its|Last) output: )", str(message).strip(), maxsplit=1)
     summary, stop, remedy = text.partition(". ")
     return Finding(status, "\n".join([summary + stop.strip(), *output]), remedy or otherwise)
+
+
+class Case(NamedTuple):
+    device: str | None = None  # The Edge TPU that is asked for: "" for any, or None.
+    model: str = ""  # The path of a compiled model for the self-test.
+
+
+_PIP_COMMAND = re.compile(
+    r"`pip (?:uninstall (?P<old>[\w-]+)(?: && pip )?)?(?:install (?P<new>[^`]+))?`"
+)
+
+
+def for_this_install(remedy: str) -> str:
+    """Remedies are written for pip, which a release from `packcall deploy` does not have."""
+    deployed = Path(sys.prefix).resolve().parts[-3:-1] == ("packcall", "releases")
+    return _PIP_COMMAND.sub(_deploy_command, remedy) if deployed else remedy
+
+
+def _deploy_command(pip: re.Match[str]) -> str:
+    """A new release holds only what it is told to. Its engine can be pinned, but not swapped."""
+    wanted = [word for word in shlex.split(pip["new"] or "") if not word.startswith("-")]
+    if pip["old"] and wanted:
+        wanted = [f"{pip['old']}==VERSION"]
+    options = "".join(f" --with {shlex.quote(each)}" for each in wanted)
+    return f"`packcall deploy USER@HOST --force{options}`"

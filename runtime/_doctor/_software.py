@@ -10,12 +10,11 @@ from pathlib import Path
 import msgspec
 
 from packcall.ffi import ModelError, backend, get_global_func
-from packcall.runtime._board import glibc_version, versions
 from packcall.runtime._doctor import _bus
-from packcall.runtime._doctor._case import Case
 from packcall.runtime._doctor._finding import (
     FAULT,
     WARNING,
+    Case,
     Finding,
     explained,
     fault,
@@ -23,10 +22,11 @@ from packcall.runtime._doctor._finding import (
     skipped,
     warning,
 )
-from packcall.runtime._edgetpu import has_googles_pycoral
 from packcall.runtime._measure import _sensors, _warnings
 from packcall.runtime._measure._conditions import Reading
-from packcall.runtime.tflite import _engines
+from packcall.runtime._system import glibc_version, versions
+from packcall.runtime.tflite._format import FORMAT
+from packcall.runtime.tflite._runtime import has_googles_pycoral
 
 _OLDEST_GLIBC = 2, 27  # Of any TFLite runtime's wheel for a Python that packcall runs on.
 _FOR_NATIVE = (
@@ -71,14 +71,14 @@ def native_engine(case: Case) -> Iterator[Finding]:
         yield skipped("It needs ai-edge-litert. Without it, there is no --profile.")
         return
     try:
-        yield ok(_engines.version("native"))
+        yield ok(FORMAT.engine_version("native"))
     except (ModelError, ImportError) as error:
         yield explained(WARNING, error, _FOR_NATIVE)
 
 
 def interpreter_engine(case: Case) -> Iterator[Finding]:
     try:
-        yield ok(_engines.version("interpreter"))
+        yield ok(FORMAT.engine_version("interpreter"))
     except (ModelError, ImportError) as error:
         yield explained(FAULT, error, _GET_A_RUNTIME)
 
@@ -86,11 +86,11 @@ def interpreter_engine(case: Case) -> Iterator[Finding]:
 def conditions(case: Case) -> Iterator[Finding]:
     now, setting = msgspec.convert(_sensors.reading(), Reading), _sensors.setting()
     slowed = _warnings.throttling(set(now.flags), now) or _warnings.slow_clocks(now)
-    doubts = [*slowed, *_warnings.hot_tpus(now.tpus)]
+    warnings = [*slowed, *_warnings.hot_tpus(now.tpus)]
     if "under_voltage" in now.past_flags and "under_voltage" not in now.flags:
-        doubts.append(f"The board's supply voltage has been too low. {_warnings.POWER_REMEDY}")
-    yield from (explained(WARNING, doubt, "") for doubt in doubts)
-    if not doubts:
+        warnings.append(f"The board's supply voltage has been too low. {_warnings.POWER_REMEDY}")
+    yield from (explained(WARNING, each, "") for each in warnings)
+    if not warnings:
         heat = "" if now.temperature_c is None else f"{now.temperature_c:.0f} C"
         load = "" if now.load is None else f"load {now.load:.2f}"
         yield ok(", ".join(filter(None, [setting["board_model"], setting["cpu"], heat, load])))

@@ -6,12 +6,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from packcall.ffi import DeviceUnavailableError, ModelError
-from packcall.runtime import _edgetpu
 from packcall.runtime._doctor import _bus
-from packcall.runtime._doctor._case import Case
-from packcall.runtime._doctor._finding import FAULT, WARNING, Finding, explained, fault, ok, skipped
-from packcall.runtime._edgetpu._devices import matching, openers
-from packcall.runtime._edgetpu._symptoms import MATCH_VERSIONS
+from packcall.runtime._doctor._finding import (
+    FAULT,
+    WARNING,
+    Case,
+    Finding,
+    explained,
+    fault,
+    ok,
+    skipped,
+)
+from packcall.runtime._targets import _library, _lock
+from packcall.runtime._targets._devices import Tpu, matching, openers
+from packcall.runtime._targets._symptoms import MATCH_VERSIONS
+from packcall.runtime.tflite import _claims, _runtime
 
 _PLUG_IN = (
     "Plug one in, or try another cable: `lsusb` should show 1a6e:089a or 18d1:9302, or "
@@ -24,7 +33,7 @@ def library(case: Case) -> Iterator[Finding]:
     if not _bus.tpu_matters(case):
         return
     try:
-        found = _edgetpu.library()
+        found = _library.library()
     except DeviceUnavailableError as error:
         yield explained(FAULT, error, "Install Coral's package libedgetpu1-std.")
     else:
@@ -42,7 +51,7 @@ def devices(case: Case) -> Iterator[Finding]:
     if faults and not usable:
         return
     try:
-        _edgetpu.library()
+        _library.library()
     except DeviceUnavailableError:
         yield from [ok(str(tpu)) for tpu in usable] or [fault("No Edge TPU was found.", _PLUG_IN)]
         return
@@ -76,7 +85,7 @@ def self_test(case: Case) -> Iterator[Finding]:
         yield fault("The Edge TPU was taken during the checks.", "Try again when it is free.")
         return
     try:
-        _edgetpu.self_test(tpu, Path(case.model).read_bytes() if case.model else b"")
+        _claims.self_test(tpu, Path(case.model).read_bytes() if case.model else b"")
     except (DeviceUnavailableError, ModelError) as error:
         yield explained(FAULT, error, "Try another compiled model, and plug the TPU in again.")
     else:
@@ -88,7 +97,7 @@ def pairing(case: Case) -> Iterator[Finding]:
     if not _bus.tpu_matters(case):
         return
     try:
-        runtime, verdict = _edgetpu.runtime().description, _edgetpu.verdict()
+        runtime, verdict = _runtime.for_tpu().description, _claims.verdict()
     except ModelError as error:
         yield explained(FAULT, error, MATCH_VERSIONS)
         return
@@ -102,13 +111,13 @@ def pairing(case: Case) -> Iterator[Finding]:
         yield fault(f"This libedgetpu failed with {runtime} when they were last tried.", remedy)
 
 
-def _chosen(case: Case) -> list[_edgetpu.Tpu]:
+def _chosen(case: Case) -> list[Tpu]:
     return matching(case.device or "")
 
 
-def _holder(tpu: _edgetpu.Tpu, case: Case) -> str | None:
+def _holder(tpu: Tpu, case: Case) -> str | None:
     nodes = {each.node for each in _bus.attached(case) if each.path == tpu.path}
-    return _edgetpu.holder(tpu) or next(filter(None, map(opener, nodes)), None)
+    return _lock.holder(tpu) or next(filter(None, map(opener, nodes)), None)
 
 
 def opener(node: str) -> str | None:

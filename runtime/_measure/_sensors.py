@@ -15,9 +15,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from packcall.ffi import register_func
-from packcall.runtime import _sysfs
-from packcall.runtime._board import glibc_version, usable_cores, versions
-from packcall.runtime._sysfs import find, integer, text, thousands
+from packcall.runtime._system import (
+    find,
+    glibc_version,
+    integer,
+    root,
+    text,
+    thousands,
+    usable_cores,
+    versions,
+)
 
 # Bits 0 to 3 of the firmware's word. From bit 16, the same ones say that it has happened.
 _PI_FLAGS = "under_voltage", "frequency_capped", "throttled", "soft_temperature_limit"
@@ -150,7 +157,7 @@ def _pi_word() -> int:
 def _ask_vcgencmd() -> int | None:
     import subprocess
 
-    command = [str(_sysfs.root() / "usr/bin/vcgencmd"), "get_throttled"]
+    command = [str(root() / "usr/bin/vcgencmd"), "get_throttled"]
     with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
         answer = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_VCGENCMD_SECS

@@ -26,7 +26,7 @@ POWER_REMEDY = "Use a stronger power supply or a shorter cable, and a powered hu
 HEAT_REMEDY = "Let it cool, or fit a heat sink or a fan."
 
 
-def doubts(
+def measurement_warnings(
     conditions: Conditions | None,
     samples_ms: Sequence[float],
     threads: int = 1,
@@ -40,7 +40,8 @@ def doubts(
         if not {*before.flags, *after.flags} & _HEAT_FLAGS:
             yield from _fallen_limit(before, after) or slow_clocks(after)
         yield from hot_tpus(tpu for tpu in after.tpus + before.tpus if tpu.device == tpu_path)[:1]
-        if threads <= conditions.cores:  # Or else they wait for each other, which has its warning.
+        # More threads than cores always contend, and get a warning of their own.
+        if threads <= conditions.cores:
             yield from _contention(conditions)
     yield from drift(samples_ms)
 

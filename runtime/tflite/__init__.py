@@ -1,11 +1,18 @@
 """Run TFLite models, on this machine or on a remote device."""
 
-from packcall.runtime.tflite import _interpreter, _library  # noqa: F401  # They register globals.
-from packcall.runtime.tflite._inspect import ModelInfo, Signature, inspect
-from packcall.runtime.tflite._model import Model, create
-from packcall.runtime.tflite._placement import Placement
-from packcall.runtime.tflite._profile import OperatorTime, Profile, TypeTime
-from packcall.runtime.tflite._tensors import Outputs, TensorInfo
+from packcall.runtime._model import (
+    Model,
+    ModelInfo,
+    OperatorTime,
+    Outputs,
+    Placement,
+    Profile,
+    Signature,
+    TensorInfo,
+    TypeTime,
+)
+from packcall.runtime.tflite import _interpreter  # noqa: F401  # It registers globals.
+from packcall.runtime.tflite._format import create, inspect
 
 __all__ = [
     "Model",
@@ -20,3 +27,6 @@ __all__ = [
     "create",
     "inspect",
 ]
+
+for _name in __all__:  # A pickle then names this module, which every release has.
+    globals()[_name].__module__ = __name__

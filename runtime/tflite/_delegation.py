@@ -8,37 +8,36 @@ from collections.abc import Callable
 from typing import Any
 
 from packcall.ffi import ModelError
-from packcall.runtime._edgetpu import _claims, _pycoral, _request
-from packcall.runtime._edgetpu._library import Library, library
-from packcall.runtime._edgetpu._plugin import Delegate
-from packcall.runtime._edgetpu._trial import Pair
-from packcall.runtime.tflite import _runtime
-from packcall.runtime.tflite._inspect import EDGE_TPU_OP, inspect
-from packcall.runtime.tflite._placement import Placement, split_operators
-from packcall.runtime.tflite._source import Read
+from packcall.runtime._model._info import EDGE_TPU_OP, ModelBytes, Placement
+from packcall.runtime._targets import Target
+from packcall.runtime._targets._library import Library, library
+from packcall.runtime.tflite import _claims, _runtime
+from packcall.runtime.tflite._format import inspect
+from packcall.runtime.tflite._plugin import Delegate, split_operators
+from packcall.runtime.tflite._trial import Pair
 
 
 class Delegation:
     """A model with a delegate that has been found, tried and opened. It keeps a TPU locked."""
 
-    def __init__(self, model: Read, request: _request.Request) -> None:
+    def __init__(self, model: ModelBytes, target: Target) -> None:
         started = time.perf_counter()
         self._model = model
         self._info = inspect(model)
-        request.check_model(model.name, self._info)
-        if request.device is None and request.delegate is not None:
-            found = Library(request.delegate)
+        target.check_model(model.name, self._info)
+        if target.kind == "cpu" and target.delegate is not None:
+            found = Library(target.delegate)
         else:
-            found = library(request.delegate)
+            found = library(target.delegate)
         self._next_delegate: Callable[[], Delegate]
         if found.is_edge_tpu:  # Even when it is named as any other delegate, it needs the lock.
-            request = request.for_tpu()
-            request.check_model(model.name, self._info)
-            self.pair, shared = _claims.claim(found, _pycoral.runtime(), request, model.content)
+            target = target.for_tpu()
+            target.check_model(model.name, self._info)
+            self.pair, shared = _claims.claim(found, _runtime.for_tpu(), target, model.content)
             self._next_delegate = lambda: shared
         else:
-            pair = self.pair = Pair(found, _runtime.load(), request.options, None)
-            pair.vet(model.content)
+            pair = self.pair = Pair(found, _runtime.load(), target.options, None)
+            pair.ensure_safe(model.content)
             first = [pair.open()]  # Most delegates can serve only one interpreter.
             self._next_delegate = lambda: first.pop() if first else pair.open()
         self._open_ms = (time.perf_counter() - started) * 1e3
@@ -73,7 +72,7 @@ class Delegation:
         if tpu:  # The file tells of every subgraph.
             left = self._info.cpu_operators
             taken = {name: n for name, n in self._info.operators.items() if name not in left}
-        target, path = (f"edge_tpu:{tpu.name}", tpu.path) if tpu else ("delegate", None)
+        where, path = (f"edge_tpu:{tpu.name}", tpu.path) if tpu else ("delegate", None)
         return dataclasses.asdict(
-            Placement(target, path, found.path, found.version, options, taken, left, self._open_ms)
+            Placement(where, path, found.path, found.version, options, taken, left, self._open_ms)
         )

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packcall.ffi import ModelError, Tensor, register_func
+from packcall.runtime._model import ModelBytes
 from packcall.runtime.tflite import _runtime
-from packcall.runtime.tflite._source import Read
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -68,12 +68,12 @@ def _delegate(
     data: bytes, name: str, engine: str, *asked: object
 ) -> tuple[str, Callable[..., Any], Callable[[], dict[str, Any]]]:
     """`asked` is the target, the delegate and its options."""
-    from packcall.runtime._edgetpu import _request, _symptoms
+    from packcall.runtime._targets import _symptoms, parse
     from packcall.runtime.tflite._delegation import Delegation
 
-    request = _request.parse(*asked)
-    request.check_engine(engine)
-    delegation = Delegation(Read(name, data), request)
+    target = parse(*asked)
+    target.check_engine(engine)
+    delegation = Delegation(ModelBytes(name, data), target)
     placement: dict[str, Any] = {}
 
     def load(num_threads: int) -> Callable[[], Callable[..., Any]]:

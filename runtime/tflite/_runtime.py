@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,3 +70,17 @@ def _explain(name: str, failure: str) -> str:
         f"{name} needs {needed[1]}, which this system's libraries are too old to have. "
         "Use an older runtime instead: `pip install 'tflite-runtime<2.14' 'numpy<2'`."
     )
+
+
+def has_googles_pycoral() -> bool:
+    """PyPI's package of that name is unrelated. Neither is imported."""
+    spec = importlib.util.find_spec("pycoral")
+    folders = (spec and spec.submodule_search_locations) or []
+    return any(Path(folder, "utils", "edgetpu.py").is_file() for folder in folders)
+
+
+def for_tpu() -> Runtime:
+    """Google's pycoral came with the runtime that fits Google's libedgetpu, so prefer that one."""
+    if has_googles_pycoral() and importlib.util.find_spec("tflite_runtime"):
+        return load(("tflite_runtime",))
+    return load()

@@ -13,7 +13,7 @@ from packcall._bench import benchmark
 from packcall._compare import _noise
 from packcall._job import Job, ModelFile
 from packcall._result import Latency, Plan
-from packcall.runtime.tflite._placement import Placement
+from packcall.runtime._model._info import Placement
 
 pytestmark = pytest.mark.one_binding
 

@@ -7,7 +7,8 @@ import pytest
 import packcall
 from modelgen import tiny
 from packcall import rpc
-from packcall.runtime._edgetpu import Tpu, _lock
+from packcall.runtime._targets import _lock
+from packcall.runtime._targets._devices import Tpu
 from support.edgetpu import StandIn, compiled_model
 from support.machine import machine as machine
 

@@ -22,7 +22,7 @@ from packcall.runtime._measure._conditions import (
     TpuHeat,
     Watch,
 )
-from packcall.runtime._measure._warnings import doubts, drift
+from packcall.runtime._measure._warnings import drift, measurement_warnings
 from support.machine import CPUS, PI_4_FIRMWARE, PI_5_FIRMWARE
 from support.machine import machine as machine
 
@@ -179,15 +179,17 @@ def test_which_conditions_warn(machine, before, during, expected):
     before(machine)
     watch = Watch(LOCAL)
     during(machine)
-    assert_warns(doubts(watch.stop(), []), expected)
+    assert_warns(measurement_warnings(watch.stop(), []), expected)
 
 
 def test_a_hot_tpu_matters_only_to_a_model_on_it(machine):
     machine.pci_tpu(millidegrees=86_050)
     conditions = Watch(LOCAL).stop()
-    assert_warns(doubts(conditions, []), None)
-    assert_warns(doubts(conditions, [], tpu_path="/dev/apex_1"), None)
-    assert_warns(doubts(conditions, [], tpu_path="/dev/apex_0"), "/dev/apex_0 was at 86 C")
+    assert_warns(measurement_warnings(conditions, []), None)
+    assert_warns(measurement_warnings(conditions, [], tpu_path="/dev/apex_1"), None)
+    assert_warns(
+        measurement_warnings(conditions, [], tpu_path="/dev/apex_0"), "/dev/apex_0 was at 86 C"
+    )
 
 
 def test_a_real_rival_for_the_core_is_noticed():

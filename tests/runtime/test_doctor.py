@@ -9,10 +9,10 @@ import types
 import psutil
 import pytest
 
-from packcall.runtime._doctor import _access, _bus, _software, _tpu
-from packcall.runtime._doctor._case import Case
+from packcall.runtime._doctor import _bus, _software, _tpu
 from packcall.runtime._doctor._examination import Check, run
-from packcall.runtime._edgetpu import _devices
+from packcall.runtime._doctor._finding import Case
+from packcall.runtime._targets import _devices
 from support.machine import PI_4_FIRMWARE
 from support.machine import machine as machine
 
@@ -91,7 +91,7 @@ def test_a_pis_power_is_reported_even_if_it_has_recovered(machine):
 def test_a_pcie_card_without_its_driver(machine):
     machine.pci_tpu(driver=False)
     assert "0000:01:00.0 has no driver. Install gasket-dkms" in found(_tpu.devices)
-    assert list(_access.permissions(Case())) == []
+    assert list(_bus.permissions(Case())) == []
 
 
 def test_a_container_that_lacks_the_node(machine):
@@ -135,10 +135,10 @@ def user(monkeypatch):
     """An ordinary user, even if the tests run as root, and a node that is closed to them."""
     user = types.SimpleNamespace(may_open=False, groups=[], members=[], mode=0o664, gid=0)
     node = lambda path: os.stat_result((user.mode, 0, 0, 1, 0, user.gid, 0, 0, 0, 0))  # noqa: E731
-    remedy = _access._remedy
-    monkeypatch.setattr(_access, "_remedy", lambda tpu, path: remedy(tpu, node(path)))
-    monkeypatch.setattr(_access, "may_open", lambda node: user.may_open)
-    monkeypatch.setattr(_access, "_user", lambda: "pi")
+    remedy = _bus._remedy
+    monkeypatch.setattr(_bus, "_remedy", lambda tpu, path: remedy(tpu, node(path)))
+    monkeypatch.setattr(_bus, "may_open", lambda node: user.may_open)
+    monkeypatch.setattr(_bus, "_user", lambda: "pi")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     monkeypatch.setattr(os, "getegid", lambda: 1000)
     monkeypatch.setattr(os, "getgroups", lambda: user.groups)
@@ -148,28 +148,28 @@ def user(monkeypatch):
 
 def test_the_remedys_command_writes_rules_that_cover_both_ids(machine, user):
     machine.usb_tpu()
-    said = found(_access.permissions)
+    said = found(_bus.permissions)
     assert said.startswith("fault: pi may not open /dev/bus/usb/002/004")
     command = next(line for line in said.splitlines() if line.startswith("printf"))
     machine.rules(subprocess.check_output(shlex.split(command.partition(" | ")[0]), text=True))
-    assert "have not taken effect" in found(_access.permissions)
+    assert "have not taken effect" in found(_bus.permissions)
     user.may_open = True
-    assert found(_access.permissions).startswith("ok")
+    assert found(_bus.permissions).startswith("ok")
 
 
 def test_a_pcie_card_needs_its_own_rule(machine, user):
     machine.pci_tpu()
-    assert 'SUBSYSTEM=="apex", MODE="0660"' in found(_access.permissions)
+    assert 'SUBSYSTEM=="apex", MODE="0660"' in found(_bus.permissions)
 
 
 def test_each_step_of_joining_the_group(machine, user):
     machine.usb_tpu()
     user.gid = 46
-    assert "sudo usermod -aG coral pi" in found(_access.permissions)
+    assert "sudo usermod -aG coral pi" in found(_bus.permissions)
     user.members = ["pi"]
-    assert "after this login began" in found(_access.permissions)
+    assert "after this login began" in found(_bus.permissions)
     user.groups = [46]
-    assert "device policy" in found(_access.permissions)
+    assert "device policy" in found(_bus.permissions)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_access_must_outlast_the_change_of_id(machine, user, rules, status):
     user.may_open = True
     machine.usb_tpu()
     machine.rules(*rules, folder="lib")
-    assert found(_access.permissions).startswith(status)
+    assert found(_bus.permissions).startswith(status)
 
 
 def test_a_rules_file_in_etc_hides_the_packages(machine, user):
@@ -198,4 +198,4 @@ def test_a_rules_file_in_etc_hides_the_packages(machine, user):
     machine.usb_tpu()
     machine.rules(BOOT_RULE, USED_RULE, folder="usr/lib")
     machine.rules(BOOT_RULE)
-    assert "no udev rule covers 18d1:9302" in found(_access.permissions)
+    assert "no udev rule covers 18d1:9302" in found(_bus.permissions)

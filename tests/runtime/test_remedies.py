@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from packcall.rpc._client._ssh import INSTALL_DIR
-from packcall.runtime._doctor._remedies import for_this_install
+from packcall.runtime._doctor._finding import for_this_install
 
 
 @pytest.mark.parametrize(

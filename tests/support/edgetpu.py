@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from modelgen._builder import Builder
-from packcall.runtime._edgetpu import Tpu, _lock
+from packcall.runtime._targets import _lock
+from packcall.runtime._targets._devices import Tpu
 from support.native import compiler_for
 
 _SOURCE = Path(__file__).with_name("stand_in.c")

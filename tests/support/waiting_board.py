@@ -5,7 +5,7 @@ import os
 import time
 
 import packcall
-from packcall.runtime._board import board_facts
+from packcall.runtime._machine import board_facts
 
 
 def _facts_after_waiting():

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from packcall.runtime import _edgetpu, tflite
-from packcall.runtime._edgetpu import _verdicts
+from packcall.runtime import tflite
+from packcall.runtime._targets import _library
+from packcall.runtime.tflite import _runtime, _trial
 from support.edgetpu import StandIn, compiled_model
 
 
@@ -23,8 +24,8 @@ def stand_in(tmp_path, monkeypatch):
 @pytest.fixture
 def trusted(stand_in):
     """The stand-in with a good verdict, which spares each test a trial."""
-    file = _verdicts.file_for(_edgetpu.library(str(stand_in.path)), _edgetpu.runtime(), {})
-    _verdicts.remember(file, _edgetpu.Verdict(True))
+    file = _trial.verdict_file(_library.library(str(stand_in.path)), _runtime.for_tpu(), {})
+    _trial.remember(file, _trial.Verdict(True))
     return stand_in
 
 

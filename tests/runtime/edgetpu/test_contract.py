@@ -10,7 +10,8 @@ import pytest
 
 import packcall
 from packcall import ModelError, rpc
-from packcall.runtime import _edgetpu, tflite
+from packcall.runtime import tflite
+from packcall.runtime._targets import _devices, _library, _lock
 
 pytestmark = pytest.mark.usefixtures("trusted")
 
@@ -57,22 +58,22 @@ def test_a_real_compiled_model_matches_its_source(load, real_models):
 
 
 def test_a_function_keeps_the_device_and_the_last_handle_frees_it(load, trusted):
-    (tpu,) = _edgetpu.devices(_edgetpu.library(str(trusted.path)))
+    (tpu,) = _devices.devices(_library.library(str(trusted.path)))
     infer = load().module["infer"]
     gc.collect()
     assert infer(X)[0].numpy().tolist() == (X + 1).tolist()
-    assert f"process {os.getpid()} " in _edgetpu.holder(tpu)
+    assert f"process {os.getpid()} " in _lock.holder(tpu)
     del infer
     assert trusted.events(here=True) == ["open 2-1", "free", "close"]
-    assert _edgetpu.holder(tpu) is None
+    assert _lock.holder(tpu) is None
 
 
 def test_a_failed_load_frees_the_device_though_its_error_is_kept(load, trusted):
-    (tpu,) = _edgetpu.devices(_edgetpu.library(str(trusted.path)))
+    (tpu,) = _devices.devices(_library.library(str(trusted.path)))
     trusted.fail("newer")
     with pytest.raises(ModelError) as kept:
         load()
-    assert _edgetpu.holder(tpu) is None, kept
+    assert _lock.holder(tpu) is None, kept
 
 
 def test_the_factory_takes_a_target(trusted, model_file):

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from packcall import DeviceUnavailableError, ModelError
-from packcall.runtime import _edgetpu, tflite
-from packcall.runtime._edgetpu import _devices, _library, _lock, _plugin
+from packcall.runtime import tflite
+from packcall.runtime._targets import _devices, _library, _lock
+from packcall.runtime.tflite import _plugin, _runtime
 from support.edgetpu import StandIn, compiled_model, plain_model
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.usefixtures("trusted")]
@@ -31,7 +32,7 @@ sys.stdin.read()
 
 
 def tpus_of(stand_in):
-    return _edgetpu.devices(_edgetpu.library(str(stand_in.path)))
+    return _devices.devices(_library.library(str(stand_in.path)))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_the_holder_is_named_until_it_dies_though_its_fork_lives(load, trusted, 
     assert "before this process was forked" in holder.stdout.readline()
     assert holder.stdout.readline() == "dropped\n"
     assert trusted.events(here=False) == ["open 2-1"]
-    assert f"'s process {holder.pid} (python), since" in _edgetpu.holder(tpus_of(trusted)[0])
+    assert f"'s process {holder.pid} (python), since" in _lock.holder(tpus_of(trusted)[0])
     with pytest.raises(DeviceUnavailableError, match=f"usb:0 is held by .* {holder.pid} "):
         load("edge_tpu:usb:0")
     assert load().placement.target == "edge_tpu:usb:1"
@@ -192,9 +193,9 @@ def test_a_missing_permission_has_a_remedy(trusted, monkeypatch):
     trusted.plug("apex_0")
     (trusted.folder / "apex_0").touch()
     (tpu,) = tpus_of(trusted)
-    assert _edgetpu.obstacle(tpu) is None
+    assert _devices.obstacle(tpu) is None
     monkeypatch.setattr(os, "access", lambda *_: False)  # The tests may run as root.
-    assert "usermod -aG apex" in _edgetpu.obstacle(tpu)
+    assert "usermod -aG apex" in _devices.obstacle(tpu)
 
 
 def test_a_library_that_cannot_load_has_a_remedy(monkeypatch):
@@ -213,7 +214,7 @@ def test_googles_pycoral_brings_its_runtime(tmp_path, monkeypatch, module, chose
         (tmp_path / name).write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(tflite._runtime, "load", lambda *packages: packages)
-    assert _edgetpu.runtime() == ((("tflite_runtime",),) if chosen else ())
+    assert _runtime.for_tpu() == ((("tflite_runtime",),) if chosen else ())
 
 
 def test_importing_loads_no_library():

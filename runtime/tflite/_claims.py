@@ -11,15 +11,15 @@ import os
 import threading
 import weakref
 
-from packcall.ffi import DeviceUnavailableError
-from packcall.runtime._edgetpu import _lock
-from packcall.runtime._edgetpu._devices import Tpu, matching
-from packcall.runtime._edgetpu._library import Library
-from packcall.runtime._edgetpu._plugin import Delegate
-from packcall.runtime._edgetpu._request import Request
-from packcall.runtime._edgetpu._symptoms import CLOSED, OPENED, log
-from packcall.runtime._edgetpu._trial import Pair
-from packcall.runtime.tflite._runtime import Runtime
+from packcall.ffi import DeviceUnavailableError, ModelError
+from packcall.runtime._child import quoting
+from packcall.runtime._targets import Target, _lock
+from packcall.runtime._targets._devices import Tpu, matching
+from packcall.runtime._targets._library import Library, library
+from packcall.runtime._targets._symptoms import CLOSED, OPENED, log
+from packcall.runtime.tflite._plugin import Delegate
+from packcall.runtime.tflite._runtime import Runtime, for_tpu
+from packcall.runtime.tflite._trial import Pair, Verdict, recall, verdict_file
 
 AFTER_FORK = (
     "the delegate was opened before this process was forked, and only the parent can use it. Load "
@@ -54,14 +54,14 @@ def lock(tpu: Tpu) -> None:
 
 
 def claim(
-    library: Library, runtime: Runtime, request: Request, model: bytes
+    library: Library, runtime: Runtime, target: Target, model: bytes
 ) -> tuple[Pair, Delegate]:
-    """Take a TPU that the request allows: one that is open here, or else the first that is free."""
+    """Take a TPU that the target allows: one that is open here, or else the first that is free."""
     with mutex():
         refusals = []
-        tpus = _able(library, request, matching(request.device or "", library))
+        tpus = _able(library, target, matching(target.device, library))
         for tpu in sorted(tpus, key=lambda each: not is_open(each)):
-            pair = Pair(library, runtime, request.options, tpu)
+            pair = Pair(library, runtime, target.options, tpu)
             if delegate := _open.get(tpu.path):
                 if not (conflict := _conflict(delegate, _pairs[tpu.path], pair)):
                     return _pairs[tpu.path], delegate
@@ -76,13 +76,13 @@ def claim(
         raise DeviceUnavailableError(" Also, ".join(refusals))
 
 
-def _able(library: Library, request: Request, tpus: list[Tpu]) -> list[Tpu]:
+def _able(library: Library, target: Target, tpus: list[Tpu]) -> list[Tpu]:
     """Leave out those on which libedgetpu would silently ignore an option."""
-    if usb_options := [key for key in request.options if key.startswith("Usb.")]:
+    if usb_options := [key for key in target.options if key.startswith("Usb.")]:
         tpus = [each for each in tpus if each.kind == "usb"]
         if not tpus:
             raise DeviceUnavailableError(f"{usb_options[0]} applies only to an Edge TPU on USB")
-    if request.options.get("Performance") == "Max" and library.is_throttled:
+    if target.options.get("Performance") == "Max" and library.is_throttled:
         tpus = [each for each in tpus if each.kind != "usb"]
         if not tpus:
             raise DeviceUnavailableError(
@@ -107,7 +107,7 @@ def _conflict(delegate: Delegate, present: Pair, wanted: Pair) -> str | None:
 
 def _start(pair: Pair, tpu: Tpu, model: bytes) -> Delegate:
     try:
-        pair.vet(model)
+        pair.ensure_safe(model)
         delegate = pair.open()
     except BaseException:
         _lock.release(tpu)
@@ -119,3 +119,25 @@ def _start(pair: Pair, tpu: Tpu, model: bytes) -> Delegate:
     delegate.after_closing(closed.set)
     _open[tpu.path], _pairs[tpu.path] = delegate, pair
     return delegate
+
+
+def verdict() -> Verdict | None:
+    """What is remembered of this libedgetpu with this runtime. None if they were never tried."""
+    return recall(verdict_file(library(), for_tpu(), {}))
+
+
+def self_test(tpu: Tpu, model: bytes = b"") -> None:
+    """Open a TPU in a child process, and run `model` on it, which renews the verdict.
+
+    Only a compiled model can prove the pair. A failure is raised, with its cause and remedy.
+    """
+    with mutex():
+        if is_open(tpu):
+            raise DeviceUnavailableError(f"the Edge TPU {tpu.name} is in use by this process.")
+        lock(tpu)
+        try:
+            failure = Pair(library(), for_tpu(), {}, tpu).attempt(model)
+        finally:
+            _lock.release(tpu)
+    if failure is not None:
+        raise ModelError(f"the model did not run on the Edge TPU {tpu.name}.{quoting(failure)}")

@@ -10,12 +10,13 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-from packcall.runtime._edgetpu._devices import Tpu
-from packcall.runtime._edgetpu._library import Library
+from packcall.runtime._targets._devices import Tpu
+from packcall.runtime._targets._library import Library
 
 _Report = CFUNCTYPE(None, c_char_p)
 _CreatePlugin = CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t, _Report)
@@ -107,3 +108,26 @@ def _abandon_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_abandon_in_child)
+
+
+def split_operators(interpreter: Any) -> tuple[dict[str, int], dict[str, int]]:
+    """Count the first subgraph's operators that a delegate took, and those that it left.
+
+    Call this before the tensors are allocated, which is when XNNPACK takes its share. The nodes
+    that were replaced are still listed, and lie between the new node's inputs and its outputs.
+    """
+    nodes = interpreter._get_ops_details()
+    originals = [node for node in nodes if node["op_name"] != "DELEGATE"]
+    makers = {tensor: node for node in originals for tensor in node["outputs"]}
+    replaced = set()
+    for delegated in (node for node in nodes if node["op_name"] == "DELEGATE"):
+        wanted, given = list(delegated["outputs"]), set(delegated["inputs"])
+        while wanted:
+            tensor = wanted.pop()
+            node = None if tensor in given else makers.get(tensor)
+            if node and node["index"] not in replaced:
+                replaced.add(node["index"])
+                wanted.extend(node["inputs"])
+    taken = Counter(node["op_name"] for node in originals if node["index"] in replaced)
+    left = Counter(node["op_name"] for node in originals) - taken
+    return dict(taken.most_common()), dict(left.most_common())

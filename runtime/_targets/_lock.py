@@ -20,7 +20,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from packcall.ffi import DeviceUnavailableError
-from packcall.runtime._edgetpu._devices import Tpu, outsider
+from packcall.runtime._targets._devices import Tpu, outsider
 
 _FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
 _HELD = errno.EACCES, errno.EAGAIN

@@ -1,4 +1,4 @@
-"""`create` and `Model`: the Python face of the module contract in core/module.h.
+"""`Model`: the Python face of the module contract in core/module.h.
 
 Nothing here knows which engine runs the model, or in which process: it only passes FFI values.
 """
@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Union
 
 import numpy as np
 
@@ -18,64 +17,49 @@ from packcall.ffi._binding import binding
 from packcall.ffi._device import check_device
 from packcall.ffi._local import LOCAL
 from packcall.ffi._native import as_array
-from packcall.runtime.tflite import _profile, _source
-from packcall.runtime.tflite._library import CREATE
-from packcall.runtime.tflite._placement import Placement
-from packcall.runtime.tflite._tensors import Outputs, TensorInfo, infos, outputs_class, positions
+from packcall.runtime._model._info import Format, ModelBytes, Placement
+from packcall.runtime._model._profile import Profile, profile
+from packcall.runtime._model._tensors import Outputs, TensorInfo, infos, outputs_class, positions
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_LOCAL_CPU = cpu(0)
+    from packcall.runtime._targets import Target
+
+LOCAL_CPU = cpu(0)
+MAX_THREADS = 256  # core/options.c enforces it. This copy lets a caller refuse before it loads.
+Shapes = Mapping[Union[int, str], Iterable[int]]
+
 _REFUSALS = (TypeError, ValueError)
 
 
-def create(
-    path_or_bytes: _source.Source,
-    dev: Device = _LOCAL_CPU,
-    runtime_target: str = "cpu",
-    num_threads: int = 1,
-    engine: str = "auto",
-    *,
-    signature: str | None = None,
-    shapes: Mapping[int | str, Iterable[int]] | None = None,
-    delegate: str | os.PathLike[str] | None = None,
-    delegate_options: Mapping[str, object] | None = None,
+def load_as(
+    kind: Format,
+    model: ModelBytes,
+    dev: Device,
+    target: Target,
+    threads: int,
+    engine: str,
+    signature: str | None,
+    shapes: Shapes | None,
 ) -> Model:
-    """Load a TFLite model on `dev`, which may be remote. A path names a file on this machine.
-
-    `engine` is "native", "interpreter", or "auto" for the first of those that can serve the model.
-    `signature` is by default "serving_default", or else the first. `shapes` fixes the shapes of
-    inputs, by index or name.
-
-    `runtime_target` is "cpu", "edge_tpu", or one TPU, as in "edge_tpu:usb:0". `delegate` names the
-    library of an external delegate, on the machine of `dev`. `delegate_options` go to either.
-
-    Raises `ModelError` if the file is not a whole model, or needs an operator that is missing, and
-    `DeviceUnavailableError` if the TPU or the delegate cannot be used.
-    """
+    """The options are those of core/options.c. A new one is sent only when it is set."""
     host = check_device(dev)._host
-    name, data = _source.read(path_or_bytes)
     options: dict[str, object] = {
-        "name": name,
-        "runtime_target": runtime_target,
-        "num_threads": num_threads,
+        "name": model.name,
+        "runtime_target": str(target),
+        "num_threads": threads,
         "engine": engine,
         "signature": signature,
         "shapes": None if shapes is None else plain_shapes(shapes),
     }
-    if runtime_target != "cpu" or delegate is not None or delegate_options is not None:
-        from packcall.runtime._edgetpu._request import parse
-
-        request = parse(runtime_target, delegate, delegate_options)
-        if not request.on_cpu:
-            options.update(delegate=request.delegate, delegate_options=request.options)
-        if request.device:
-            options.update(runtime_target=f"edge_tpu:{request.device}")
-    return Model(host.get_function(CREATE)(host.cached(data), dev, options))
+    if not target.on_cpu:
+        options.update(delegate=target.delegate, delegate_options=target.options)
+    create = host.get_function(f"packcall.{kind.name}.create")
+    return Model(create(host.cached(model.content), dev, options))
 
 
-def plain_shapes(shapes: Mapping[int | str, Iterable[int]]) -> dict[int | str, list[int]]:
+def plain_shapes(shapes: Shapes) -> dict[int | str, list[int]]:
     try:
         return {key: list(map(operator.index, shape)) for key, shape in shapes.items()}
     except (AttributeError, TypeError):
@@ -91,7 +75,7 @@ def _call_remotely(infer: Function, inputs: tuple[Any, ...], cls: type[Outputs])
 class Model:
     """A loaded model. Each thread that uses it has its own inputs and outputs.
 
-    `create` makes one. `Model(module)` wraps the module that a factory gave.
+    `packcall.runtime.load` makes one. `Model(module)` wraps the module that a factory gave.
 
     Attributes:
         module: The model's functions, for `time_evaluator` or to pass to native code.
@@ -199,13 +183,13 @@ class Model:
         """Return another of the model's signatures. It shares variables with this one."""
         return Model(self.module["signature"](key))
 
-    def profile(self, runs: int = 50, max_secs: float = 10) -> _profile.Profile:
+    def profile(self, runs: int = 50, max_secs: float = 10) -> Profile:
         """Time each operator, on a copy of the inputs that this thread has set.
 
         It stops after `runs` runs or `max_secs` seconds (0 for no limit). Only the native engine
         has a profiler.
         """
-        return _profile.profile(self.module, runs, max_secs)
+        return profile(self.module, runs, max_secs)
 
     def _unset(self, *keys: int | str) -> None:
         """The module unsets an input that it refuses, but never sees one that Python refuses."""

@@ -1,19 +1,33 @@
-"""Finding libedgetpu, or another delegate's library, as the system's loader does."""
+"""Finding libedgetpu, or another delegate's library, as the system's loader does.
+
+A child process loads it first, because a damaged library kills whoever loads it. Every worker
+loads libedgetpu to list its devices, so that would stop work on the CPU, and `doctor` too.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 from packcall.ffi import DeviceUnavailableError
-from packcall.runtime._edgetpu import _probe
+from packcall.runtime._child import ending, quoting, run
 
 _NAME = "libedgetpu.1.dylib" if sys.platform == "darwin" else "libedgetpu.so.1"
 _ENTRY = "tflite_plugin_create_delegate"
 _KINDS = {0: "pci", 1: "usb"}
 _THROTTLED = b"\0EdgeTpu is throttled.\0"  # A log line that only such a build has.
+_TIMEOUT = 15  # Seconds, which is less than doctor allows its check.
+_LOAD = """\
+import ctypes, os, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+library = ctypes.CDLL(sys.argv[1])
+if hasattr(library, "edgetpu_list_devices"):
+    library.edgetpu_list_devices(ctypes.byref(ctypes.c_size_t()))
+os._exit(0)
+"""
 
 
 class _Record(ctypes.Structure):
@@ -25,7 +39,7 @@ class Library:
 
     def __init__(self, name: str) -> None:
         try:
-            self.dll = _probe.load(name)
+            self.dll = _load(name)
         except OSError as error:
             raise DeviceUnavailableError(_cannot_load(name, str(error))) from None
         if not hasattr(self.dll, _ENTRY):
@@ -93,3 +107,28 @@ def _file_of(function: ctypes._NamedFuncPointer) -> str | None:
     if not ctypes.CDLL(None).dladdr(ctypes.cast(function, ctypes.c_void_p), info):
         return None
     return os.path.realpath(os.fsdecode(info[0] or b""))
+
+
+def _load(name: str) -> ctypes.CDLL:
+    """Raise OSError as the loader does. A library that is loaded, or absent, costs no child."""
+    try:
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError as error:
+        if "cannot open shared object" in str(error):
+            raise
+    try:
+        # The child imports nothing of packcall, since each worker waits for it.
+        status, output = run([sys.executable, "-I", "-S", "-c", _LOAD, name], _TIMEOUT)
+    except subprocess.TimeoutExpired:
+        raise DeviceUnavailableError(
+            f"{name} hung for {_TIMEOUT} s while it was loaded in a child process. Plug its "
+            "device in again, or restart the board."
+        ) from None
+    except OSError as error:
+        raise DeviceUnavailableError(f"cannot start a trial of {name}: {error}") from None
+    if status < 0:
+        raise DeviceUnavailableError(
+            f"a child process {ending(status)} while it loaded {name}. Reinstall that "
+            "library: it is damaged, or built for another CPU." + quoting(output)
+        )
+    return ctypes.CDLL(name)

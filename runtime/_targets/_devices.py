@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from packcall.ffi import DeviceUnavailableError
-from packcall.runtime._edgetpu._library import Library, library
-from packcall.runtime._sysfs import find, text
+from packcall.runtime._system import find, text
+from packcall.runtime._targets._library import Library, library
 
 _APEX = Path("/sys/class/apex")
 _USB_NODES = Path("/dev/bus/usb")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import re
 import signal
@@ -23,7 +22,6 @@ USB_FAILURE = (
     "that uses it."
 )
 
-_SHOWN_LINES, _SHOWN_CHARACTERS = 6, 600
 _SYMPTOMS = {
     r"Package requires runtime version": (
         "The model was compiled for a newer libedgetpu. Upgrade libedgetpu, or compile the model "
@@ -36,6 +34,12 @@ _SYMPTOMS = {
         "target edge_tpu with Coral's libedgetpu."
     ),
 }
+
+
+def print_log() -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
 
 
 def diagnose(text: str) -> str | None:
@@ -55,19 +59,3 @@ def after_crash(output: str, fatal_signal: int | None) -> str | None:
             f"runtime do not match. {MATCH_VERSIONS}"
         )
     return None
-
-
-def quoting(output: str) -> str:
-    """The end of a process's output, as the end of a message."""
-    lines = [line.strip() for line in output.splitlines() if line.strip()][-_SHOWN_LINES:]
-    text = "".join(filter(str.isprintable, " | ".join(lines)))[-_SHOWN_CHARACTERS:]
-    return f" Its output: {text}" if text else ""
-
-
-def ending(status: int) -> str:
-    """How a child process ended, from its `returncode`."""
-    if status >= 0:
-        return f"exited with status {status}"
-    with contextlib.suppress(ValueError):
-        return f"died of {signal.Signals(-status).name}"
-    return f"died of signal {-status}"

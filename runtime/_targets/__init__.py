@@ -1,6 +1,8 @@
-"""What was asked for: a target, a delegate and its options, checked without any device.
+"""Where a model runs: the CPU, an Edge TPU or an external delegate.
 
-libedgetpu fails without a word on a bad value, and ignores an option that it does not know.
+A `Target` is checked without any device, because libedgetpu fails without a word on a bad value,
+and ignores an option that it does not know. The modules in this folder find, lock and explain
+devices. Each format puts its own models on them.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from packcall.ffi import ModelError
 
 if TYPE_CHECKING:
-    from packcall.runtime.tflite import ModelInfo
+    from packcall.runtime._model._info import ModelInfo
 
 _DEVICE = re.compile(r"(usb|pci)?(:[0-9]{1,9})?")
 _DEVICES = "usb, pci, usb:N, pci:N or :N"
@@ -25,19 +27,25 @@ _TPU_OPTIONS = {
 }
 
 
-class Request(NamedTuple):
-    device: str | None  # One of pycoral's strings, "" for any TPU, or None for no TPU.
+class Target(NamedTuple):
+    """`parse` makes one."""
+
+    kind: str  # "cpu" or "edge_tpu".
+    device: str  # Which one of its kind, such as "usb:0", or "" for any.
     delegate: str | None
     options: dict[str, str]
 
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.device}" if self.device else self.kind
+
     @property
     def on_cpu(self) -> bool:
-        return self.device is None and self.delegate is None
+        return self.kind == "cpu" and self.delegate is None
 
-    def for_tpu(self) -> Request:
+    def for_tpu(self) -> Target:
         """Check the options as libedgetpu's. pycoral gives the device among them."""
         options = dict(self.options)
-        device = self.device or ""
+        device = self.device
         if "device" in options:
             given = check_device(options.pop("device"))
             if device and given != device:
@@ -50,7 +58,7 @@ class Request(NamedTuple):
             pattern, expected = _TPU_OPTIONS[key]
             if not re.fullmatch(pattern, value):
                 raise ValueError(f"{key} must be {expected}, not {value!r}")
-        return Request(device, self.delegate, options)
+        return Target("edge_tpu", device, self.delegate, options)
 
     def check_engine(self, engine: str) -> None:
         if engine == "native" and not self.on_cpu:
@@ -60,13 +68,13 @@ class Request(NamedTuple):
         """Refuse the wrong one of a model's two files, and name the other."""
         file = PurePath(name).name
         stem = file.removesuffix(".tflite")
-        if self.device is not None and not info.edge_tpu:
+        if self.kind == "edge_tpu" and not info.edge_tpu:
             source, wanted = (file, stem) if stem != file else ("MODEL.tflite", "MODEL")
             raise ModelError(
                 f"{name} is not compiled for the Edge TPU, so all of it would run on the CPU. "
                 f"Use {wanted}_edgetpu.tflite, which `edgetpu_compiler {source}` writes."
             )
-        if self.on_cpu and info.edge_tpu:  # core/model.c says the same to any other caller.
+        if self.on_cpu and info.edge_tpu:  # tflite/core says the same to any other caller.
             plain = stem.removesuffix("_edgetpu")
             wanted = f", {plain}.tflite" if plain != stem and stem != file else ""
             raise ModelError(
@@ -75,7 +83,7 @@ class Request(NamedTuple):
             )
 
 
-def parse(target: object, delegate: object = None, options: object = None) -> Request:
+def parse(target: object, delegate: object = None, options: object = None) -> Target:
     if not isinstance(target, str):
         raise TypeError(f"runtime_target must be a str, not {type(target).__name__}")
     if not isinstance(delegate, (str, os.PathLike, type(None))):
@@ -83,24 +91,21 @@ def parse(target: object, delegate: object = None, options: object = None) -> Re
     name = None if delegate is None else os.fsdecode(delegate)
     if name is not None and (not name or "\0" in name):
         raise ValueError(f"delegate is a library's name or path, not {name!r}")
-    request = Request(parse_target(target), name, _plain_options(options))
-    if request.on_cpu and request.options:
+    parsed = Target(*_kind_and_device(target), name, _plain_options(options))
+    if parsed.on_cpu and parsed.options:
         raise ValueError("a delegate's options need a delegate, or the target edge_tpu")
-    return request if request.device is None else request.for_tpu()
+    return parsed.for_tpu() if parsed.kind == "edge_tpu" else parsed
 
 
-def parse_target(target: str) -> str | None:
-    """Return the device string, or None for the CPU."""
-    if target == "cpu":
-        return None
-    if target == "edge_tpu":
-        return ""
+def _kind_and_device(target: str) -> tuple[str, str]:
+    if target in ("cpu", "edge_tpu"):
+        return target, ""
     device = target.removeprefix("edge_tpu:")
     if device == target or not device:
         raise ValueError(
             f"runtime_target must be 'cpu', 'edge_tpu' or 'edge_tpu:DEVICE', not {target!r}"
         )
-    return check_device(device)
+    return "edge_tpu", check_device(device)
 
 
 def check_device(device: str) -> str:

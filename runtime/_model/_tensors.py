@@ -1,15 +1,13 @@
 """What a model takes and gives."""
 
-from __future__ import annotations
+# Annotations are evaluated here, since these classes name a public module as their own.
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 class TensorInfo(NamedTuple):

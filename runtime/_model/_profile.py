@@ -1,6 +1,6 @@
 """Time per operator. The runs are made and summed where the model lives, in one call."""
 
-from __future__ import annotations
+# Annotations are evaluated here, since these classes name a public module as their own.
 
 import time
 from collections import Counter

@@ -1,0 +1,65 @@
+"""The model formats, and what can be done with a model of any of them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+
+from packcall.ffi import Device, ModelError
+from packcall.runtime._model import _info
+from packcall.runtime._model._info import Format, ModelBytes, ModelInfo, Source
+from packcall.runtime._model._model import LOCAL_CPU, Model, Shapes, load_as
+from packcall.runtime._targets import parse
+from packcall.runtime.tflite import _format as tflite
+
+FORMATS = (tflite.FORMAT,)
+ENGINES = tuple(dict.fromkeys(engine for each in FORMATS for engine in each.engines))
+
+
+def format_of(content: bytes) -> Format:
+    """A file of no known format goes to the first, which refuses it and says why."""
+    header = content[: _info.HEADER_SIZE]
+    return next((each for each in FORMATS if each.recognises(header)), FORMATS[0])
+
+
+def read(source: Source) -> ModelBytes:
+    return _info.read(source, format_of)
+
+
+def inspect(path_or_bytes: Source) -> ModelInfo:
+    """Describe a model without loading it. Raises `ModelError` if it is not a whole model."""
+    model = read(path_or_bytes)
+    return format_of(model.content).inspect(model)
+
+
+def load(
+    path_or_bytes: Source,
+    dev: Device = LOCAL_CPU,
+    *,
+    target: str = "cpu",
+    threads: int = 1,
+    engine: str = "auto",
+    signature: str | None = None,
+    shapes: Shapes | None = None,
+    delegate: str | os.PathLike[str] | None = None,
+    delegate_options: Mapping[str, object] | None = None,
+) -> Model:
+    """Load a model of any format on `dev`, which may be remote. Its content tells the format.
+
+    A path names a file on this machine. The keywords are the commands' flags, and mean what those
+    of `tflite.create` do.
+    """
+    model = read(path_or_bytes)
+    where = parse(target, delegate, delegate_options)
+    return load_as(format_of(model.content), model, dev, where, threads, engine, signature, shapes)
+
+
+def working_engines() -> list[str]:
+    working = set()
+    for kind in FORMATS:
+        for engine in kind.engines:
+            with contextlib.suppress(ModelError, ImportError):
+                kind.engine_version(engine)
+                working.add(engine)
+    return [engine for engine in ENGINES if engine in working]

@@ -1,0 +1,119 @@
+"""What is known of a model without running it: its bytes, its format, and what runs where."""
+
+# Annotations are evaluated here, since these classes name a public module as their own.
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Optional, Union
+
+from packcall.ffi import get_global_func
+from packcall.runtime._model._tensors import TensorInfo
+
+EDGE_TPU_OP = "edgetpu-custom-op"
+HEADER_SIZE = 8
+
+
+class ModelBytes(NamedTuple):
+    """A model that has been read. The commands pass this on, so they time the bytes they hashed."""
+
+    name: str  # What messages should call it.
+    content: bytes
+
+
+Source = Union[str, "os.PathLike[str]", bytes, bytearray, memoryview, ModelBytes]
+
+
+class Signature(NamedTuple):
+    """A named way into a model."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
+class ModelInfo(NamedTuple):
+    """The facts in a model's file. Shapes are as declared, with -1 on every dynamic axis."""
+
+    size: int
+    """In bytes."""
+    description: str
+    inputs: tuple[TensorInfo, ...]
+    """Those of the signature that `create` takes by default, as are the outputs."""
+    outputs: tuple[TensorInfo, ...]
+    signatures: dict[str, Signature]
+    operators: dict[str, int]
+    """How many there are of each, in all subgraphs, the commonest first."""
+    custom_ops: tuple[str, ...]
+    stateful: bool
+    metadata: tuple[str, ...]
+    """The names of the metadata entries."""
+
+    @property
+    def edge_tpu(self) -> bool:
+        """Whether the model was compiled for the Edge TPU."""
+        return EDGE_TPU_OP in self.custom_ops
+
+    @property
+    def cpu_operators(self) -> dict[str, int]:
+        """The operators that were not compiled for the Edge TPU."""
+        return {name: count for name, count in self.operators.items() if name != EDGE_TPU_OP}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The fields are also the keys of `placement` in the commands' JSON."""
+
+    target: str
+    """Such as "edge_tpu:usb:0", or "delegate"."""
+    device_path: Optional[str]
+    library: str
+    library_version: str
+    options: dict[str, str]
+    delegated_operators: dict[str, int]
+    """On a TPU these are the compiled parts, each of which stands for many operators."""
+    cpu_operators: dict[str, int]
+    open_ms: float
+    """For opening the device, and for any trial. `load_ms` does not include it."""
+
+    def __str__(self) -> str:
+        count = sum(self.delegated_operators.values())
+        if self.device_path:
+            what = f"{count} compiled part{'s' * (count != 1)} on the Edge TPU "
+            what += self.target.partition(":")[2]
+        else:
+            what = f"{count} operator{'s' * (count != 1)} on {self.library}"
+        left = ", ".join(f"{uses} {name}" for name, uses in self.cpu_operators.items())
+        return f"{what}; {left or 'nothing'} on the CPU"
+
+
+class Format(NamedTuple):
+    """A kind of model file. Its C library registers `packcall.NAME.create`: see core/format.h."""
+
+    name: str
+    recognises: Callable[[bytes], bool]
+    """Whether a file's first bytes are this format's."""
+    inspect: Callable[[ModelBytes], ModelInfo]
+    """It loads no runtime, and raises `ModelError` for what is not a whole model."""
+    engines: tuple[str, ...]
+    """In order of preference. Each registers `packcall.NAME.ENGINE.version`."""
+
+    def engine_version(self, engine: str) -> str:
+        """Load an engine and name the runtime behind it. A ModelError says why it does not work."""
+        text: str = get_global_func(f"packcall.{self.name}.{engine}.version")()
+        return text
+
+
+def read(source: Source, format_of: Callable[[bytes], Format]) -> ModelBytes:
+    if isinstance(source, ModelBytes):
+        return source
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        return ModelBytes("the model", bytes(source))
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
+    name = os.fsencode(source).decode(errors="replace")
+    with open(source, "rb") as file:
+        header = file.read(HEADER_SIZE)
+        kind = format_of(header)
+        if not kind.recognises(header):  # This refuses it before a large file is read or sent.
+            kind.inspect(ModelBytes(name, header))
+        return ModelBytes(name, header + file.read())

@@ -1,0 +1,79 @@
+"""TFLite as a `Format`. Importing this loads core/'s library, and tells it where LiteRT is."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections import Counter
+from collections.abc import Mapping
+
+from packcall.ffi import Device, get_global_func, load_module, register_func
+from packcall.ffi._paths import LIB_DIR
+from packcall.runtime._model._info import Format, ModelInfo, Signature, Source, read
+from packcall.runtime._model._model import LOCAL_CPU, Model, Shapes, load_as
+from packcall.runtime._model._tensors import infos
+from packcall.runtime._targets import parse
+from packcall.runtime.tflite._operators import builtin_name
+
+load_module(f"{LIB_DIR}/libpackcall_tflite.so")
+
+
+@register_func("packcall.tflite.litert_package")
+def _litert_package() -> bytes | None:
+    """Return the path of the `__init__.py` of ai-edge-litert, without importing it."""
+    spec = importlib.util.find_spec("ai_edge_litert")
+    return os.fsencode(spec.origin) if spec and spec.origin else None
+
+
+def create(
+    path_or_bytes: Source,
+    dev: Device = LOCAL_CPU,
+    runtime_target: str = "cpu",
+    num_threads: int = 1,
+    engine: str = "auto",
+    *,
+    signature: str | None = None,
+    shapes: Shapes | None = None,
+    delegate: str | os.PathLike[str] | None = None,
+    delegate_options: Mapping[str, object] | None = None,
+) -> Model:
+    """Load a TFLite model on `dev`, which may be remote. A path names a file on this machine.
+
+    `engine` is "native", "interpreter", or "auto" for the first of those that can serve the model.
+    `signature` is by default "serving_default", or else the first. `shapes` fixes the shapes of
+    inputs, by index or name.
+
+    `runtime_target` is "cpu", "edge_tpu", or one TPU, as in "edge_tpu:usb:0". `delegate` names the
+    library of an external delegate, on the machine of `dev`. `delegate_options` go to either.
+
+    Raises `ModelError` if the file is not a whole model, or needs an operator that is missing, and
+    `DeviceUnavailableError` if the TPU or the delegate cannot be used.
+    """
+    model = read(path_or_bytes, lambda _: FORMAT)
+    target = parse(runtime_target, delegate, delegate_options)
+    return load_as(FORMAT, model, dev, target, num_threads, engine, signature, shapes)
+
+
+def inspect(path_or_bytes: Source) -> ModelInfo:
+    """Describe a model without loading it. Raises `ModelError` if it is not a whole model."""
+    name, data = read(path_or_bytes, lambda _: FORMAT)
+    file = get_global_func("packcall.tflite.inspect")(data, name)
+    ways = [(key, Signature(infos(ins), infos(outs))) for key, ins, outs in file["signatures"]]
+    _, default = ways[file["default_signature"]]
+    operators: Counter[str] = Counter()
+    for code, custom, uses in file["operators"]:
+        operators[builtin_name(code) if custom is None else custom] += uses
+    return ModelInfo(
+        size=len(data),
+        description=file["description"],
+        inputs=default.inputs,
+        outputs=default.outputs,
+        signatures={key: signature for key, signature in ways if key is not None},
+        operators=dict(operators.most_common()),
+        custom_ops=tuple(sorted({name for _, name, _ in file["operators"] if name is not None})),
+        stateful=file["stateful"],
+        metadata=file["metadata"],
+    )
+
+
+FORMAT = Format("tflite", lambda header: header[4:8] == b"TFL3", inspect, ("native", "interpreter"))

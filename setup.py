@@ -18,19 +18,24 @@ MACOS = sysconfig.get_platform().startswith("macosx")  # The target, if this is 
 ORIGIN = "@loader_path" if MACOS else "$ORIGIN"
 CFLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden", "-D_GNU_SOURCE"]
 HEADERS = sorted(glob("ffi/**/*.h", recursive=True))
+MODEL_CORE = "runtime/_model/core"  # Each model format's library is compiled with it.
+
+
+def files(folders, pattern):
+    return [file for folder in folders for file in sorted(glob(f"{folder}/{pattern}"))]
 
 
 class Library(Extension):
     """A plain shared library in packcall/ffi/lib, named libNAME.so."""
 
-    def __init__(self, name, folder, libraries, cflags=()):
+    def __init__(self, name, folders, libraries, cflags=()):
         file = f"lib{name}.so"
         own_name = f"-Wl,-install_name,@rpath/{file}" if MACOS else f"-Wl,-soname,{file}"
         super().__init__(
             f"packcall.ffi.lib.lib{name}",
-            sorted(glob(f"{folder}/*.c")),
-            depends=HEADERS + sorted(glob(f"{folder}/*.h")),
-            include_dirs=["ffi/include"],
+            files(folders, "*.c"),
+            depends=HEADERS + files(folders, "*.h"),
+            include_dirs=["ffi/include", *folders],
             libraries=libraries,
             extra_compile_args=[*CFLAGS, *cflags],
             extra_link_args=[own_name, f"-Wl,-rpath,{ORIGIN}", "-pthread"],
@@ -38,10 +43,10 @@ class Library(Extension):
 
 
 LIBRARIES = [  # Each comes after those that it links to.
-    Library("packcall", "ffi/core", ["dl"]),
-    Library("packcall_python", "ffi/bridge", ["packcall"], ["-fexceptions"]),
-    Library("packcall_tflite", "runtime/tflite/core", ["packcall", "dl"]),
-    Library("packcall_tvm", "ffi/tvm", ["packcall", "dl"]),
+    Library("packcall", ["ffi/core"], ["dl"]),
+    Library("packcall_python", ["ffi/bridge"], ["packcall"], ["-fexceptions"]),
+    Library("packcall_tflite", ["runtime/tflite/core", MODEL_CORE], ["packcall", "dl"]),
+    Library("packcall_tvm", ["ffi/tvm"], ["packcall", "dl"]),
 ]
 
 

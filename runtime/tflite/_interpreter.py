@@ -1,7 +1,7 @@
 """The `interpreter` engine: the Python `Interpreter` of ai-edge-litert or of tflite-runtime.
 
-core/interpreter.c calls this, as the `Engine` of core/model.h describes, with arguments that it has
-checked.
+core/interpreter.c calls this, as the `Engine` of _model/core/model.h describes, with arguments that
+it has checked.
 """
 
 from __future__ import annotations

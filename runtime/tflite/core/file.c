@@ -1,4 +1,4 @@
-/* No engine sees bytes that file_read has not accepted, because tflite-runtime trusts a model and
+/* No engine sees bytes that tflite_read has not accepted, because tflite-runtime trusts a model and
  * crashes on a truncated one. The check covers the file's structure and the indices in it; whether
  * the operators make sense is for the engine to say. Slots and codes are those of LiteRT's schema.
  */
@@ -65,8 +65,9 @@ static bool is_constant(Reader *reader, Table tensor) {
 static void read_tensor(Reader *reader, Table tensor) {
     File *file = reader->file;
     uint32_t rank = fb_vector(tensor, TENSOR_SHAPE, 4).count;
-    if (rank > file->greatest_rank) file->greatest_rank = rank;
-    if (fb_number(tensor, TENSOR_IS_VARIABLE, 1)) file->stateful = file->variable_tensors = true;
+    if (rank > file->details->greatest_rank) file->details->greatest_rank = rank;
+    if (fb_number(tensor, TENSOR_IS_VARIABLE, 1))
+        file->stateful = file->details->variable_tensors = true;
     is_constant(reader, tensor);
     fb_vector(tensor, TENSOR_NAME, 1);
     fb_vector(tensor, TENSOR_DECLARED_SHAPE, 4);
@@ -97,10 +98,10 @@ static void read_operator(Reader *reader, Table op, Vector tensors) {
     fb_int_at(reader->codes, index);
     if (reader->buffer.fault) return;
     File *file = reader->file;
-    Operator *kind = &file->operators[index];
+    Operator *kind = &file->details->operators[index];
     kind->uses++;
     file->stateful |= kind->code == ASSIGN_VARIABLE;
-    file->draws_random_numbers |= is_random(kind->code);
+    file->details->draws_random_numbers |= is_random(kind->code);
 }
 
 static void read_graph(Reader *reader, Table graph) {
@@ -179,13 +180,44 @@ static void find_sizing(Reader *reader, Table graph) {
     File *file = reader->file;
     EACH(i, ops) {
         Table op = fb_table_at(ops, i);
-        int32_t code = file->operators[fb_number(op, OP_CODE, 4)].code;
-        file->sizing = later(file->sizing, follow_operator(reader, op, code, tensors, marks));
+        int32_t code = file->details->operators[fb_number(op, OP_CODE, 4)].code;
+        file->details->sizing =
+            later(file->details->sizing, follow_operator(reader, op, code, tensors, marks));
     }
     free(marks);
 }
 
 /* ---- Signatures ------------------------------------------------------------------------------ */
+
+static const TensorType *tensor_type(unsigned code) {
+    static const TensorType unknown = {.name = "unknown"};
+    static const TensorType types[] = {
+        {"float32", {PC_KIND_FLOAT, 32, 1}},
+        {"float16", {PC_KIND_FLOAT, 16, 1}},
+        {"int32", {PC_KIND_INT, 32, 1}},
+        {"uint8", {PC_KIND_UINT, 8, 1}},
+        {"int64", {PC_KIND_INT, 64, 1}},
+        {.name = "string"},
+        {"bool", {PC_KIND_BOOL, 8, 1}},
+        {"int16", {PC_KIND_INT, 16, 1}},
+        {"complex64", {PC_KIND_COMPLEX, 64, 1}},
+        {"int8", {PC_KIND_INT, 8, 1}},
+        {"float64", {PC_KIND_FLOAT, 64, 1}},
+        {"complex128", {PC_KIND_COMPLEX, 128, 1}},
+        {"uint64", {PC_KIND_UINT, 64, 1}},
+        {.name = "resource"},
+        {.name = "variant"},
+        {"uint32", {PC_KIND_UINT, 32, 1}},
+        {"uint16", {PC_KIND_UINT, 16, 1}},
+        {.name = "int4"},
+        {.name = "bfloat16"},
+        {.name = "int2"},
+        {.name = "uint4"},
+        {.name = "float8_e4m3fn"},
+        {.name = "float8_e5m2"},
+    };
+    return code < COUNT(types) ? &types[code] : &unknown;
+}
 
 static Shape read_shape(Vector dims, int64_t least) {
     Shape shape = {0};
@@ -254,7 +286,7 @@ static PCValue read_variables(Reader *reader, Table graph) {
     List ids = {0};
     PCValue tuple = {0};
     Vector tensors = fb_tables(graph, GRAPH_TENSORS);
-    if (!reader->file->variable_tensors) tensors.count = 0;
+    if (!reader->file->details->variable_tensors) tensors.count = 0;
     EACH(i, tensors) {
         if (fb_number(fb_table_at(tensors, i), TENSOR_IS_VARIABLE, 1)) append(&ids, pc_int(i));
     }
@@ -294,15 +326,15 @@ static void read_signatures(Reader *reader, Vector named) {
 
 static void read_model(Reader *reader, Table model) {
     File *file = reader->file;
-    file->description = fb_text(model, MODEL_DESCRIPTION);
+    file->details->description = fb_text(model, MODEL_DESCRIPTION);
 
     reader->buffers = fb_tables(model, MODEL_BUFFERS);
     EACH(i, reader->buffers) has_data(reader, fb_table_at(reader->buffers, i));
 
     reader->codes = fb_tables(model, MODEL_CODES);
-    file->operators = room_for(reader, &reader->codes, sizeof *file->operators);
-    file->operator_count = reader->codes.count;
-    EACH(i, reader->codes) file->operators[i] = read_code(fb_table_at(reader->codes, i));
+    file->details->operators = room_for(reader, &reader->codes, sizeof *file->details->operators);
+    file->details->operator_count = reader->codes.count;
+    EACH(i, reader->codes) file->details->operators[i] = read_code(fb_table_at(reader->codes, i));
 
     reader->graphs = fb_tables(model, MODEL_GRAPHS);
     if (!reader->graphs.count) fb_fail(&reader->buffer, "has no graph");
@@ -310,17 +342,17 @@ static void read_model(Reader *reader, Table model) {
     EACH(i, reader->graphs) find_sizing(reader, fb_table_at(reader->graphs, i));
 
     Vector metadata = fb_tables(model, MODEL_METADATA);
-    file->metadata = room_for(reader, &metadata, sizeof *file->metadata);
-    file->metadata_count = metadata.count;
+    file->details->metadata = room_for(reader, &metadata, sizeof *file->details->metadata);
+    file->details->metadata_count = metadata.count;
     EACH(i, metadata) {
         Table entry = fb_table_at(metadata, i);
-        file->metadata[i] = fb_text(entry, ENTRY_NAME);
+        file->details->metadata[i] = fb_text(entry, ENTRY_NAME);
         fb_int_at(reader->buffers, (int64_t)fb_number(entry, ENTRY_INDEX, 4));
     }
     read_signatures(reader, fb_tables(model, MODEL_SIGNATURES));
 }
 
-static int check_header(PCSpan span, const char *name) {
+int tflite_check_header(PCSpan span, const char *name) {
     if (span.size == 0)
         return pc_error_raise("ModelError", "%s is empty. Copy or download it again.", name);
     if (span.size >= 8 && !memcmp(span.data, "version ", 8))
@@ -333,15 +365,11 @@ static int check_header(PCSpan span, const char *name) {
     return 0;
 }
 
-int file_read(const PCValue *bytes, const char *name, File *file) {
-    PCValue owned;
-    *file = (File){0};
-    if (check_header(pc_value_span(bytes), name) || pc_value_own(bytes, &owned)) return -1;
-    file->bytes = owned.as_object; /* as it is too long to be held in the value */
-    file->span = pc_value_span(&owned);
-
+int tflite_read(const char *name, File *file) {
+    if (!(file->details = allocate(1, sizeof *file->details))) return -1;
     Reader reader = {.buffer.bytes = file->span, .file = file};
     read_model(&reader, fb_root(&reader.buffer));
+    file->sized_before_run = file->details->sizing == SIZED_BEFORE_RUN;
     if (reader.out_of_memory) return -1;
     if (!reader.buffer.fault) return 0;
     return pc_error_raise(
@@ -349,33 +377,8 @@ int file_read(const PCValue *bytes, const char *name, File *file) {
         name, file->span.size, reader.buffer.fault);
 }
 
-void file_close(File *file) {
-    for (uint32_t i = 0; i < file->signature_count; i++) {
-        free(file->signatures[i].inputs.items);
-        free(file->signatures[i].outputs.items);
-        pc_value_clear(&file->signatures[i].variables);
-    }
-    free(file->signatures);
-    free(file->operators);
-    free(file->metadata);
-    pc_release(file->bytes);
-}
-
-static Signature *find_signature(const File *file, const char *key) {
-    for (uint32_t i = 0; i < file->signature_count; i++) {
-        Signature *signature = &file->signatures[i];
-        if (signature->key && !strcmp(signature->key, key)) return signature;
-    }
-    return NULL;
-}
-
-Signature *file_signature(const File *file, const char *key) {
-    Signature *signature = find_signature(file, key ? key : "serving_default");
-    if (signature || !key) return signature ? signature : file->signatures;
-    Text keys = {""};
-    for (uint32_t i = 0; i < file->signature_count && file->signatures[i].key; i++)
-        write_text(&keys, "%s'%s'", i ? ", " : "", file->signatures[i].key);
-    pc_error_raise("ValueError", "the model has no signature '%s'. It has %s.", key,
-                   *keys.chars ? keys.chars : "none");
-    return NULL;
+void tflite_close(Details *details) {
+    free(details->operators);
+    free(details->metadata);
+    free(details);
 }

@@ -2,16 +2,7 @@
 #ifndef PACKCALL_TFLITE_FILE_H
 #define PACKCALL_TFLITE_FILE_H
 
-#include "ports.h"
-
-/* A way into the model. A file that names none has one, for its first subgraph. */
-typedef struct {
-    const char *key; /* NULL if the file names none */
-    int32_t index, subgraph;
-    Ports inputs, outputs;
-    bool is_one_to_one; /* it gives each of those one name of its own, or has no key */
-    PCValue variables;  /* a tuple of the ids of its subgraph's variable tensors */
-} Signature;
+#include "format.h"
 
 enum { CUSTOM_OP = 32 };
 
@@ -28,29 +19,22 @@ typedef enum {
     SIZED_BY_EACH_RUN,  /* or from values; or the runtime keeps an output in memory of its own */
 } Sizing;
 
-typedef struct {
-    PCObject *bytes; /* which every string here points into */
-    PCSpan span;
+/* The `details` of a File. */
+struct Details {
     const char *description;
     const char **metadata;
     Operator *operators;
-    Signature *signatures;
-    uint32_t metadata_count, operator_count, signature_count;
+    uint32_t metadata_count, operator_count;
     uint32_t greatest_rank;
     bool variable_tensors;
     bool draws_random_numbers;
-    bool stateful; /* a run may depend on the runs before it */
     Sizing sizing;
-} File;
+};
 
-/* Checks a model from end to end, and raises a ModelError that calls it `name` if it is not whole.
- * Either way, the file is to be closed. */
-int file_read(const PCValue *bytes, const char *name, File *file);
-void file_close(File *file);
-
-/* The signature called `key`, or the default one for NULL. NULL, with an error, if there is none.
- */
-Signature *file_signature(const File *file, const char *key);
+/* These are members of the Format. */
+int tflite_check_header(PCSpan header, const char *name);
+int tflite_read(const char *name, File *file);
+void tflite_close(Details *details);
 
 /* The custom op that the Edge TPU compiler leaves in place of what it mapped. */
 #define EDGE_TPU_OP "edgetpu-custom-op"

@@ -1,7 +1,7 @@
 /* The `interpreter` engine is written in Python, in _interpreter.py. This passes each step on to
  * it. The loaded model and the runner are functions there, and a plan is (shapes, run, read).
  * A delegation is (the runtime's version, load, placement), where the last two are functions. */
-#include "model.h"
+#include "engines.h"
 
 #define VERSION "packcall.tflite.interpreter.version"
 #define LOAD "packcall.tflite.interpreter.load"
@@ -41,7 +41,7 @@ static int needs_python(const Model *model) {
 }
 
 static const PCValue *of_delegation(const Model *model, int item) {
-    return &((const PCContainer *)model->delegation)->items[item];
+    return &((const PCContainer *)model->target)->items[item];
 }
 
 int delegation_open(Model *model, const Options *options) {
@@ -51,20 +51,20 @@ int delegation_open(Model *model, const Options *options) {
         args[] = {pc_object(model->file.bytes), str(options->name), str(options->engine),
                   str(options->target),         options->delegate,  options->delegate_options};
     int status = pc_function_call(function, args, COUNT(args), &result);
-    if (!status) model->delegation = result.as_object;
+    if (!status) model->target = result.as_object;
     pc_release(function);
     return status;
 }
 
 PCValue delegation_placement(const Model *model) {
     PCValue placement = {0};
-    if (!model->delegation) return placement;
+    if (!model->target) return placement;
     PCObject *function = of_delegation(model, ITS_PLACEMENT)->as_object;
     return pc_function_call(function, NULL, 0, &placement) ? FAILED : placement;
 }
 
 static int find(const Model *model, Text *version) {
-    if (model->delegation) {
+    if (model->target) {
         write_text(version, "%s", pc_value_span(of_delegation(model, ITS_VERSION)).data);
         return 0;
     }
@@ -79,7 +79,7 @@ static int find(const Model *model, Text *version) {
 }
 
 static int load(const Model *model, void **loaded) {
-    if (model->delegation)
+    if (model->target)
         return call(of_delegation(model, ITS_LOAD)->as_object, TUPLE(pc_int(model->num_threads)),
                     PC_FUNCTION, loaded);
     PCObject *function = pc_global_get(LOAD);

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engines.h"
 #include "litert.h"
-#include "state.h"
 
 typedef struct {
     void *compiled;
@@ -62,11 +62,14 @@ static bool has_new_rank(const Ports *inputs) {
 }
 
 static const char *obstacle(const File *file) {
-    if (file->variable_tensors) return "it keeps state in variable tensors";
-    bool can_rerun = !file->stateful && !file->draws_random_numbers; /* as run_first does */
-    if (file->sizing == SIZED_BY_EACH_RUN || (file->sizing == SIZED_BY_FIRST_RUN && !can_rerun))
+    if (file->details->variable_tensors) return "it keeps state in variable tensors";
+    bool can_rerun =
+        !file->stateful && !file->details->draws_random_numbers; /* as run_first does */
+    if (file->details->sizing == SIZED_BY_EACH_RUN ||
+        (file->details->sizing == SIZED_BY_FIRST_RUN && !can_rerun))
         return "some of its shapes are known only during a run";
-    if (file->greatest_rank > LITERT_MAX_RANK) return "it has a tensor of more than 8 dimensions";
+    if (file->details->greatest_rank > LITERT_MAX_RANK)
+        return "it has a tensor of more than 8 dimensions";
     for (uint32_t i = 0; i < file->signature_count; i++) {
         const Ports *inputs = &file->signatures[i].inputs, *outputs = &file->signatures[i].outputs;
         if (has_new_rank(inputs)) return "the file does not give an input's rank";
@@ -328,6 +331,7 @@ static int trace(void *plan, PCValue *out) {
 const Engine native_engine = {
     .name = "native",
     .reuses_outputs = true,
+    .version = litert_require,
     .find = find,
     .load = load,
     .unload = unload,

@@ -3,8 +3,8 @@
  * Either each calling thread has its own, or there is one and a second user is turned away. A lock
  * around each call would not do, since another thread could set its inputs between this one's
  * set_input and invoke. */
-#ifndef PACKCALL_TFLITE_POOL_H
-#define PACKCALL_TFLITE_POOL_H
+#ifndef PACKCALL_MODEL_POOL_H
+#define PACKCALL_MODEL_POOL_H
 
 #include "state.h"
 

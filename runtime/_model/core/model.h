@@ -1,16 +1,14 @@
 /* A loaded model, which never changes and which every thread shares, and the engines that run one.
  */
-#ifndef PACKCALL_TFLITE_MODEL_H
-#define PACKCALL_TFLITE_MODEL_H
+#ifndef PACKCALL_MODEL_MODEL_H
+#define PACKCALL_MODEL_MODEL_H
 
 #include <stdatomic.h>
 
-#include "file.h"
-
-typedef struct Engine Engine;
+#include "format.h"
 
 /* The strings and values are borrowed from the caller of `create`. */
-typedef struct {
+struct Options {
     const char *name; /* what messages call the model */
     const char *engine;
     const char *signature; /* NULL for the default */
@@ -19,23 +17,23 @@ typedef struct {
     const char *target;
     PCValue delegate, delegate_options; /* Python checks these two, and any target but "cpu" */
     bool delegated;                     /* one of those three was given */
-} Options;
+};
 
 int options_parse(const PCValue *map, const char *default_name, Options *options);
 
-typedef struct {
+struct Model {
     atomic_int references;
     File file;
     const Signature *signature; /* the one that was asked for */
     int32_t num_threads;
     const Engine *engine;
     void *loaded;
-    PCObject *delegation; /* NULL on the CPU. See delegation_open. */
+    PCObject *target; /* what the format's open_target left, or NULL */
     Text name;
     Text engine_version; /* "ai-edge-litert 2.4.1" */
-    Text engine_note;    /* why this is not the native engine, if that was the first choice */
+    Text engine_note;    /* why this engine was not the first choice */
     double load_ms;
-} Model;
+};
 
 /* An engine makes three things, each from the one before, which outlives it:
  *   - `loaded`, for a model. Any number of threads use it at once.
@@ -45,6 +43,9 @@ typedef struct {
 struct Engine {
     const char *name;
     bool reuses_outputs; /* the next run overwrites the tensors that `read` gives */
+
+    /* Finds the runtime for no model in particular. NULL if Python registers this function. */
+    int (*version)(Text *version);
 
     /* Finds the runtime, and says which it is; or says why it cannot serve this model. */
     int (*find)(const Model *model, Text *version);
@@ -67,17 +68,6 @@ struct Engine {
      * NULL if the engine has no profiler. */
     int (*trace)(void *plan, PCValue *out);
 };
-
-extern const Engine native_engine, interpreter_engine;
-
-/* Whether this process has Python, and packcall's runtime in it. */
-bool has_interpreter(void);
-
-/* Finds, tries and opens the delegate that the options ask for, for the interpreter engine. */
-int delegation_open(Model *model, const Options *options);
-
-/* What runs where, as a map; or None for a model that has no delegate. */
-PCValue delegation_placement(const Model *model);
 
 /* Reads the file, applies the options and finds the engine's runtime, but loads nothing into it. */
 int model_create(const PCValue *bytes, const Options *options, const Engine *engine, Model **out);

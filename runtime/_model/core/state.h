@@ -1,8 +1,8 @@
 /* The state of a model: its inputs, outputs and variables. One thread uses it at a time.
  *
  * Outputs exist from a successful run until the next change of an input, run or reset. */
-#ifndef PACKCALL_TFLITE_STATE_H
-#define PACKCALL_TFLITE_STATE_H
+#ifndef PACKCALL_MODEL_STATE_H
+#define PACKCALL_MODEL_STATE_H
 
 #include "model.h"
 
@@ -58,7 +58,7 @@ int lane_output_to(const Lane *lane, int32_t output, const PCDLTensor *target);
 
 int copy_tensor(const PCDLTensor *tensor, PCValue *out);
 
-/* Zeroed, and aligned and padded as LiteRT's kernels require. */
+/* Zeroed, and aligned and padded as the engines' kernels require. */
 int engine_tensor(const int64_t *dims, int32_t rank, PCDataType dtype, PCTensor **out);
 size_t byte_size(const PCDLTensor *tensor);
 

@@ -1,9 +1,9 @@
 /* The global functions that loading this library registers. They are the only ways into it.
  *
- *   packcall.tflite.create(bytes, device[, options]) -> module   See module.h and options.c.
- *   packcall.tflite.inspect(bytes, name) -> dict                 Needs no runtime.
- *   packcall.tflite.native.version() -> str                      Or why that engine cannot work.
- *   packcall.load_module.tflite(path) -> factory                 What pc_module_load calls. The
+ *   packcall.FORMAT.create(bytes, device[, options]) -> module   See module.h and options.c.
+ *   packcall.FORMAT.inspect(bytes, name) -> dict                 Needs no runtime.
+ *   packcall.FORMAT.ENGINE.version() -> str                      Or why that engine cannot work.
+ *   packcall.load_module.FORMAT(path) -> factory                 What pc_module_load calls. The
  *       factory's one function, default(device[, options]), is `create` on the file's bytes. */
 #include <errno.h>
 #include <fcntl.h>
@@ -13,7 +13,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "litert.h"
 #include "module.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter" /* the signature is not theirs to choose */
@@ -27,13 +26,13 @@ static int create_from(const PCValue *bytes, const char *name, const PCValue *ar
         return pc_error_raise("TypeError", "a model takes a device, such as cpu(0), and then an "
                                            "optional dict of options");
     if (args[0].as_device.kind != PC_CPU)
-        return pc_error_raise("ValueError", "a TFLite model needs a cpu device");
+        return pc_error_raise("ValueError", "a %s model needs a cpu device", format.title);
     if (args[0].as_device.index != 0)
         return pc_error_raise("DeviceUnavailableError", "there is no cpu(%d). Use cpu(0).",
                               args[0].as_device.index);
     Options options;
     if (options_parse(count > 1 ? &args[1] : NULL, name, &options)) return -1;
-    return module_load(bytes, &options, result);
+    return format.load(bytes, &options, result);
 }
 
 PACKED(create) {
@@ -42,41 +41,12 @@ PACKED(create) {
     return create_from(args, "the model", args + 1, count - 1, result);
 }
 
-/* ---- Inspection ------------------------------------------------------------------------------ */
-
-static PCValue declared_ports(const Ports *ports) {
-    List list = {0};
-    for (int32_t i = 0; i < ports->count; i++)
-        append(&list, port_value(&ports->items[i], &ports->items[i].declared));
-    return finish(&list);
-}
-
-static PCValue file_value(const File *file) {
-    List signatures = {0}, operators = {0}, metadata = {0};
-    for (uint32_t i = 0; i < file->signature_count; i++) {
-        const Signature *each = &file->signatures[i];
-        append(&signatures, TUPLE(str(each->key), declared_ports(&each->inputs),
-                                  declared_ports(&each->outputs)));
-    }
-    for (uint32_t i = 0; i < file->operator_count; i++) {
-        const Operator *op = &file->operators[i];
-        if (op->uses)
-            append(&operators, TUPLE(pc_int(op->code), str(op->custom_name), pc_int(op->uses)));
-    }
-    for (uint32_t i = 0; i < file->metadata_count; i++) append(&metadata, str(file->metadata[i]));
-    return RECORD(FIELD("description", str(file->description)),
-                  FIELD("stateful", pc_bool(file->stateful)),
-                  FIELD("default_signature", pc_int(file_signature(file, NULL)->index)),
-                  FIELD("signatures", finish(&signatures)), FIELD("operators", finish(&operators)),
-                  FIELD("metadata", finish(&metadata)));
-}
-
 PACKED(inspect) {
     if (count != 2 || !pc_is_bytes(&args[0]) || !pc_is_str(&args[1]))
         return pc_error_raise("TypeError", "inspect takes a model's bytes and its name");
     File file;
     int status = file_read(&args[0], pc_value_span(&args[1]).data, &file);
-    if (!status) status = deliver(file_value(&file), result);
+    if (!status) status = deliver(format.inspect(&file), result);
     file_close(&file);
     return status;
 }
@@ -145,26 +115,30 @@ PACKED(load_factory) {
     return failed ? -1 : deliver(pc_object(factory), result);
 }
 
-PACKED(native_version) {
+/* The context is an Engine. */
+PACKED(engine_version) {
     Text version = {""};
-    return litert_require(&version) ? -1 : deliver(str(version.chars), result);
+    return ((const Engine *)context)->version(&version) ? -1 : deliver(str(version.chars), result);
+}
+
+static void register_global(const char *scope, const char *name, PCPackedCall call,
+                            const void *context) {
+    Text global = {""};
+    PCObject *function;
+    write_text(&global, "packcall.%s.%s", scope, name);
+    if (pc_function_create(call, (void *)context, NULL, 0, &function)) return;
+    pc_global_set(global.chars, function, true);
+    pc_release(function);
 }
 
 /* An error that this raises fails the loading of the library. */
 __attribute__((constructor)) static void register_globals(void) {
-    static const struct {
-        const char *name;
-        PCPackedCall call;
-    } globals[] = {
-        {"packcall.tflite.create", create},
-        {"packcall.tflite.inspect", inspect},
-        {"packcall.tflite.native.version", native_version},
-        {"packcall.load_module.tflite", load_factory},
-    };
-    for (size_t i = 0; i < COUNT(globals); i++) {
-        PCObject *function;
-        if (pc_function_create(globals[i].call, NULL, NULL, 0, &function)) return;
-        pc_global_set(globals[i].name, function, true);
-        pc_release(function);
+    register_global(format.name, "create", create, NULL);
+    register_global(format.name, "inspect", inspect, NULL);
+    register_global("load_module", format.name, load_factory, NULL);
+    for (const Engine *const *engine = format.engines; *engine; engine++) {
+        Text name = {""};
+        write_text(&name, "%s.version", (*engine)->name);
+        if ((*engine)->version) register_global(format.name, name.chars, engine_version, *engine);
     }
 }

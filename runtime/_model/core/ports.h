@@ -1,6 +1,6 @@
 /* A model's inputs and outputs: what they are, and whether an index, a name or a tensor fits. */
-#ifndef PACKCALL_TFLITE_PORTS_H
-#define PACKCALL_TFLITE_PORTS_H
+#ifndef PACKCALL_MODEL_PORTS_H
+#define PACKCALL_MODEL_PORTS_H
 
 #include "values.h"
 
@@ -35,9 +35,6 @@ typedef struct {
     Port *items;
     int32_t count;
 } Ports;
-
-/* What a TensorType code of the schema stands for. */
-const TensorType *tensor_type(unsigned code);
 
 /* The stored shape, less the 1 that a converter leaves for a dynamic size. A batch of 1 is kept. */
 Shape initial_shape(const Port *port);

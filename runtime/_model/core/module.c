@@ -211,7 +211,7 @@ METHOD(describe) {
         FIELD("engine", str(model->engine->name)),
         FIELD("engine_version", str(model->engine_version.chars)),
         FIELD("engine_note", str(model->engine_note.chars)),
-        FIELD("placement", delegation_placement(model)), FIELD("load_ms", pc_float(model->load_ms)),
+        FIELD("placement", format.placement(model)), FIELD("load_ms", pc_float(model->load_ms)),
         FIELD("stateful", pc_bool(model->file.stateful)),
         FIELD("signature", str(self->signature->key)), FIELD("signatures", finish(&keys)),
         FIELD("inputs", finish(&inputs)), FIELD("outputs", shared(self->outputs.as_object)));

@@ -16,16 +16,15 @@ static int parse_text(const char *option, const PCValue *value, const char **out
     return *out ? 0 : -1;
 }
 
-/* `choices` ends with NULL. */
-static int parse_choice(const char *option, const PCValue *value, const char *const *choices,
-                        const char **out) {
-    if (parse_text(option, value, out)) return -1;
-    Text listed = {""};
-    for (int i = 0; choices[i]; i++) {
-        if (!strcmp(*out, choices[i])) return 0;
-        write_text(&listed, "%s'%s'", !i ? "" : choices[i + 1] ? ", " : " or ", choices[i]);
+static int parse_engine(const PCValue *value, const char **out) {
+    if (parse_text("engine", value, out)) return -1;
+    if (!strcmp(*out, "auto")) return 0;
+    Text listed = {"'auto'"};
+    for (const Engine *const *engine = format.engines; *engine; engine++) {
+        if (!strcmp(*out, (*engine)->name)) return 0;
+        write_text(&listed, "%s'%s'", engine[1] ? ", " : " or ", (*engine)->name);
     }
-    return pc_error_raise("ValueError", "%s must be %s, not '%s'", option, listed.chars, *out);
+    return pc_error_raise("ValueError", "engine must be %s, not '%s'", listed.chars, *out);
 }
 
 static int parse_threads(const PCValue *value, int32_t *out) {
@@ -38,9 +37,8 @@ static int parse_threads(const PCValue *value, int32_t *out) {
 }
 
 static int parse_option(const char *option, const PCValue *value, Options *options) {
-    static const char *const engines[] = {"auto", "native", "interpreter", NULL};
     if (!strcmp(option, "name")) return parse_text(option, value, &options->name);
-    if (!strcmp(option, "engine")) return parse_choice(option, value, engines, &options->engine);
+    if (!strcmp(option, "engine")) return parse_engine(value, &options->engine);
     if (!strcmp(option, "runtime_target")) return parse_text(option, value, &options->target);
     if (!strcmp(option, "delegate")) return options->delegate = *value, 0;
     if (!strcmp(option, "delegate_options")) return options->delegate_options = *value, 0;
@@ -54,7 +52,8 @@ static int parse_option(const char *option, const PCValue *value, Options *optio
     }
     return pc_error_raise("ValueError",
                           "unknown option '%s'. The options are runtime_target, num_threads, "
-                          "engine, signature, shapes, delegate, delegate_options and name.",
+                          "engine, signature, shapes, delegate, delegate_options and name. If a "
+                          "newer packcall sent it, run `packcall deploy` again.",
                           option);
 }
 

@@ -1,4 +1,4 @@
-/* From a model's bytes to its module: the choice of engine, and the checks made at load. */
+/* From a model's bytes to its module: loading it into an engine, and the checks made then. */
 #include <string.h>
 #include <time.h>
 
@@ -10,30 +10,10 @@ static double now_ms(void) {
     return (double)time.tv_sec * 1e3 + (double)time.tv_nsec * 1e-6;
 }
 
-static bool is_bundled(const char *custom_op) {
-    static const char *const bundled[] = {"AudioSpectrogram", "Mfcc", "NumericVerify",
-                                          "TFLite_Detection_PostProcess"};
-    for (size_t i = 0; i < COUNT(bundled); i++)
-        if (!strcmp(custom_op, bundled[i])) return true;
-    return false;
-}
-
-/* The Edge TPU's op is its delegate's. A run at load would also hide the cost of the first run,
- * which sends the model to the device. */
-static bool may_lack_operators(const File *file) {
-    for (uint32_t i = 0; i < file->operator_count; i++) {
-        const Operator *op = &file->operators[i];
-        if (op->uses && op->custom_name && !is_bundled(op->custom_name) &&
-            strcmp(op->custom_name, EDGE_TPU_OP))
-            return true;
-    }
-    return false;
-}
-
 /* A runtime may resolve a custom op only when a run reaches it, so run once. */
 int check_operators(Model *model, const Signature *signature) {
     static const int64_t guesses[] = {1, 64}; /* few image models can take a single pixel */
-    if (!may_lack_operators(&model->file)) return 0;
+    if (!format.may_lack_operators(&model->file)) return 0;
     for (size_t i = 0; i < COUNT(guesses); i++) {
         State *scratch;
         if (state_create(model, false, &scratch)) return -1;
@@ -64,28 +44,12 @@ static int load(Model *model, PCValue *out) {
     return failed ? -1 : 0;
 }
 
-static int load_on(const Engine *engine, const PCValue *bytes, const Options *options,
-                   const char *note, PCValue *out) {
+int module_load(const Engine *engine, const PCValue *bytes, const Options *options,
+                const char *note, PCValue *out) {
     Model *model;
     if (model_create(bytes, options, engine, &model)) return -1;
     write_text(&model->engine_note, "%s", note);
     int status = load(model, out);
     model_release(model);
-    return status;
-}
-
-int module_load(const PCValue *bytes, const Options *options, PCValue *out) {
-    if (options->delegated)
-        return load_on(&interpreter_engine, bytes, options,
-                       "a delegate runs only on the interpreter engine.", out);
-    if (!strcmp(options->engine, interpreter_engine.name))
-        return load_on(&interpreter_engine, bytes, options, "", out);
-    if (load_on(&native_engine, bytes, options, "", out) == 0) return 0;
-    if (!strcmp(options->engine, native_engine.name) || !has_interpreter()) return -1;
-
-    PCError *refusal = pc_error_take();
-    if (strcmp(refusal->kind, "ModelError")) return pc_error_restore(refusal);
-    int status = load_on(&interpreter_engine, bytes, options, refusal->message, out);
-    pc_release(&refusal->header);
     return status;
 }

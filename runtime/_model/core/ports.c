@@ -3,36 +3,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-const TensorType *tensor_type(unsigned code) {
-    static const TensorType unknown = {.name = "unknown"};
-    static const TensorType types[] = {
-        {"float32", {PC_KIND_FLOAT, 32, 1}},
-        {"float16", {PC_KIND_FLOAT, 16, 1}},
-        {"int32", {PC_KIND_INT, 32, 1}},
-        {"uint8", {PC_KIND_UINT, 8, 1}},
-        {"int64", {PC_KIND_INT, 64, 1}},
-        {.name = "string"},
-        {"bool", {PC_KIND_BOOL, 8, 1}},
-        {"int16", {PC_KIND_INT, 16, 1}},
-        {"complex64", {PC_KIND_COMPLEX, 64, 1}},
-        {"int8", {PC_KIND_INT, 8, 1}},
-        {"float64", {PC_KIND_FLOAT, 64, 1}},
-        {"complex128", {PC_KIND_COMPLEX, 128, 1}},
-        {"uint64", {PC_KIND_UINT, 64, 1}},
-        {.name = "resource"},
-        {.name = "variant"},
-        {"uint32", {PC_KIND_UINT, 32, 1}},
-        {"uint16", {PC_KIND_UINT, 16, 1}},
-        {.name = "int4"},
-        {.name = "bfloat16"},
-        {.name = "int2"},
-        {.name = "uint4"},
-        {.name = "float8_e4m3fn"},
-        {.name = "float8_e5m2"},
-    };
-    return code < COUNT(types) ? &types[code] : &unknown;
-}
-
 /* ---- Shapes ---------------------------------------------------------------------------------- */
 
 Shape initial_shape(const Port *port) {

@@ -191,8 +191,7 @@ int lane_warm_up(Lane *lane, PCValue *outputs) {
         Shape declared = port->declared; /* which holds only for the inputs that the file expects */
         for (int32_t axis = 0; defied && axis < declared.rank; axis++)
             declared.dims[axis] = DYNAMIC;
-        bool awaits_run =
-            lane->state->model->file.sizing != SIZED_BEFORE_RUN && !is_known(&declared);
+        bool awaits_run = !lane->state->model->file.sized_before_run && !is_known(&declared);
         const Shape *shape = known && !awaits_run ? &lane->output_shapes[i] : &declared;
         append(&list, port_value(port, shape));
     }

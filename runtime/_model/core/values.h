@@ -1,6 +1,6 @@
 /* Nested values and the text of messages, each built in one expression. */
-#ifndef PACKCALL_TFLITE_VALUES_H
-#define PACKCALL_TFLITE_VALUES_H
+#ifndef PACKCALL_MODEL_VALUES_H
+#define PACKCALL_MODEL_VALUES_H
 
 #include <packcall/packcall.h>
 

@@ -20,8 +20,8 @@
  *
  * Each function keeps the model alive. A wrong argument is a TypeError or a ValueError. A bad
  * model, a failed run, and a call out of order or from the wrong thread are a ModelError. */
-#ifndef PACKCALL_TFLITE_MODULE_H
-#define PACKCALL_TFLITE_MODULE_H
+#ifndef PACKCALL_MODEL_MODULE_H
+#define PACKCALL_MODEL_MODULE_H
 
 #include "pool.h"
 
@@ -31,7 +31,8 @@ int module_create(Pool *pool, const Signature *signature, const PCValue *outputs
 /* Fails if a run of the signature needs an operator that the runtime lacks. */
 int check_operators(Model *model, const Signature *signature);
 
-/* Loads a model as the options say, and gives its module. */
-int module_load(const PCValue *bytes, const Options *options, PCValue *out);
+/* Loads a model on one engine, and gives its module. `note` is why that is not the first choice. */
+int module_load(const Engine *engine, const PCValue *bytes, const Options *options,
+                const char *note, PCValue *out);
 
 #endif

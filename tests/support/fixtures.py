@@ -1,5 +1,6 @@
 """The fixtures that the tests and the benchmarks share."""
 
+import fcntl
 import hashlib
 import os
 from pathlib import Path
@@ -30,9 +31,12 @@ def build_library(request):
     def build(source):
         inputs = Path(source).read_bytes() + headers + bytes(Path(_paths.LIB_DIR))
         library = cache / hashlib.sha256(inputs).hexdigest()[:16] / f"{Path(source).stem}.so"
-        if not library.exists():
-            library.parent.mkdir(exist_ok=True)
-            compile_library(source, library.with_suffix(f".{os.getpid()}")).rename(library)
+        library.parent.mkdir(exist_ok=True)
+        # One worker compiles while the others wait, so that none replaces a loaded file.
+        with library.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                compile_library(source, library.with_suffix(".partial")).rename(library)
         return library
 
     return build

@@ -1,6 +1,5 @@
 """The extension in examples/ builds by each documented route, and does what it shows."""
 
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from shlex import split
 
 import pytest
 
-from support.native import compiler_for
+from support.native import compiler_for, need_cmake
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "extension"
 
@@ -29,8 +28,7 @@ def with_compiler(folder):
 
 
 def with_cmake(folder):
-    if not shutil.which("cmake"):
-        pytest.skip("needs CMake")
+    need_cmake()
     output_of("cmake", "-S", EXAMPLE, "-B", folder, f"-Dpackcall_DIR={config('--cmakedir')}")
     output_of("cmake", "--build", folder)
 

@@ -18,7 +18,7 @@ from packcall import rpc
 from packcall.cli import main
 from packcall.ffi import _paths
 from support.manual import Reader, examples_in, parse
-from support.native import compiler_for
+from support.native import compiler_for, need_cmake
 from support.tvm import tvm_python
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.native]
@@ -114,6 +114,8 @@ def run_cpp(statements):
 def test_the_examples_run(page, folder, ports, build_library):
     if any(re.search(r"--report|write_report", text) for _, text in runnable(page)):
         pytest.importorskip("matplotlib", reason="needs the report extra")
+    if any(text.startswith("cmake ") for _, text in runnable(page)):
+        need_cmake()
     provide_files(PAGES[page], build_library)
     script = ""
     with Reader(folder, ports) as reader:

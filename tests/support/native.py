@@ -2,14 +2,22 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from packcall.ffi import _paths
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 # What runs a compiled program, where the tests themselves are emulated.
 EMULATOR = list(filter(None, [os.environ.get("PACKCALL_TEST_EMULATOR")]))
+
+
+def need_cmake():
+    if not shutil.which("cmake"):
+        pytest.skip("needs CMake")
 
 
 def compiler_for(source):

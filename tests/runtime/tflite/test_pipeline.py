@@ -9,7 +9,7 @@ import pytest
 
 from modelgen import tiny
 from packcall.ffi import _paths
-from support.native import EMULATOR
+from support.native import EMULATOR, need_cmake
 
 pytestmark = [pytest.mark.native, pytest.mark.one_binding]
 
@@ -18,6 +18,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "pipeline"
 
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
+    need_cmake()
     build = tmp_path_factory.mktemp("pipeline")
     options = [f"-Dpackcall_DIR={_paths.CMAKE_DIR}", "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"]
     subprocess.run(["cmake", "-S", EXAMPLE, "-B", build, *options], check=True)

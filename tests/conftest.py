@@ -25,10 +25,19 @@ def pytest_report_header():
     return f"packcall: {packcall.backend} binding, from {Path(packcall.__file__).parent}"
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def forbid_skip(report):
     """CI installs all that any test needs, so there a skip is a failure."""
-    report = yield
     if report.skipped and os.environ.get("PACKCALL_TEST_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"not allowed to skip: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """A whole file may skip as it is imported."""
+    return forbid_skip((yield))

@@ -22,11 +22,12 @@ class Lab:
     Leaving the `with` block stops the tracker and every board, frozen or not.
     """
 
-    def __init__(self, folder, *options, credentials=None):
+    def __init__(self, folder, *options, credentials=None, python=sys.executable):
         self.port = 0
         #: The latest board of each name.
         self.boards = {}
         self._folder = folder
+        self._python = python
         self._log = folder / "tracker.log"
         self._credentials = credentials
         self._shared = [f"--credentials={credentials}"] if credentials else []
@@ -43,7 +44,7 @@ class Lab:
         """Start the tracker, unless it is running."""
         if self._child and self._child.poll() is None:
             return
-        command = [sys.executable, "-m", "packcall", "tracker", f"--port={self.port}", "--json"]
+        command = [self._python, "-m", "packcall", "tracker", f"--port={self.port}", "--json"]
         with self._log.open("ab") as log:
             self._child = subprocess.Popen(
                 [*command, *self._options], stdout=subprocess.PIPE, stderr=log
@@ -69,11 +70,11 @@ class Lab:
     def thaw(self):
         self.tracker.resume()
 
-    def add_board(self, name, key="coral", *options, wait=True):
+    def add_board(self, name, key="coral", *options, wait=True, python=sys.executable):
         """Start a server with these further options and, if `wait`, see it registered."""
         folder = Path(tempfile.mkdtemp(prefix="board-", dir=self._folder))
         options = f"--tracker={self.address}", f"--key={key}", *self._shared, *options
-        board = self._cleanup.enter_context(Board(folder, *options, name=name))
+        board = self._cleanup.enter_context(Board(folder, *options, name=name, python=python))
         self.boards[name] = board
         if wait:
             moved = any("--custom-addr" in str(option) for option in options)

@@ -1,0 +1,69 @@
+"""Print the public Python names, and each command's options, as JSON."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import json
+
+import click
+
+from packcall.cli import main
+
+MODULES = "packcall", "packcall.ffi", "packcall.rpc", "packcall.runtime", "packcall.runtime.tflite"
+PROTOCOLS = "call", "enter", "exit", "getitem", "contains", "iter", "len", "array", "dlpack"
+
+
+def parameters(function):
+    try:
+        found = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Some that are written in C have no signature.
+        return None
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        for each in found
+        if not each.name.startswith("_") or each.kind is each.VAR_POSITIONAL
+    ]
+
+
+def describe(name, thing):
+    entry = {"parameters": parameters(thing) if callable(thing) else None, "bases": []}
+    yield name, entry
+    if not inspect.isclass(thing):
+        return
+    entry["bases"] = [base.__name__ for base in thing.__mro__ if issubclass(base, BaseException)]
+    entry["bases"] += [base.__name__ for base in (tuple, str) if issubclass(thing, base)]
+    fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
+    for member in {*dir(thing), *(field.name for field in fields)}:
+        if not member.startswith("_") or member.strip("_") in PROTOCOLS:
+            found = getattr(thing, member, None)
+            yield from describe(f"{name}.{member}", found if inspect.isroutine(found) else None)
+
+
+def names():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def options(command):
+    position = 0
+    for each in command.params:
+        is_option = isinstance(each, click.Option)
+        position += not is_option
+        for flag in [*each.opts, *each.secondary_opts] if is_option else [f"argument {position}"]:
+            yield (
+                flag,
+                {
+                    "takes_a_value": not (is_option and each.is_flag),
+                    "repeats": each.multiple or each.nargs == -1,
+                    "required": each.required,
+                    "choices": list(map(str, getattr(each.type, "choices", ()))),
+                },
+            )
+
+
+command_named = functools.partial(main.get_command, click.Context(main))
+commands = {name: command_named(name) for name in [*main.list_commands(None), "tunnel"]}
+flags = {name: dict(options(command)) for name, command in {"": main, **commands}.items()}
+print(json.dumps({"names": dict(names()), "commands": flags}))

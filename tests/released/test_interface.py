@@ -1,0 +1,85 @@
+"""Every call and every command line that the release accepted is still accepted."""
+
+import json
+
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
+VARIADIC = "VAR_POSITIONAL", "VAR_KEYWORD"
+
+
+@pytest.fixture(scope="module")
+def interfaces(old, new):
+    return [json.loads(version.program("interface.py")) for version in (old, new)]
+
+
+def broken_parameters(before, after):
+    """Each parameter is a name, a kind, and the repr of its default or None."""
+    kept = set()
+    for position, (name, kind, default) in enumerate(before):
+        if kind in VARIADIC:
+            matches = [each for each in after if each[1] == kind]
+        elif kind in POSITIONAL:
+            kinds = kind, "POSITIONAL_OR_KEYWORD"
+            matches = [each for each in after[position : position + 1] if each[1] in kinds]
+            matches = [each for each in matches if kind == "POSITIONAL_ONLY" or each[0] == name]
+        else:
+            kinds = kind, "POSITIONAL_OR_KEYWORD"
+            matches = [each for each in after if each[0] == name and each[1] in kinds]
+        kept.update(each[0] for each in matches)
+        if not matches:
+            yield f"{name} is gone or has moved"
+        elif default not in (None, matches[0][2]):
+            yield f"the default of {name} was {default}, and is {matches[0][2]}"
+    for name, kind, default in after:
+        if name not in kept and kind not in VARIADIC and default is None:
+            yield f"{name} is new and has no default"
+
+
+@pytest.mark.parametrize(
+    ("after", "fault"),
+    [
+        ([], "a is gone"),
+        ([["b", "POSITIONAL_OR_KEYWORD", "1"]], "a is gone"),
+        ([["a", "KEYWORD_ONLY", "1"]], "a is gone or has moved"),
+        ([["a", "POSITIONAL_OR_KEYWORD", "2"]], "the default of a"),
+        ([["a", "POSITIONAL_OR_KEYWORD", "1"], ["b", "KEYWORD_ONLY", None]], "b is new"),
+    ],
+)
+def test_a_broken_signature_is_noticed(after, fault):
+    assert fault in next(broken_parameters([["a", "POSITIONAL_OR_KEYWORD", "1"]], after))
+
+
+def test_python_names_and_signatures(interfaces):
+    before, after = (each["names"] for each in interfaces)
+    assert before["packcall.rpc.Session.upload"]["parameters"]
+    assert sorted(before.keys() - after.keys()) == []
+    faults = []
+    for name, was in before.items():
+        now = after[name]
+        faults += [f"{name} is no {base}" for base in was["bases"] if base not in now["bases"]]
+        if was["parameters"] is not None:
+            found = broken_parameters(was["parameters"], now["parameters"] or [])
+            faults += [f"{name}: {fault}" for fault in found]
+    assert faults == []
+
+
+def test_commands_and_flags(interfaces):
+    before, after = (each["commands"] for each in interfaces)
+    assert "--threads" in before["bench"]
+    assert sorted(before.keys() - after.keys()) == []
+    faults = []
+    for command, flags in before.items():
+        faults += [f"{command} {flag} is gone" for flag in flags.keys() - after[command].keys()]
+        for flag, now in after[command].items():
+            was = flags.get(flag, {**now, "required": False})
+            changes = {
+                "has become required": now["required"] > was["required"],
+                "no longer repeats": now["repeats"] < was["repeats"],
+                "has gained or lost its value": now["takes_a_value"] != was["takes_a_value"],
+                "has lost a choice": now["choices"] and set(was["choices"]) - set(now["choices"]),
+            }
+            faults += [f"{command} {flag} {what}" for what, is_so in changes.items() if is_so]
+    assert faults == []

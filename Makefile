@@ -1,8 +1,8 @@
 # Each target installs this checkout into a virtual environment of its own, under .venv.
 #
 #   make demo [MODEL=file.tflite]           time a model through a server
-#   make test [ARGS=...]                    the tests, on both bindings
-#   make test-slow                          sanitizers, chaos in a lab, and each way of installing
+#   make test [ARGS=...] [WORKERS=n]        the quick tests, on both bindings
+#   make test-all [ARGS=...] [WORKERS=n]    the slow ones too, with every extra, TVM and the release
 #   make lint                               ruff, mypy and clang-format
 #   make bench [SAVE=file] [AGAINST=file]   ratios against peers; fails on a regression
 #   make wheels                             wheels for aarch64 and x86-64 boards, in dist
@@ -11,11 +11,15 @@
 
 PYTHON ?= python3
 EXTRAS_test ?= [test]
+EXTRAS_all ?= [test,dask,opencl,report]
 EXTRAS_bench ?= [bench]
 EXTRAS_lint ?= [lint]
 EXTRAS_3.9 := [test,tflite-runtime]
 UV := .venv/build/bin/uv
-USUAL := not slow and not aarch64 and not old_board
+RELEASE := af8367e6bbfdfc4cf33452563f62aa4fb3f9a9c0
+HAS_RELEASE := $(shell git cat-file -e $(RELEASE) 2> /dev/null && echo yes)
+HERE := not aarch64 and not old_board
+USUAL := $(HERE) and not very_slow
 # Many tests wait on a timer or on another process, so a core has room for two.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 16))')
 PARALLEL = -n $(WORKERS) --dist worksteal
@@ -26,7 +30,8 @@ SOURCES := pyproject.toml setup.py \
 	$(shell find api cli ffi rpc runtime -type f ! -name '*.pyc' ! -name '*.so')
 NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '*.[ch]pp')
 
-.PHONY: demo test test-ctypes test-cython test-slow lint bench wheels clean
+.PHONY: demo lint bench wheels clean
+.PHONY: test test-cython test-ctypes test-all test-all-cython test-all-ctypes
 .PHONY: test-aarch64 test-aarch64-cython test-aarch64-ctypes test-aarch64-server
 .PHONY: test-portable test-portable-3.9 test-portable-3.13
 .PRECIOUS: .venv/%/installed .venv/aarch64-%/installed
@@ -34,6 +39,8 @@ NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '
 
 # File names reach the shell as variables, so that it does not parse them.
 export MODEL SAVE AGAINST
+# Without cached bytecode, every worker and every child process would compile the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/demo/installed $(if $(subst $(DEMO_MODEL),,$(MODEL)),,$(DEMO_MODEL))
 	$(if $(subst $(DEMO_MODEL),,$(MODEL)),,@echo "Timing MobileNetV2's layers with seeded random \
@@ -44,20 +51,29 @@ $(DEMO_MODEL): $(wildcard tools/modelgen/*.py) | .venv/demo/installed
 	.venv/demo/bin/python tools/modelgen $@ > /dev/null
 
 test: test-cython test-ctypes
+test-cython test-ctypes: .venv/test/installed
+test-cython test-ctypes: BIN := .venv/test/bin
+test-cython test-ctypes: CHOSEN := $(USUAL) and not slow
 
-HAS_CYTHON = PACKCALL_BACKEND=auto .venv/test/bin/python -c \
+test-all: test-all-cython test-all-ctypes
+test-all-cython test-all-ctypes: .venv/all/installed .venv/tvm/installed \
+	$(if $(HAS_RELEASE),.venv/released/installed)
+test-all-cython test-all-ctypes: BIN := .venv/all/bin
+test-all-cython test-all-ctypes: CHOSEN := $(HERE)
+
+HAS_CYTHON = PACKCALL_BACKEND=auto $(BIN)/python -c \
 	'import packcall; exit(packcall.backend != "cython")'
 
-test-cython: .venv/test/installed
-	@if $(HAS_CYTHON); then set -x; PACKCALL_BACKEND=cython .venv/test/bin/pytest $(PARALLEL) $(ARGS); \
+test-cython test-all-cython:
+	@if $(HAS_CYTHON); then set -x; \
+	PACKCALL_BACKEND=cython $(BIN)/pytest $(PARALLEL) -m '$(CHOSEN)' $(ARGS); \
 	else echo "The Cython binding is not tested: it was not built, for lack of Python's headers."; fi
 
-test-ctypes: .venv/test/installed
-	@if $(HAS_CYTHON); then set -- -m '$(USUAL) and not one_binding'; fi; \
-	set -x; PACKCALL_BACKEND=ctypes .venv/test/bin/pytest $(PARALLEL) "$$@" $(ARGS)
-
-test-slow: .venv/test/installed
-	.venv/test/bin/pytest -m slow $(ARGS)
+# Status 5 is that no test was chosen, which is no failure if ARGS names only one_binding tests.
+test-ctypes test-all-ctypes:
+	@again=; if $(HAS_CYTHON); then again=' and not one_binding and not very_slow'; fi; set -x; \
+	PACKCALL_BACKEND=ctypes $(BIN)/pytest $(PARALLEL) -m "$(CHOSEN)$$again" $(ARGS) || \
+	{ [ $$? = 5 ] && [ -n "$$again" ]; }
 
 lint: .venv/lint/installed
 	.venv/lint/bin/ruff check
@@ -96,7 +112,7 @@ test-portable: test-portable-3.9 test-portable-3.13
 # What an old board has: Python 3.9, NumPy 1, and tflite-runtime with no LiteRT.
 test-portable-3.9: .venv/portable-3.9/installed .venv/test/installed
 	MODELGEN_SCHEMA="$$(echo "$$PWD"/.venv/test/lib/*/*/ai_edge_litert/schema_py_generated.py)" \
-	PACKCALL_BUILD=ctypes PACKCALL_BACKEND=auto $(<D)/bin/pytest -m 'not slow and not native' \
+	PACKCALL_BUILD=ctypes PACKCALL_BACKEND=auto $(<D)/bin/pytest -m 'not very_slow and not native' \
 		$(or $(ARGS),tests/ffi tests/runtime/tflite tests/cli/test_bench.py)
 
 test-portable-3.13: .venv/portable-3.13/installed
@@ -140,6 +156,13 @@ build/wheel: $(SOURCES) | .venv/build
 
 .venv/build:
 	$(PYTHON) -m venv $@ || { rm -rf $@; exit 1; }
+
+# The last release, which tests/released runs against this checkout. Its source stays beside it.
+.venv/released/installed: | $(UV)
+	$(UV) venv --quiet --clear --python .venv/build/bin/python $(@D)
+	git archive --prefix=source/ $(RELEASE) | tar -x -C $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) '$(@D)/source[dask]'
+	@touch $@
 
 # TVM is a peer in tests and benchmarks. It needs its own version of tvm-ffi, so it stands apart.
 .venv/tvm/installed:

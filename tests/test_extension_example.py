@@ -9,6 +9,8 @@ import pytest
 
 from support.native import compiler_for, need_cmake
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[1] / "examples" / "extension"
 
 

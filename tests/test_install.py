@@ -12,7 +12,7 @@ import pytest
 
 import modelgen
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.very_slow, pytest.mark.timeout(600)]
 
 ROOT = Path(__file__).parents[1]
 WHICH_BINDING = "-c", "import packcall; print(packcall.backend)"

@@ -110,6 +110,7 @@ def run_cpp(statements):
     subprocess.run(["./a.out"], env={"PACKCALL_LITERT_LIBRARY": litert}, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(filter(runnable, PAGES)))
 def test_the_examples_run(page, folder, ports, build_library):
     if any(re.search(r"--report|write_report", text) for _, text in runnable(page)):

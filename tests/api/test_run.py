@@ -128,6 +128,7 @@ def test_a_float_model_gets_the_image_that_its_metadata_asks_for():
     assert result.outputs[0].values == [0, 2, 4]
 
 
+@pytest.mark.slow
 def test_damaged_extras_never_stop_a_model():
     plain = tiny.identity((1, 3))
     whole = packed(with_metadata(plain, label_files=["one.txt"]), one="a\nb\nc")

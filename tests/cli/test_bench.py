@@ -42,6 +42,7 @@ def test_the_plan_is_as_asked(cli, on):
     assert result["warmup_runs"] == 2
 
 
+@pytest.mark.slow
 def test_the_summary_is_readable_in_any_encoding(spawn, on):
     process = spawn("bench", "m.tflite", on, env={**os.environ, "PYTHONIOENCODING": "ascii"})
     out, err = process.communicate()
@@ -91,6 +92,7 @@ def test_a_model_that_cannot_be_profiled_says_why(cli, on):
     assert "keeps state" in cli.error("bench", "m.tflite", on, "--profile")
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress_and_ctrl_c_frees_the_board(spawn, cli, on):
     Path("m.tflite").write_bytes(tiny.affine((1000, 1000)))
     ours, theirs = pty.openpty()

@@ -107,6 +107,7 @@ def test_credentials_reach_the_server(cli, spawn):
     assert cli.json(*bench, "--credentials", "lab.pem")["samples_ms"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_server_says_where_it_listens_and_stops_cleanly(spawn, stop):
     server = spawn("server", "--port", "0")

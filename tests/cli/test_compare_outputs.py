@@ -208,6 +208,7 @@ def test_bad_usage(compare, option):
     assert option.partition("=")[0] in compare(tiny.affine(), tiny.affine(), option, status=2)
 
 
+@pytest.mark.slow
 def test_one_board_serves_both_sides(cli, tmp_path, monkeypatch):
     for name in ENVIRONMENT:
         monkeypatch.delenv(name, raising=False)

@@ -167,6 +167,7 @@ def test_a_model_is_not_compared_with_results(cli, result):
     assert "r holds results" in cli("compare", "m.tflite", "r", status=2).err
 
 
+@pytest.mark.slow
 def test_the_report_is_written_for_a_failure_too(compare, result):
     pytest.importorskip("matplotlib")
     compare([result(10, "<b>")], [result(20, "<b>")], GATE, "--report=out.html", status=1)

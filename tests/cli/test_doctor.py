@@ -62,6 +62,7 @@ def test_a_machine_with_no_tpu_is_healthy(spawn):
     assert out.splitlines()[-1] in ("No faults.", "1 warning.")  # Python 3.9's LiteRT is old.
 
 
+@pytest.mark.slow
 def test_a_tpu_that_is_wanted_must_be_there(cli):
     out = cli("doctor", "--target=edge_tpu", status=1).out
     assert "fault    devices" in out
@@ -78,6 +79,7 @@ def library(tmp_path, monkeypatch):
         yield library
 
 
+@pytest.mark.slow
 def test_a_tpu_is_opened_only_when_asked_for_and_proved_only_by_a_model(doctor, library, machine):
     machine.usb_tpu(speed=480)
     machine.rules('ATTRS{idVendor}=="1a6e|18d1", GROUP="plugdev"')
@@ -94,6 +96,7 @@ def test_a_tpu_is_opened_only_when_asked_for_and_proved_only_by_a_model(doctor, 
     assert said["tpu runtime"].startswith("ok")
 
 
+@pytest.mark.slow
 def test_a_library_that_does_not_match_the_runtime(doctor, library):
     library.fail("segfault")
     said = doctor("m_edgetpu.tflite", "--target=edge_tpu", status=1)
@@ -102,6 +105,7 @@ def test_a_library_that_does_not_match_the_runtime(doctor, library):
     assert said["tpu runtime"].startswith("fault")
 
 
+@pytest.mark.slow
 def test_a_held_tpu_is_left_alone(doctor, library):
     library.plug("2-1", "2-2")
     held = Tpu("usb:0", "usb", f"{library.folder}/2-1")
@@ -125,6 +129,7 @@ def test_the_checks_run_on_the_board(doctor, machine, monkeypatch):
     assert "gasket-dkms" in said["devices"]
 
 
+@pytest.mark.slow
 def test_a_runtime_that_crashes_is_a_finding(doctor, machine, monkeypatch):
     for package in "ai_edge_litert", "tflite_runtime":
         machine.write(f"site/{package}", **{"__init__.py": "import os; os.kill(os.getpid(), 4)"})
@@ -148,6 +153,7 @@ def test_a_busy_board_and_an_older_one(doctor, serve):
         assert "too old to run the checks" in doctor(on(server), status=1)["connection"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "expected"), [("os.abort()", "SIGABRT"), ("open('/dev/full/x')", "Not a directory")]
 )

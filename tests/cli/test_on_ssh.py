@@ -58,6 +58,7 @@ def test_bench_needs_no_credentials_and_ignores_those_of_the_lab(cli, board, mon
     assert list((sshd.home / ".cache/packcall/uploads").iterdir())
 
 
+@pytest.mark.slow
 def test_nothing_is_open_to_others_and_nothing_is_left(board):
     sshd = board()
     write_program(sshd.bin / "packcall", PACKCALL)
@@ -74,6 +75,7 @@ def test_nothing_is_open_to_others_and_nothing_is_left(board):
     assert not any(map(os.path.exists, folders))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_the_server_ends_with_the_command(board, spawn, stop):
     sshd = deployed(board())
@@ -114,6 +116,7 @@ def test_a_refused_login_shows_sshs_reason(cli, board):
     assert "Permission denied" in cli.error("bench", "m.tflite", "--on=ssh://board")
 
 
+@pytest.mark.slow
 def test_an_sshd_that_forbids_forwarding_is_named(cli, board):
     deployed(board("AllowStreamLocalForwarding no"))
     assert "AllowStreamLocalForwarding" in cli.error("bench", "m.tflite", "--on=ssh://board")

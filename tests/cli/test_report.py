@@ -20,7 +20,7 @@ from packcall._result import Benchmark, Latency, OperatorTime, Profile, TypeTime
 from packcall._results_file import Cause, Cell, Failure
 from packcall.runtime._measure._conditions import Clock, Conditions, Reading
 
-pytestmark = pytest.mark.one_binding
+pytestmark = [pytest.mark.one_binding, pytest.mark.slow]
 pytest.importorskip("matplotlib", reason="needs the report extra")
 
 ODD = "</text><img src=x>&amp;\"'$\\frac{$ 模型 שלום"

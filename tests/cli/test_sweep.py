@@ -4,8 +4,6 @@ import csv
 import json
 import signal
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ import pytest
 from modelgen import tiny
 from packcall._results_file import read_results
 from support.boards import eventually
+from support.dask import cluster
 from support.lab import ENVIRONMENT, Lab
 
 pytestmark = pytest.mark.one_binding
@@ -61,6 +60,7 @@ def test_a_private_worker_serves_without_on(cli):
     assert "[1/1] m.tflite" in err
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_run_again(cli, coral):
     def ran(*options):
         return cli.json(*SWEEP, *coral, *options)["ran"]
@@ -85,6 +85,7 @@ def test_each_board_and_two_ways_to_one_board(cli, lab, coral):
     assert cli.json(*SWEEP, "m.tflite", *coral, "--board=a")["ran"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_sweep_resumes(cli, spawn, lab, coral, gate, how):
     command = *SWEEP, "m.tflite", *coral
@@ -100,6 +101,7 @@ def test_a_stopped_sweep_resumes(cli, spawn, lab, coral, gate, how):
     assert sorted(row["threads"] for row in rows()) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_model_rebuilt_meanwhile_is_not_taken_for_the_old_one(spawn, lab, coral, gate):
     gate.touch()
     process = spawn(*SWEEP, "m.tflite", *coral)
@@ -219,24 +221,13 @@ def test_a_bad_setting_is_named(cli, line, cause):
     assert cause in cli("sweep", "s.toml", status=2).err
 
 
-CLUSTER = """
-import sys, distributed
-options = dict(host="127.0.0.1", dashboard_address=None, scheduler_port=0, local_directory=".")
-options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-with distributed.LocalCluster(n_workers=1, threads_per_worker=2, **options) as cluster:
-    print(cluster.scheduler_address, flush=True)
-    sys.stdin.read()
-"""
-
-
+@pytest.mark.slow
 def test_on_a_dask_cluster(spawn, lab, coral, gate, tmp_path_factory):
     pytest.importorskip("distributed", reason="needs the dask extra")
     np.save("x.npy", np.ones((1, 4), "float32"))
     Path("bad.tflite").write_text("no model")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    folder = tmp_path_factory.mktemp("dask")
-    with subprocess.Popen([sys.executable, "-c", CLUSTER], cwd=folder, **pipes) as cluster:
-        options = f"--scheduler={cluster.stdout.readline().strip()}", "--threads=1,2"
+    with cluster(tmp_path_factory.mktemp("dask")) as scheduler:
+        options = f"--scheduler={scheduler}", "--threads=1,2"
         gate.touch()
         process = spawn(*SWEEP, "m.tflite", "bad.tflite", "--input=x.npy", *coral, *options)
         eventually(lambda: set(lab.states().values()) == {"busy"})

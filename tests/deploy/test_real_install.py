@@ -10,7 +10,7 @@ import pytest
 import modelgen
 from packcall import rpc
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.very_slow, pytest.mark.timeout(600)]
 
 
 def test_from_a_checkout_to_a_board_in_a_lab(real_board, credentials, tmp_path):

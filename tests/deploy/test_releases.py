@@ -40,6 +40,7 @@ def test_a_plan_an_install_and_a_repeat(board):
     assert (again["action"], again["release"], again["wheels"]) == ("keep", first["release"], [])
 
 
+@pytest.mark.slow
 def test_a_release_that_does_not_work_changes_nothing(board):
     board.deploy()
     write_packcall(board.wheels, "2", on_import="import os; os.kill(os.getpid(), 9)")
@@ -49,6 +50,7 @@ def test_a_release_that_does_not_work_changes_nothing(board):
     assert (board.version(), board.releases()) == ("1", ["1"])
 
 
+@pytest.mark.slow
 def test_a_transfer_that_is_cut_changes_nothing(board, monkeypatch):
     board.deploy()
     monkeypatch.setattr(_connection.shutil, "copyfileobj", lambda file, to: to.write(file.read(99)))
@@ -56,7 +58,7 @@ def test_a_transfer_that_is_cut_changes_nothing(board, monkeypatch):
     assert (board.version(), board.releases()) == ("1", ["1"])
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_two_releases_are_kept_and_a_damaged_one_is_replaced(board):
     board.deploy()
     next(board.root.glob("current/lib/*/site-packages/packcall/cli.py")).write_text("broken(")
@@ -73,7 +75,7 @@ def test_two_releases_are_kept_and_a_damaged_one_is_replaced(board):
     assert board.version() == "1"
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_a_server_started_by_hand_keeps_its_release(board):
     write_packcall(board.wheels, "1", before_serving="print(flush=True); sys.exit(input())")
     board.deploy()
@@ -88,6 +90,7 @@ def test_a_server_started_by_hand_keeps_its_release(board):
     assert board.releases() == ["2", "3"]
 
 
+@pytest.mark.slow
 def test_two_deploys_at_once_take_turns(board):
     board.root.mkdir(parents=True)
     waiting = set()

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.one_binding
 AWKWARD = "a b'c\"d\\n $HOME ${HOME} $(id) %h %% ; é\nExecStartPre=/bin/false\\"
 
 
+@pytest.mark.slow
 def test_a_service_starts_is_left_alone_and_follows_an_upgrade(board, credentials):
     home = board.sshd.home / 'it\'s "100%h" $HOME'
     home.mkdir()
@@ -45,6 +46,7 @@ def test_a_service_starts_is_left_alone_and_follows_an_upgrade(board, credential
     assert (board.version(), copy.exists()) == ("2", True)
 
 
+@pytest.mark.slow
 def test_a_service_that_does_not_come_up_is_rolled_back(board, credentials, monkeypatch):
     board.deploy(*board.service)
     unit, commands, popen = board.unit.read_text(), [], subprocess.Popen
@@ -66,7 +68,7 @@ def test_another_program_on_the_port_is_not_taken_for_the_service(board):
     assert not os.path.lexists(board.root / "current")
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_the_board_rolls_back_by_itself_when_the_laptop_has_gone(board, monkeypatch, tmp_path):
     board.deploy(*board.service)
     os.mkfifo(gate := tmp_path / "gate")
@@ -87,7 +89,7 @@ def test_the_board_rolls_back_by_itself_when_the_laptop_has_gone(board, monkeypa
     assert (board.serving()["version"], board.version(), board.releases()) == ("1", "1", ["1"])
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_a_change_that_was_cut_short_can_still_be_rolled_back(board):
     board.deploy(*board.service)
     write_packcall(board.wheels, "2", before_serving="sys.exit(1)")
@@ -100,7 +102,7 @@ def test_a_change_that_was_cut_short_can_still_be_rolled_back(board):
     assert (board.serving()["version"], board.releases()) == ("1", ["1"])
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_without_sudo_the_commands_that_it_prints_finish_the_job(board):
     board.program("sudo", "echo 'sudo: a password is required' >&2; exit 1")
     error = board.deploy(*board.service, status=1).err
@@ -115,7 +117,7 @@ def test_without_sudo_the_commands_that_it_prints_finish_the_job(board):
     assert (board.serving()["version"], board.releases()) == ("1", ["1", "2", "3"])
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_an_upgrade_leaves_a_disabled_service_off(board):
     board.deploy(*board.service)
     subprocess.run([board.sshd.bin / "systemctl", "disable", "--now"], check=True)

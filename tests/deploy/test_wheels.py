@@ -84,6 +84,7 @@ def test_a_checkout_is_known_by_its_sources_alone(tmp_path):
     assert checkout.contents() != before
 
 
+@pytest.mark.slow
 def test_pip_resolves_for_the_board_and_never_asks_for_packcall(tmp_path, monkeypatch):
     index, asked = tmp_path / "index", []
     index.mkdir()

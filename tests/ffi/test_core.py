@@ -10,7 +10,7 @@ import pytest
 
 from support.native import compiler_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.very_slow, pytest.mark.timeout(300)]
 
 TESTS = Path(__file__).parent / "core"
 FFI = Path(__file__).parents[2] / "ffi"

@@ -59,6 +59,7 @@ print(*np.subtract(usage_after({calls}), before))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("statement", KINDS.values(), ids=KINDS)
 def test_calls_leak_nothing(in_child, statement):

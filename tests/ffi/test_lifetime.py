@@ -26,6 +26,7 @@ def test_a_static_releases_a_python_object_after_exit(in_child, value):
     assert in_child(f'print(lib["keep"]({value}))') == ["None"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", ["threading.Event().wait()", "while True: pass"])
 def test_a_callback_that_never_returns_does_not_hold_up_exit(in_child, wait):
     assert in_child(f"""

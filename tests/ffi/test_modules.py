@@ -43,6 +43,7 @@ def test_a_rebuilt_library_is_loaded_afresh(tmp_path):
     assert [answer() for answer in answers] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_rebuilt_library_replaces_its_own_global_functions(tmp_path):
     for version in range(2):
         source = f'{HEADER}PACKCALL_REGISTER_GLOBAL("tests.version", [] {{ return {version}; }});'
@@ -58,6 +59,7 @@ def test_a_library_that_changed_in_place_is_refused(tmp_path):
         packcall.load_module(path)
 
 
+@pytest.mark.slow
 def test_an_initialiser_cannot_call_python(tmp_path):
     packcall.register_func("tests.early", lambda: None, override=True)
     source = """
@@ -109,6 +111,7 @@ def test_an_undefined_symbol_is_an_error_at_load(tmp_path):
         packcall.load_module(path)
 
 
+@pytest.mark.slow
 def test_registering_a_taken_name_fails_the_load(lib, tmp_path):
     source = HEADER + 'PACKCALL_REGISTER_GLOBAL("testing.add", [] {});'
     with pytest.raises(ValueError, match=r"while loading .*testing\.add.* already registered"):

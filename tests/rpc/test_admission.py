@@ -237,6 +237,7 @@ def test_credentials_may_come_from_the_environment(board, secure_board, credenti
         board.connect()
 
 
+@pytest.mark.slow
 def test_a_server_keeps_the_credentials_that_it_started_with(tmp_path, credentials):
     copy = shutil.copy(credentials, tmp_path / "lab.pem")
     with rpc.Server(port=0, credentials=copy) as server:
@@ -323,6 +324,7 @@ def test_with_credentials_the_network_sees_nothing(either):
     assert [each in seen for each in private] == [not options] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("faketime"), reason="needs faketime")
 def test_credentials_work_on_a_board_whose_clock_is_years_behind(tmp_path, credentials):
     in_the_past = ["faketime", "--exclude-monotonic", "2001-01-01"]

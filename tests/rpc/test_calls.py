@@ -33,6 +33,7 @@ def test_values_cross_tls_intact(secure_board, credentials):
         check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "value",
     [BIG, BIG.T, BIG[::2, ::-1], BIG.reshape(1, -1)[:, ::2], b"\0" * (20 << 20), "é" * (10 << 20)],
@@ -203,6 +204,7 @@ def test_ctrl_c_in_a_callback_is_not_swallowed_as_an_ordinary_error(remote, kind
         attempt(interrupted)
 
 
+@pytest.mark.slow
 def test_endless_recursion_is_a_recursion_error(lib):
     def again():
         return lib["apply"](again)

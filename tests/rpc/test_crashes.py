@@ -105,6 +105,7 @@ def test_a_session_limit_ends_a_worker_that_is_stuck_in_native_code(board):
     board.connect().close()
 
 
+@pytest.mark.slow
 def test_a_servers_limit_says_that_it_is_the_servers(tmp_path):
     with Board(tmp_path, "--session-limit=0.3") as board:
         for asked, who in (0, "The server"), (60, "The server"), (0.1, "This client"):
@@ -113,6 +114,7 @@ def test_a_servers_limit_says_that_it_is_the_servers(tmp_path):
             assert ("--session-limit" in str(caught.value)) == (who == "The server")
 
 
+@pytest.mark.slow
 def test_a_call_may_last_many_times_every_heartbeat_limit(tmp_path):
     with Board(tmp_path, "--client-timeout=0.5") as board:
         remote = board.connect(heartbeat_timeout=0.5)

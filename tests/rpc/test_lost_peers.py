@@ -141,6 +141,7 @@ def test_a_forked_childs_call_does_not_write_to_the_files_it_has_opened(
     assert (answer, path.read_bytes()) == ("still here", b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["close", "kill"])
 def test_a_forked_child_does_not_keep_its_parents_server(board, client, ending):
     owner = client(
@@ -172,6 +173,7 @@ def test_a_forked_child_does_not_keep_its_parents_server(board, client, ending):
         child.kill()
 
 
+@pytest.mark.slow
 def test_a_frozen_client_loses_the_board_and_is_told_why(tmp_path, client):
     with Board(tmp_path, "--client-timeout=0.5") as board:
         holder = client(board, 'print("in"); input(); remote.listdir()')
@@ -234,6 +236,7 @@ def test_nothing_outlives_a_closed_session(board):
     assert list(board.tmp.iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     ["mkdir -p a/b && touch a/b/c && chmod 500 a/b && chmod 0 a", "mkdir -p " + "a/" * 1500],
@@ -258,6 +261,7 @@ def test_nothing_outlives_a_crash_though_children_hold_its_output_open(board, re
     assert list(board.tmp.iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "words"), [(signal.SIGKILL, "lost pi4-a"), (signal.SIGTERM, "server was shut down")]
 )
@@ -304,6 +308,7 @@ def test_a_local_session_goes_with_a_program_that_is_killed(board, client):
     eventually(lambda: all(map(is_gone, helpers)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lacking", ["open files", "new thread"])
 def test_a_client_that_cannot_take_a_callback_says_so(board, client, testing_library, lacking):
     holder = client(

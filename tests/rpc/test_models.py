@@ -71,6 +71,7 @@ def test_map_works_a_bounded_way_ahead(remote, echo):
     assert max(ahead) == MAX_IN_FLIGHT - 1
 
 
+@pytest.mark.slow
 def test_map_of_frames_too_large_for_the_sockets_does_not_deadlock(either):
     board, options = either
     shape = (1, 3 << 20)

@@ -48,6 +48,7 @@ def test_a_server_in_this_process_serves_what_it_was_told_to_load(testing_librar
             remote.listdir()
 
 
+@pytest.mark.slow
 def test_the_command_serves_the_libraries_that_it_is_told_to_load(tmp_path, testing_library):
     option = f"--load-library={testing_library}:{testing_library}"
     with Board(tmp_path, option) as board, board.connect() as remote:
@@ -81,6 +82,7 @@ def test_a_local_session_has_no_port_and_leaves_nothing():
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -142,6 +144,7 @@ def test_devices_are_known_without_asking(proxy):
         packcall.empty(1, "int8", remote.device("cuda"))
 
 
+@pytest.mark.slow
 def test_an_opencl_device_gives_real_answers(remote):
     pyopencl = pytest.importorskip("pyopencl")
     if not packcall.device("opencl").exist:
@@ -153,8 +156,9 @@ def test_an_opencl_device_gives_real_answers(remote):
     assert not remote.cl(99).exist
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.very_slow)])
 def test_sessions_and_crashes_leave_no_descriptor_thread_or_memory(board, count):
     churn(board, 10)
     memory, descriptors = board.footprint()

@@ -78,6 +78,7 @@ def test_the_example_in_the_protocols_description():
     assert call.hex(" ") == "09 00 00 00 00 00 00 00 00 00 00 00 95 00 90 07 92 01 a1 61 00"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [io.BytesIO, lambda data: io.BufferedReader(Trickle(data))])
 @given(values)
 def test_a_frame_is_read_exactly_whole_or_byte_by_byte(stream, value):
@@ -187,6 +188,7 @@ messages = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(messages, st.binary(max_size=8))
 def test_any_sequence_of_tokens_is_read_or_refused(message, payload):
@@ -207,6 +209,7 @@ RICH = [np.eye(2), {"a": (1.5, b"bytes", "é")}, print, object(), np.dtype("int8
 CALL = [wire.Container("dict", 1), 1, wire.Array("int16", (2, 1), True), wire.YourHandle(1)]
 
 
+@pytest.mark.slow
 def test_a_damaged_call_or_reply_is_read_or_refused():
     seeds = [frame_of(RICH), frame_of(Failure(OSError(2, "no", "name")))]
     seeds.append(frame(wire.Call([], "count", CALL, 0), bytes(4)))

@@ -29,6 +29,7 @@ def found(check, case=Case()):  # noqa: B008
     return f"{finding.status}: {finding.summary} {finding.remedy}"
 
 
+@pytest.mark.slow
 def test_a_check_that_is_lost_is_a_finding_and_the_rest_go_on(tmp_path, monkeypatch):
     (tmp_path / "unruly.py").write_text("""
 import ctypes, os, signal

@@ -8,7 +8,7 @@ from support.boards import Board, eventually
 from support.edgetpu import StandIn, compiled_model
 from support.tvm import TvmError
 
-pytestmark = pytest.mark.one_binding
+pytestmark = [pytest.mark.one_binding, pytest.mark.slow]
 
 CONNECT = """
 remote = tvm.rpc.connect("127.0.0.1", port, key, session_timeout=timeout)

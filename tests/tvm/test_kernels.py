@@ -16,6 +16,8 @@ from support.kernel_checks import SOURCE, check_parallel, check_serial, placed, 
 from support.native import compile_library, compiler_for
 from support.tvm import tvm_python
 
+pytestmark = pytest.mark.slow
+
 NAMES = "llvm", "c", "unoptimised", "relax", "llvm_by_name", "c_by_name"
 one_binding = pytest.mark.one_binding
 

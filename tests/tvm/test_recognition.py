@@ -6,7 +6,7 @@ import pytest
 
 from packcall import rpc
 
-pytestmark = pytest.mark.one_binding
+pytestmark = [pytest.mark.one_binding, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

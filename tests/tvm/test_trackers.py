@@ -17,7 +17,7 @@ from support.boards import eventually
 from support.lab import Lab
 from support.tvm import TvmError
 
-pytestmark = pytest.mark.one_binding
+pytestmark = [pytest.mark.one_binding, pytest.mark.slow]
 
 HOST = "127.0.0.1"
 

@@ -160,6 +160,7 @@ def test_a_key_carries_the_grant_and_the_time_limit(key, expected):
     assert _codec.decode_greeting(key.encode()) == expected
 
 
+@pytest.mark.slow
 def test_the_decoder_raises_only_protocol_errors():
     chance, sound, decoded = random.Random(0), samples(1, 2), 0
     for _ in range(30_000):
@@ -181,6 +182,7 @@ def test_a_frame_that_is_cut_short_or_padded_is_refused():
                 _codec.decode(op, wrong)
 
 
+@pytest.mark.slow
 def test_a_session_answers_whatever_decodes(client):
     function, data = client.function("board.ignore"), client.allocate(8)
     chance, sound = random.Random(1), samples(function, data)[1:]
@@ -315,6 +317,7 @@ def test_a_client_that_dies_in_a_call_frees_the_board(board, tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_connections_that_outlive_their_sessions_are_bounded(board):
     threads = board.supervisor.num_threads()
     with contextlib.ExitStack() as cleanup:

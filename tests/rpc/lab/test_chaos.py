@@ -48,6 +48,8 @@ import concurrent.futures, json, sys
 from packcall import rpc
 from support.witness import Witness
 
+pytestmark = pytest.mark.slow
+
 witness = Witness(*sys.argv[2:])
 lab = rpc.connect_tracker("127.0.0.1", int(sys.argv[1]), heartbeat_timeout={PATIENCE})
 print("ready", flush=True)
@@ -183,7 +185,7 @@ def test_the_witness_notices_a_shared_board(witness, monkeypatch):
     assert [visit.company for visit in witness.visits()] == ["alone", "shared", "shared"]
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.timeout(240)
 def test_every_job_is_accounted_for_whatever_fails(witness, tmp_path):
     rng = random.Random(SEED)

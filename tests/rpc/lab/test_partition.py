@@ -12,7 +12,7 @@ import pytest
 from support import network
 from support.boards import Board, eventually, within
 
-pytestmark = pytest.mark.one_binding
+pytestmark = [pytest.mark.one_binding, pytest.mark.slow]
 
 PACKCALL = sys.executable, "-m", "packcall"
 CLIENT = """

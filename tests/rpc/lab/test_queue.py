@@ -421,6 +421,7 @@ class RandomLab(FakeLab):
         return [(each.key, each.name) for each in self.matchmaker.summary().boards]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_any_order_of_events_keeps_the_rules(seed):
     lab = RandomLab(seed)

@@ -175,6 +175,7 @@ with rpc.Server(port=0, tracker_addr=("127.0.0.1", tracker.port), key="coral", c
 """
 
 
+@pytest.mark.slow
 def test_a_stuck_name_server_does_not_hold_up_exit():
     subprocess.run([sys.executable, "-c", STUCK_LOOK_UP], check=True, timeout=20)
 
@@ -185,6 +186,7 @@ def test_a_tracker_at_the_unspecified_address_is_on_this_machine():
     assert "could not reach it" in config.why_unreachable("192.0.2.1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("custom", "expected"),
     [("localhost", ("localhost", None)), ("::1", ("::1", None)), (" [::1]:7 ", ("::1", 7))],
@@ -215,6 +217,7 @@ def test_a_server_is_not_taken_for_a_tracker(board):
         rpc.Server(port=0, tracker_addr=("127.0.0.1", board.port), key="coral")
 
 
+@pytest.mark.slow
 def test_credentials_that_differ_from_the_trackers_stop_the_server(credentials, tmp_path):
     rpc.keygen(other := tmp_path / "other.pem")
     with rpc.Tracker(port=0, credentials=credentials) as tracker:

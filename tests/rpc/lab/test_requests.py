@@ -254,6 +254,7 @@ def test_a_request_may_wait_for_its_key(lab, tracker):
         assert asking.session().board_name == "n"
 
 
+@pytest.mark.slow
 def test_a_board_may_start_first_and_a_new_tracker_allows_it_time(tmp_path):
     with Lab(tmp_path, "--grace=30") as lab:
         lab.kill()
@@ -361,6 +362,7 @@ def test_ctrl_c_leaves_the_queue_though_the_process_lives(lab, held, user):
 # Clients that fail
 
 
+@pytest.mark.slow
 def test_a_waiter_that_dies_leaves_the_queue_though_its_forked_child_lives(tmp_path, user):
     with Lab(tmp_path, "--heartbeat-timeout=600") as patient:
         child = user(f"""
@@ -378,6 +380,7 @@ def test_a_waiter_that_dies_leaves_the_queue_though_its_forked_child_lives(tmp_p
         patient.await_waiters(0)
 
 
+@pytest.mark.slow
 def test_a_frozen_waiter_is_dropped_and_comes_back_to_its_place(lab, held, user):
     child = user("print(tracker.request('pi').board_name)")
     lab.await_waiters(1)
@@ -449,6 +452,7 @@ def test_timeout_bounds_the_wait_on_a_granted_board_that_froze(lab, tracker, bef
     assert kept.traceback
 
 
+@pytest.mark.slow
 def test_a_request_outlasts_the_death_of_its_only_board(lab, tracker, before_claim):
     board = lab.add_board("mortal", "mortal")
     before_claim.append(board.supervisor.kill)
@@ -466,6 +470,7 @@ def test_a_frozen_board_leaves_the_free_list_and_comes_back(lab, tracker):
     lab.await_free("coral-a")
 
 
+@pytest.mark.slow
 def test_an_unreachable_board_is_named_or_else_passed_over(lab, tracker, closed_port):
     where = f"127.0.0.1:{closed_port}"
     with lab.add_board("hidden", "pi", f"--custom-addr={where}"):
@@ -479,6 +484,7 @@ def test_an_unreachable_board_is_named_or_else_passed_over(lab, tracker, closed_
             assert session.board_name == "solo"
 
 
+@pytest.mark.slow
 def test_an_address_that_leads_to_another_board_is_not_used(lab, tracker):
     where = f"127.0.0.1:{lab.boards['solo'].port}"
     astray = lab.add_board("astray", "astray", f"--custom-addr={where}")
@@ -489,6 +495,7 @@ def test_an_address_that_leads_to_another_board_is_not_used(lab, tracker):
         tracker.request("astray")
 
 
+@pytest.mark.slow
 def test_namesakes_are_told_apart(lab, tracker):
     one, two = lab.add_boards("twin", "twin", key="twins")
     with one, two:
@@ -502,6 +509,7 @@ def test_namesakes_are_told_apart(lab, tracker):
 # Trackers that fail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fail", "recover"), [("kill", "start"), ("freeze", "thaw")])
 def test_an_outage_disturbs_no_session_and_no_place(lab, tracker, held, fail, recover):
     waiters = [join_queue(lab, place) for place in (1, 2, 3)]
@@ -595,6 +603,7 @@ def test_a_bad_variable_is_named(monkeypatch, name):
         rpc.TrackerSession()
 
 
+@pytest.mark.slow
 def test_credentials_serve_for_the_tracker_and_its_boards(lab, tmp_path, credentials, monkeypatch):
     rpc.keygen(others := tmp_path / "others.pem")
     with pytest.raises(rpc.AuthenticationError, match="has no credentials"):

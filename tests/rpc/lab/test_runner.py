@@ -246,6 +246,7 @@ def test_every_board_works_at_once(shelf, runner_of, witness):
     assert {future.result().board for future in futures} == set(NAMES)
 
 
+@pytest.mark.slow
 def test_boards_that_join_later_are_used(own_lab, runner_of, witness):
     runner = runner_of(own_lab, wait_for_key=True)
     futures = runner.submit_all(witness.job(n, "gate") for n in range(5))
@@ -256,6 +257,7 @@ def test_boards_that_join_later_are_used(own_lab, runner_of, witness):
     assert {future.result().board for future in futures} == set("vwxyz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_board_means_a_retry_elsewhere(own_lab, runner_of, witness, fate):
     own_lab.add_boards("a", "b")
@@ -269,6 +271,7 @@ def test_a_lost_board_means_a_retry_elsewhere(own_lab, runner_of, witness, fate)
     assert ({future.result().board, lost}, future.result().attempts) == ({"a", "b"}, 2)
 
 
+@pytest.mark.slow
 def test_a_board_that_shuts_down_is_lost_and_no_crash(own_lab, runner_of, witness):
     own_lab.add_boards("a", "b")
     future = runner_of(own_lab).submit(witness.job(0, "gate"))
@@ -280,6 +283,7 @@ def test_a_board_that_shuts_down_is_lost_and_no_crash(own_lab, runner_of, witnes
     assert future.result().attempts == 2
 
 
+@pytest.mark.slow
 def test_retries_are_bounded(own_lab, runner_of, witness):
     own_lab.add_boards("a", "b", "c")
     future = runner_of(own_lab, retries=1).submit(witness.job(0, "hang"))
@@ -293,6 +297,7 @@ def test_retries_are_bounded(own_lab, runner_of, witness):
     assert (future.exception().board, future.exception().attempts) == (lost[-1], 2)
 
 
+@pytest.mark.slow
 def test_a_batch_outlasts_its_only_board_and_its_tracker(own_lab, runner_of, witness):
     own_lab.add_board("a")
     runner = runner_of(own_lab)
@@ -309,6 +314,7 @@ def test_a_batch_outlasts_its_only_board_and_its_tracker(own_lab, runner_of, wit
     assert [future.result().attempts for future in futures] == [2, 1, 1, 1, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_job_with_no_board_left_names_the_one_it_lost(own_lab, runner_of, witness):
     own_lab.add_board("a")
     future = runner_of(own_lab, wait_timeout=1).submit(witness.job(0, "hang"))
@@ -326,6 +332,7 @@ def test_a_job_does_not_time_out_behind_its_own_batch(shelf, runner_of, witness)
         runner.submit(witness.job(4)).result(10)
 
 
+@pytest.mark.slow
 def test_a_key_that_served_only_a_failed_job_is_waited_for(own_lab, runner_of, witness):
     own_lab.add_board("a")
     runner = runner_of(own_lab, retries=0)
@@ -339,6 +346,7 @@ def test_a_key_that_served_only_a_failed_job_is_waited_for(own_lab, runner_of, w
     assert second.result(10).attempts == 1
 
 
+@pytest.mark.slow
 def test_a_model_job_is_retried_too(own_lab, runner_of, monkeypatch):
     def lose_the_first(session, index, cpu=rpc.Session.cpu):
         if not lost:
@@ -379,6 +387,7 @@ def test_cancelling_one_job_frees_its_board_for_the_next(shelf, runner_of, witne
     assert after.result(10).board == "a"
 
 
+@pytest.mark.slow
 def test_closing_does_not_wait_for_a_frozen_lab(own_lab, runner_of, witness):
     board = own_lab.add_board("a")
     runner = runner_of(own_lab, heartbeat_timeout=50)
@@ -411,6 +420,7 @@ def test_an_executor_that_is_shut_down_fails_each_job(shelf, runner_of, witness)
         runner.submit(witness.job(0)).result(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pool", ["contextlib.nullcontext()", "ThreadPoolExecutor(3)", "ProcessPoolExecutor(3)"]
 )
@@ -443,6 +453,7 @@ def test_ctrl_c_ends_the_program_and_frees_the_lab(shelf, witness, pool, tmp_pat
     assert not list(temporary.glob("packcall-*"))
 
 
+@pytest.mark.slow
 def test_futures_keep_no_job_s_files(shelf, runner_of, witness, tmp_path):
     (large := tmp_path / "large.so").write_bytes(witness.library.read_bytes() + bytes(2 << 20))
     jobs = [rpc.LibraryJob(large, name, witness.job(0).args) for name in ["act", "absent"] * 8]

@@ -75,6 +75,7 @@ def test_refusals(cli, arguments, status, text):
     assert text in cli(f"bench {arguments}", status)
 
 
+@pytest.mark.slow
 def test_the_tpus_of_one_host_are_several_boards(trusted, spawn, model_file):
     trusted.plug("2-1", "2-2")
     with rpc.Tracker(port=0) as tracker:

@@ -35,6 +35,7 @@ def test_a_good_pair_is_tried_once_until_a_file_changes(load, stand_in, monkeypa
     assert _claims.verdict().works
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "text"), [("old", "SIGSEGV"), ("type", "Unsupported data type")])
 def test_a_mismatch_is_diagnosed_and_remembered(load, stand_in, fault, text):
     stand_in.fail(fault)
@@ -48,6 +49,7 @@ def test_a_mismatch_is_diagnosed_and_remembered(load, stand_in, fault, text):
         load(model=compiled_model(b"another"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "error", "text"),
     [
@@ -69,6 +71,7 @@ def test_other_failures_say_nothing_of_the_pair(load, stand_in, monkeypatch, fau
     assert _lock.holder(*_devices.devices()) is None
 
 
+@pytest.mark.slow
 def test_symptoms_reach_a_client_with_the_boards_output(trusted):
     symptoms = {
         "open": (DeviceUnavailableError, "cannot open the Edge TPU usb:0.*Stop.*USB error -6"),

@@ -86,6 +86,7 @@ def test_a_signature_that_does_not_match_its_graph(python, saved, outputs):
     assert "one name of its own" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "library", "reason"),
     [

@@ -74,6 +74,7 @@ def test_truncations_of_a_real_model_are_refused(real_models):
             tflite.create(content[:size])
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(st.sampled_from(SAMPLES), st.dictionaries(st.integers(8, 9999), st.integers(0, 255)))
 def test_damage_gives_a_description_or_a_model_error(content, damage):

@@ -38,6 +38,7 @@ def script(python, saved, engine):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.unemulated("qemu-user itself keeps 240 KiB for each thread that has ended")
 def test_memory_is_flat_over_a_thousand_threads(script):
     code = """
@@ -51,6 +52,7 @@ def test_memory_is_flat_over_a_thousand_threads(script):
     assert float(script(tiny.affine((128, 128)), code)) < 8  # The states come to over 128 MiB.
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_many_models_on_a_thread_that_lives_on(script):
     code = """
         from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +66,7 @@ def test_memory_is_flat_over_many_models_on_a_thread_that_lives_on(script):
     assert float(script(tiny.affine((128, 128)), code)) < 8
 
 
+@pytest.mark.slow
 def test_threads_and_instances_share_the_models_bytes(script):
     builder = Builder()
     graph = builder.graph()
@@ -88,6 +91,7 @@ def test_threads_and_instances_share_the_models_bytes(script):
     assert float(script(builder.build(), code)) < 16  # The size of one copy.
 
 
+@pytest.mark.slow
 def test_threads_and_models_end_at_the_same_time(script):
     code = """
         x = np.ones((1, 4), np.float32)

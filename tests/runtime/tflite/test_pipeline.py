@@ -11,7 +11,7 @@ from modelgen import tiny
 from packcall.ffi import _paths
 from support.native import EMULATOR, need_cmake
 
-pytestmark = [pytest.mark.native, pytest.mark.one_binding]
+pytestmark = [pytest.mark.native, pytest.mark.one_binding, pytest.mark.slow]
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "pipeline"
 

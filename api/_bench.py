@@ -1,78 +1,114 @@
-"""Timing a model: its first run, a warm-up, then one sample for each run.
-
-Every run is timed by the C loop in the process that holds the model, so neither the network nor
-the caller is in the figure. The loop is entered in short batches, between which progress is
-reported and Ctrl-C is heard. A run that fails raises, and there is no result.
-"""
+"""`bench`: timing a model, now or as a runner's job."""
 
 from __future__ import annotations
 
-import math
-import time
-from collections.abc import Callable, Iterator
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Optional
+from typing import Any
 
 import msgspec
 
-from packcall._result import (
-    Benchmark,
-    BoardFacts,
-    Latency,
-    OperatorTime,
-    Plan,
-    Profile,
-    TypeTime,
-)
-from packcall.ffi import ModelError
-from packcall.ffi._timing import measure
-from packcall.runtime._measure import _warnings
-from packcall.runtime._measure._conditions import Watch
+from packcall import _board, rpc
+from packcall._arguments import Progress, StrPath, check_keywords, quiet
+from packcall._data._inputs import Inputs
+from packcall._job import LOADING, TIMING, Job, Loaded, Workload, job_from, one_run
+from packcall._report import check_report, save_report
+from packcall.ffi import ModelError, Timings
+from packcall.results._benchmark import Benchmark, BoardFacts, Profile
+from packcall.rpc._runner import _jobs
+from packcall.rpc._server._server import THIS_MACHINE
+from packcall.runtime._measure._timing import Latency, time_model
+from packcall.runtime._measure._warnings import measurement_warnings, sample_warnings
 
-if TYPE_CHECKING:
-    from packcall._job import Loaded
-    from packcall.runtime.tflite import Model
-
-# Takes the name of a stage, the runs done in it, and the runs planned, if they can be counted.
-OnProgress = Callable[[str, int, Optional[int]], object]
-
-_BATCH_SECS = 0.25
-_BATCH_RUNS = 10_000
-_WARMUP_SHARE = 0.25  # Of max_secs, so that a slow model spends most of it on samples.
 _PROFILE_RUNS = 100
-_FEW_SAMPLES = 20
-_WIDE_SPREAD = 1.5  # p90 over the median.
 
 
-def benchmark(loaded: Loaded, plan: Plan, on_progress: OnProgress = lambda *_: None) -> Benchmark:
-    """Time a model. `on_progress` is called only between runs."""
-    job, model, inputs = loaded
+def bench(
+    model: StrPath | bytes,
+    *inputs: Inputs,
+    report: StrPath | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Benchmark:
+    """Time a model: its load, its first run, and the latency of the runs after that.
+
+    Args:
+        model: A path, or the model's bytes.
+        inputs: As for `run`. Without any, the values are random, and the same every time.
+        report: An HTML page to write as well.
+        options: `runs`, `warmup`, `max_secs` and `profile`, and the keywords of `run` that choose
+            a board, and load and feed a model.
+    """
+    check_keywords("bench", options, (*_board.KEYWORDS, *LOADING, *TIMING))
+    report = check_report(report, [model, inputs, options])
+    where, progress = _board.place(options), progress or quiet
+    workload = Workload(job_from(model, one_run(inputs), where, options)).checked()
+    with _board.session_on(where, progress) as session:
+        result = benchmark(workload.load(session.cpu(0)), session.board_name, progress)
+    return save_report(result, report)
+
+
+@dataclass(frozen=True)
+class ModelJob(Job, _jobs.Job):
+    """Time a model as `packcall bench` does, whose options these are.
+
+    `model` is a path or bytes. `inputs` has a file for each input, in order or by name; without
+    any, the inputs are random. The job may hold a board for `session_timeout` seconds.
+    """
+
+    __module__ = "packcall.rpc"
+
+    def __post_init__(self) -> None:
+        """Paths are made absolute, as a runner may run the job from another folder."""
+        named = isinstance(self.inputs, Mapping)
+        files: Any = list(self.inputs.values()) if isinstance(self.inputs, Mapping) else self.inputs
+        if not isinstance(files, (list, tuple)) or not all(
+            isinstance(file, (str, os.PathLike)) for file in files
+        ):
+            raise TypeError("inputs is a list of paths, or a dict of them by the input's name")
+        paths = tuple(map(_jobs.absolute, files))
+        inputs = dict(zip(self.inputs, paths)) if named else paths
+        vars(self).update(model=_jobs.path_or_bytes("model", self.model), inputs=inputs)
+        super().__post_init__()
+
+    def __repr__(self) -> str:
+        return f"<packcall.rpc.ModelJob {_jobs.describe(self.model)}, threads={self.threads}>"
+
+    def _prepare(self) -> Callable[[rpc.Session], _jobs.Measured]:
+        return functools.partial(_measure, Workload(self).checked())
+
+
+def benchmark(loaded: Loaded, board_name: str = "", progress: Progress = quiet) -> Benchmark:
+    """Time a model. Without `board_name`, as for a private worker, the board has its host name."""
+    job, file, model, inputs = loaded
+    plan = job._plan()
     if plan.profile and model.engine != "native":
         reason = model.engine_note or "the interpreter engine was asked for."
         raise ModelError(f"the interpreter engine has no profiler, and {reason}")
     started = datetime.now(timezone.utc).isoformat(timespec="seconds")
     for position, each in enumerate(inputs):
         model.set_input(position, each.array)
-    on_progress("Warming up", 0, None)
-    ((first_run_ms,),) = _batches(model, 1, math.inf)
-
-    watch = Watch(model.module._host)  # Before the warm-up, which undoes its effect on the caches.
-    now, allowed = time.monotonic(), plan.max_secs or math.inf
-    warmup_runs = sum(map(len, _batches(model, plan.warmup, now + allowed * _WARMUP_SHARE)))
-    samples: list[float] = []
-    on_progress("Timing", 0, plan.runs)
-    for batch in _batches(model, plan.runs, now + allowed):
-        samples += batch
-        on_progress("Timing", len(samples), plan.runs)
-    conditions = watch.stop()
+    try:
+        first_run_ms, warmup_runs, samples, conditions = time_model(model, plan, progress)
+    except ModelError as error:
+        if job.inputs:
+            raise
+        advice = "The inputs were random. Give real ones, as in `packcall bench MODEL INPUT...`."
+        raise ModelError(f"{str(error).rstrip('.')}. {advice}") from error
 
     facts = model.module._host.get_function("packcall.board_facts")()
+    board = msgspec.convert({**facts, "host_name": facts["name"]}, BoardFacts)
+    if board_name not in ("", THIS_MACHINE):
+        board.name = board_name
     result = Benchmark(
         started=started,
-        model=job.file.facts,
+        model=file.facts,
         signature=model.signature_key,
         inputs=loaded.input_facts(),
-        board=msgspec.convert(facts, BoardFacts),
+        board=board,
         engine=model.engine,
         engine_version=model.engine_version,
         engine_note=model.engine_note,
@@ -86,59 +122,20 @@ def benchmark(loaded: Loaded, plan: Plan, on_progress: OnProgress = lambda *_: N
         peak_rss_mb=facts["peak_rss_mb"],
         profile=None,
         conditions=conditions,
-        warnings=loaded.doubts(),
+        warnings=loaded.warnings(),
         samples_ms=samples,
     )
-    if plan.profile:
-        on_progress("Profiling", 0, None)
-        result.profile = _profile(model, plan)
-    result.warnings.extend(doubts(result))
+    if plan.profile:  # The profiler slows a model down, so it has runs of its own.
+        progress("Profiling", 0, None)
+        result.profile = Profile.of(model.profile(min(plan.runs, _PROFILE_RUNS), plan.max_secs))
+    tpu_path = model.placement.device_path if model.placement else None
+    result.warnings += sample_warnings(plan, warmup_runs, samples, job.threads, board.cores)
+    result.warnings += measurement_warnings(conditions, samples, job.threads, tpu_path)
     return result
 
 
-def _profile(model: Model, plan: Plan) -> Profile:
-    """Time the operators in runs of their own, as the profiler slows a model down."""
-    profile = model.profile(min(plan.runs, _PROFILE_RUNS), plan.max_secs)
-    types = [TypeTime(**each._asdict()) for each in profile.types]
-    operators = [OperatorTime(**each._asdict()) for each in profile.operators]
-    return Profile(profile.runs, profile.total_ms, types, operators)
-
-
-def _batches(model: Model, runs: int, deadline: float) -> Iterator[list[float]]:
-    """Yield run times in ms until there are `runs`, or the deadline has passed and there is one."""
-    host, invoke = model.module._host, model.module["invoke"]
-    while runs > 0:
-        # To `measure`, zero would mean no limit.
-        limit = max(min(deadline - time.monotonic(), _BATCH_SECS), 1e-6)
-        repeat = min(runs, _BATCH_RUNS)
-        seconds = measure(host, invoke, [], number=1, repeat=repeat, warmup=0, max_secs=limit)
-        yield [round(each * 1e3, 6) for each in seconds]
-        runs -= len(seconds)
-        if time.monotonic() >= deadline:
-            return
-
-
-def doubts(result: Benchmark) -> Iterator[str]:
-    """The reasons, if any, not to take the figures at face value."""
-    plan, latency, count = result.plan, result.latency_ms, len(result.samples_ms)
-    limit = f"The {plan.max_secs:g} s limit (--max-secs)"
-    if result.warmup_runs < plan.warmup:
-        yield f"{limit} ended the warm-up after {result.warmup_runs} of {plan.warmup} runs."
-    if count < plan.runs:
-        yield f"{limit} ended the timing after {count} of {plan.runs} runs."
-    if count < _FEW_SAMPLES:
-        yield f"Too few samples ({count}) for steady percentiles. Take {_FEW_SAMPLES} or more."
-    elif latency.p90 > _WIDE_SPREAD * latency.median > 0:
-        yield (
-            f"Run times vary widely: p90 is {latency.p90 / latency.median:.1f} times the median. "
-            "The board may be busy or throttling."
-        )
-    if result.threads > result.board.cores:
-        yield (
-            f"There are more threads ({result.threads}) than cores ({result.board.cores}), "
-            "which usually slows a model down."
-        )
-    tpu_path = result.placement.device_path if result.placement else None
-    yield from _warnings.measurement_warnings(
-        result.conditions, result.samples_ms, result.threads, tpu_path
-    )
+def _measure(workload: Workload, session: rpc.Session) -> _jobs.Measured:
+    result = benchmark(workload.load(session.cpu(0)), session.board_name)
+    document = result.to_dict()
+    timings = Timings(ms / 1e3 for ms in result.samples_ms)
+    return timings, document, document["conditions"], document["warnings"]

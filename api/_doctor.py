@@ -1,19 +1,24 @@
-"""A board's checks, with those that only its client can make: credentials, and getting there."""
+"""`doctor`: a board's checks, and those that only its client can make: credentials, and reach."""
 
 from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
-from packcall._result import SCHEMA_VERSION
+from packcall import _board
+from packcall._arguments import Progress, StrPath, UsageError, check_keywords, quiet, usage
+from packcall._job import ModelFile
+from packcall.results._setup import Diagnosis
 from packcall.rpc import _credentials, _errors
 from packcall.rpc._client._session import Session
 from packcall.runtime._doctor import EXAMINE
 from packcall.runtime._doctor._finding import FAULT, Finding, explained, fault, ok, skipped, warning
 from packcall.runtime._system import versions
+from packcall.runtime._targets import parse
 
 _UPGRADE = "Install the same packcall on both, as `packcall deploy USER@HOST` does."
 _REMEDIES: dict[type[Exception], str] = {  # For an error whose message has none.
@@ -26,37 +31,48 @@ _REMEDIES: dict[type[Exception], str] = {  # For an error whose message has none
 _REACH = "Check that the board is on and can be reached, and run `packcall doctor` on it."
 
 
-class Diagnosis(msgspec.Struct, kw_only=True):
-    """The document of `packcall doctor --json`."""
-
-    schema_version: int = SCHEMA_VERSION
-    board: str | None  # None if it was not reached.
-    target: str
-    healthy: bool
-    findings: list[Finding]
-
-
-def diagnose(
-    open_session: Callable[[], Session],
-    target: str,
-    model: bytes,
-    credentials: str | None,
-    needs_them: bool,
+def doctor(
+    model: StrPath | bytes | None = None,
+    *,
+    target: str = "cpu",
+    progress: Progress | None = None,
+    **options: Any,
 ) -> Diagnosis:
-    """`model` may be empty. `needs_them` says whether the session would use the credentials."""
-    board, findings = None, [_named("credentials", _check_credentials(credentials))]
-    if needs_them and findings[0].status == FAULT:
+    """Check this machine or a board, and say how to fix each fault. It repairs nothing.
+
+    Args:
+        model: Any model compiled for the Edge TPU. Only running one shows that libedgetpu and the
+            TFLite runtime match.
+        target: With "edge_tpu", a missing TPU is a fault, and the TPU is opened as a test.
+        options: `on`, and the other keywords of `Board`.
+    """
+    check_keywords("doctor", options, _board.KEYWORDS)
+    where, progress = _board.place(options), progress or quiet
+    with usage():
+        parsed = parse(target)
+    content = b""
+    if model is not None:
+        if parsed.on_cpu:
+            raise UsageError("MODEL is for testing a TPU: give --target edge_tpu")
+        file = ModelFile(model)
+        parsed.check_model(file.source.name, file.info)
+        content = file.source.content
+
+    board = where if isinstance(where, _board.Board) else _board.Board()
+    name, findings = None, [_named("credentials", _check_credentials(board.credentials))]
+    if board._kind in ("server", "key") and findings[0].status == FAULT:
         findings.append(_named("connection", skipped("Fix first: credentials.")))
     else:
         try:
-            with open_session() as session:
-                board = session.name
-                findings.extend(_examine(session, target, model))
+            with _board.session_on(where, progress) as session:
+                name = session.name
+                progress("Checking", 0, None)
+                findings.extend(_examine(session, target, content))
         except Exception as error:  # The board's own, such as a full disk, arrive as they are.
             failure = _failure(error)
             findings = [*(each for each in findings if each.check != failure.check), failure]
     healthy = all(each.status != FAULT for each in findings)
-    return Diagnosis(board=board, target=target, healthy=healthy, findings=findings)
+    return Diagnosis(board=name, target=target, healthy=healthy, findings=findings)
 
 
 def _failure(error: Exception) -> Finding:
@@ -72,7 +88,7 @@ def _named(check: str, finding: Finding) -> Finding:
     return msgspec.structs.replace(finding, check=check)
 
 
-def _check_credentials(credentials: str | None) -> Finding:
+def _check_credentials(credentials: StrPath | None) -> Finding:
     path = _credentials.find(credentials)
     if path is None:
         return skipped("None given. A server needs them to listen beyond loopback.")

@@ -1,64 +1,24 @@
-"""All that a model file says of itself, as one document.
-
-Field names are the keys of `packcall inspect --json`, under the same rules as those in `_result`.
-"""
+"""`inspect`: what a model's file says of itself."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-import msgspec
-
-from packcall._data._images import Normalization
-from packcall._result import SCHEMA_VERSION, ModelFacts
-
-if TYPE_CHECKING:
-    from packcall._job import ModelFile
-    from packcall.runtime.tflite import TensorInfo
+from packcall._arguments import StrPath
+from packcall._job import ModelFile
+from packcall.results._inspection import Inspection, LabelFile, Port, Signature
+from packcall.runtime import TensorInfo
+from packcall.runtime._model._metadata import Normalization
 
 _FIRST_LABELS = 3
 
 
-class Port(msgspec.Struct, omit_defaults=True):
-    name: str
-    signature_name: str
-    shape: tuple[int, ...]  # With -1 for a dynamic size.
-    dtype: str
-    scale: float
-    zero_point: int
-    normalization: Normalization | None = None  # What the model's metadata states for images.
+def inspect(model: StrPath | bytes) -> Inspection:
+    """Describe a model's inputs, outputs, signatures, operators and labels.
 
-
-class Signature(msgspec.Struct):
-    inputs: list[Port]
-    outputs: list[Port]
-
-
-class LabelFile(msgspec.Struct):
-    file: str
-    count: int
-    first: list[str]
-
-
-class Inspection(msgspec.Struct, kw_only=True):
-    schema_version: int = SCHEMA_VERSION
-    model: ModelFacts
-    description: str  # The converter's.
-    about: dict[str, str]  # The author's.
-    inputs: list[Port]
-    outputs: list[Port]
-    signatures: dict[str, Signature]
-    operators: dict[str, int]
-    custom_ops: list[str]
-    stateful: bool
-    edge_tpu: bool
-    cpu_operators: dict[str, int]
-    labels: list[LabelFile]
-    warnings: list[str]
-
-
-def inspect_file(file: ModelFile) -> Inspection:
+    It only reads the file, so it works on a model that this machine cannot run.
+    """
+    file = ModelFile(model)
     info, metadata = file.info, file.metadata
 
     def ports(infos: Sequence[TensorInfo]) -> list[Port]:
@@ -81,9 +41,9 @@ def inspect_file(file: ModelFile) -> Inspection:
         cpu_operators=dict(info.cpu_operators),
         labels=[
             LabelFile(name, len(labels), labels.first(_FIRST_LABELS))
-            for name, labels in metadata.labels.items()
+            for name, labels in file.labels.files.items()
         ],
-        warnings=metadata.doubts(),
+        warnings=file.labels.warnings,
     )
 
 

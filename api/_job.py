@@ -1,120 +1,213 @@
-"""A model file, how to load it, and what to feed it: all that `bench` and `run` start from."""
+"""`Job`: the one description of a model, how to load it, what to feed it and how to time it."""
 
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from packcall._data._images import Normalization
-from packcall._data._inputs import Input, check_files, load_inputs, random_inputs
-from packcall._metadata import Metadata
-from packcall._result import InputFacts, ModelFacts
+from packcall import _arguments, runtime
+from packcall._arguments import StrPath, integer, take, usage
+from packcall._board import Place, is_private
+from packcall._data._inputs import Given, Input, any_raw, check_files, load_inputs, random_inputs
+from packcall._data._labels import Labels, PackedLabels
 from packcall.ffi import Device
-from packcall.runtime import _formats, _model, _targets, tflite
-from packcall.runtime._model._tensors import positions
+from packcall.results._document import InputFacts, ModelFacts
+from packcall.rpc._arguments import check_seconds
+from packcall.rpc._runner._jobs import SESSION_TIMEOUT
+from packcall.runtime import _formats, _targets
+from packcall.runtime._measure._timing import Plan
+from packcall.runtime._model import MAX_THREADS, Signature, Source, plain_shapes, positions
+from packcall.runtime._model._metadata import Normalization
+
+#: The keywords of every verb that loads a model, and of those that time it.
+LOADING = (
+    *("target", "delegate", "delegate_option", "threads", "engine", "signature", "shape"),
+    *("mean", "std"),
+)
+TIMING = Plan.__struct_fields__
+
+_PLAN = Plan()
+
+
+@dataclass(frozen=True)
+class Job:
+    """Making one checks its arguments and opens no file, so a batch is cheap to hold and send."""
+
+    model: StrPath | bytes
+    inputs: Sequence[Given] | Mapping[Any, Given] = field(default=(), hash=False)
+    threads: int = 1
+    engine: str = "auto"
+    signature: str | None = None
+    shapes: Mapping[int | str, Sequence[int]] = field(default_factory=dict, hash=False)
+    runs: int = _PLAN.runs
+    warmup: int = _PLAN.warmup
+    max_secs: float = _PLAN.max_secs
+    profile: bool = False
+    session_timeout: float = SESSION_TIMEOUT
+    target: str = "cpu"
+    delegate: StrPath | None = None
+    delegate_options: Mapping[str, object] = field(default_factory=dict, hash=False)
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        target = self._target()
+        vars(self).update(
+            delegate=target.delegate,
+            delegate_options=dict(self.delegate_options or {}),
+            threads=integer("threads", self.threads, 1, MAX_THREADS),
+            shapes={key: tuple(sizes) for key, sizes in plain_shapes(self.shapes).items()},
+            runs=integer("runs", self.runs),
+            warmup=integer("warmup", self.warmup),
+            max_secs=check_seconds("max_secs", self.max_secs),
+            profile=bool(self.profile),
+            session_timeout=check_seconds("session_timeout", self.session_timeout),
+            mean=None if self.mean is None else _arguments.floats(self.mean),
+            std=None if self.std is None else _arguments.floats(self.std),
+        )
+        self._plan()
+        if self._normalization() and not self.inputs:
+            raise ValueError("--mean and --std apply only to an image INPUT")
+        if self.engine not in (engines := ("auto", *_formats.ENGINES)):
+            raise ValueError(f"engine must be one of {', '.join(engines)}, not {self.engine!r}")
+        if not (self.signature is None or isinstance(self.signature, str)):
+            raise TypeError(f"signature is a str or None, not {self.signature!r}")
+        if self.profile and self.engine == "interpreter":
+            raise ValueError("a profile needs the native engine, not the interpreter")
+        if self.profile and not target.on_cpu:
+            raise ValueError("a profile cannot see inside an Edge TPU or another delegate")
+        target.check_engine(self.engine)
+
+    def _target(self) -> _targets.Target:
+        return _targets.parse(self.target, self.delegate, self.delegate_options)
+
+    def _plan(self) -> Plan:
+        return Plan(self.runs, self.warmup, self.max_secs, self.profile)
+
+    def _normalization(self) -> Normalization | None:
+        given = {name: value for name in ("mean", "std") if (value := getattr(self, name))}
+        return Normalization(**given) if given else None
+
+
+def job_from(model: Any, inputs: Any, where: Place, options: dict[str, Any]) -> Job:
+    """Make a job from a verb's keywords, which are named as the flags are."""
+    given = take(dict(options), options)
+    with usage("--shape"):
+        shapes = _arguments.shapes(given.pop("shape", None))
+    with usage("--delegate-option"):
+        settings = _arguments.settings(given.pop("delegate_option", None))
+    # The private worker has a folder of its own. A bare name may be one for the loader to find.
+    library = os.fspath(given.get("delegate", ""))
+    if is_private(where) and (os.sep in library or os.path.isfile(library)):
+        given["delegate"] = os.path.abspath(library)
+    with usage():
+        return Job(model, inputs, shapes=shapes, delegate_options=settings, **given)
+
+
+def one_run(inputs: Sequence[Any]) -> Any:
+    """A verb takes the inputs of a run one by one, in a list, or in a dict by name."""
+    is_collection = len(inputs) == 1 and isinstance(inputs[0], (list, tuple, Mapping))
+    return inputs[0] if is_collection else inputs
 
 
 class ModelFile:
     """A model on this machine. A bad one is refused here, before any board is asked for."""
 
-    def __init__(self, source: _model.Source) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = _formats.read(source)
-        self.content = self.source.content
-        self.info = tflite.inspect(self.source)
-        self.metadata = Metadata(self.content)
-        digest = hashlib.sha256(self.content).hexdigest()
-        self.facts = ModelFacts(Path(self.source.name).name, len(self.content), digest)
+        content = self.source.content
+        self.info = runtime.inspect(self.source)
+        self.metadata = _formats.format_of(content).metadata(content)
+        self.labels = PackedLabels(self.metadata)
+        digest = hashlib.sha256(content).hexdigest()
+        self.facts = ModelFacts(Path(self.source.name).name, len(content), digest)
+
+    def is_binary_classifier(self, output: runtime.TensorInfo, labels: Labels | None) -> bool:
+        """Whether an output of one number would be the probability of the second of two classes."""
+        files = [labels] if labels else self.labels.for_output(output.name)
+        return output.name in self.metadata.sigmoids or any(len(each) == 2 for each in files)
 
 
-@dataclass(frozen=True)
-class Job:
-    """`input_files` are as for `load_inputs`. Without any, the inputs are random."""
+class Workload:
+    """A job whose model has been read, and that needs only a device."""
 
-    file: ModelFile
-    input_files: Sequence[str] = ()
-    normalization: Normalization | None = None
-    threads: int = 1
-    engine: str = "auto"
-    signature: str | None = None
-    shapes: Mapping[int | str, tuple[int, ...]] = field(default_factory=dict)
-    target: str = "cpu"
-    delegate: str | None = None
-    delegate_options: Mapping[str, object] = field(default_factory=dict)
+    def __init__(self, job: Job) -> None:
+        self.job, self.file = job, ModelFile(job.model)
+        self._read: tuple[object, list[Input]] | None = None
 
-    @property
-    def request(self) -> _targets.Target:
-        return _targets.parse(self.target, self.delegate, self.delegate_options)
-
-    def check_files(self, output: str | None = None) -> None:
-        """Refuse a model for another target, or missing inputs, before a board is taken."""
-        info = self.file.info
-        self.request.check_model(self.file.source.name, info)
-        ports = info if self.signature is None else info.signatures.get(self.signature)
-        if ports and self.input_files:
-            check_files(ports.inputs, self.input_files, output)
-
-    def check(self) -> None:
-        """Refuse all that can be seen to be wrong without a board. This reads the input files."""
-        info = self.file.info
-        ports = info if self.signature is None else info.signatures.get(self.signature)
+    def ports(self) -> Signature:
+        """The inputs and outputs as the file declares them, with the job's shapes put in."""
+        job, info = self.job, self.file.info
+        ports = info if job.signature is None else info.signatures.get(job.signature)
         if ports is None:
             keys = ", ".join(map(repr, info.signatures)) or "none"
-            raise ValueError(f"the model has no signature {self.signature!r}. It has {keys}.")
-        for key in self.shapes:
-            if key not in (*range(len(ports.inputs)), *positions(ports.inputs)):
-                listed = ", ".join(map(str, ports.inputs))
+            name = self.file.facts.name
+            raise ValueError(f"{name} has no signature {job.signature!r}. It has {keys}.")
+        inputs = list(ports.inputs)
+        known: dict[Any, int] = {**{i: i for i in range(len(inputs))}, **positions(inputs)}
+        for key, shape in job.shapes.items():
+            if key not in known:
+                listed = ", ".join(map(str, inputs))
                 raise ValueError(f"the model has no input {key!r}. Its inputs are {listed}.")
-        self.check_files()
-        known = all(
-            -1 not in port.shape and not isinstance(port.dtype, str) for port in ports.inputs
-        )
-        if self.input_files and known and not self.shapes:
-            self._read_inputs(ports.inputs)
+            inputs[known[key]] = inputs[known[key]]._replace(shape=tuple(shape), dynamic_axes=())
+        return Signature(tuple(inputs), ports.outputs)
 
-    def create(self, dev: Device) -> tflite.Model:
+    def checked(self, output: str | None = None) -> Workload:
+        """Refuse all that can be seen to be wrong without a board. This reads the inputs."""
+        self.job._target().check_model(self.file.source.name, self.file.info)
+        infos = self.ports().inputs
+        if self.job.inputs:
+            check_files(infos, self.job.inputs, output)
+            # A dynamic batch takes its stored size. That is 1 but for a rare model, whose raw
+            # files would be refused here.
+            sized = [info._replace(shape=tuple(map(abs, info.shape))) for info in infos]
+            sure = sized == list(infos) or not any_raw(self.job.inputs)
+            if sure and not any(-1 in info.shape[1:] for info in infos):
+                self._inputs_for(sized)
+        return self
+
+    def create(self, dev: Device) -> runtime.Model:
         """The model alone, without values for its inputs."""
-        return tflite.create(
-            self.file.source,
-            dev,
-            self.target,
-            num_threads=self.threads,
-            engine=self.engine,
-            signature=self.signature,
-            shapes=self.shapes,
-            delegate=self.delegate,
-            delegate_options=self.delegate_options,
-        )
+        names = "target", "threads", "engine", "signature", "shapes", "delegate", "delegate_options"
+        options = {name: getattr(self.job, name) for name in names}
+        return runtime.load(self.file.source, dev, **options)
 
     def load(self, dev: Device) -> Loaded:
         model = self.create(dev)
-        if not self.input_files:
-            return Loaded(self, model, random_inputs(model.inputs))
-        return Loaded(self, model, self._read_inputs(model.inputs))
+        return Loaded(self.job, self.file, model, self._inputs_for(model.inputs))
 
-    def _read_inputs(self, infos: Sequence[tflite.TensorInfo]) -> list[Input]:
-        stated = self.file.metadata.normalizations
-        return load_inputs(infos, self.input_files, self.normalization, stated)
+    def _inputs_for(self, infos: Sequence[runtime.TensorInfo]) -> list[Input]:
+        """What was read to check the job is kept, since a pipe can be read only once."""
+        if not self.job.inputs:
+            return random_inputs(infos)
+        key = [(info.shape, info.dtype) for info in infos]
+        if not self._read or self._read[0] != key:
+            asked, stated = self.job._normalization(), self.file.metadata.normalizations
+            self._read = key, load_inputs(infos, self.job.inputs, asked, stated)
+        return self._read[1]
 
 
 class Loaded(NamedTuple):
     """A job on a device, with a value for each input. The model has not run yet."""
 
     job: Job
-    model: tflite.Model
+    file: ModelFile
+    model: runtime.Model
     inputs: list[Input]
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """The reasons, if any, to think that a file is not what the user meant."""
-        doubts = [*self.job.file.metadata.doubts(), *(each.doubt for each in self.inputs)]
-        return list(dict.fromkeys(filter(None, doubts)))
+        found = [*self.file.labels.warnings, *(each.warning for each in self.inputs)]
+        return list(dict.fromkeys(filter(None, found)))
 
     def input_facts(self) -> list[InputFacts]:
         return [
             InputFacts(
-                info.name, info.signature_name, each.array.shape, each.array.dtype.name, each.source
+                info.name, info.signature_name, each.array.shape, str(info.dtype), each.source
             )
             for info, each in zip(self.model.inputs, self.inputs)
         ]

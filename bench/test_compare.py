@@ -10,13 +10,9 @@ import statistics
 import numpy as np
 import pytest
 
+import packcall
 from modelgen._builder import Builder
 from packcall import rpc
-from packcall._bench import benchmark as measure
-from packcall._compare._cells import gather
-from packcall._compare._timings import compare_timings
-from packcall._job import Job, ModelFile
-from packcall._result import Plan
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -43,21 +39,20 @@ def verdicts(before, after, repeats, alternated):
             for side in (before, after)
         )
     for start in range(0, len(before) - repeats + 1, repeats):
-        files = (gather(side[start : start + repeats], "trial") for side in (before, after))
-        yield compare_timings(*files, LIMIT)
+        sides = (side[start : start + repeats] for side in (before, after))
+        yield packcall.compare_timings(*sides, fail_slower=LIMIT)
 
 
 def test_error_rates(benchmark, figure, quick):
-    usual, slower = (Job(ModelFile(stack(layers))) for layers in (50, 60))
+    usual, slower = stack(50), stack(60)
     before, unchanged, slowed, loads = [], [], [], []
 
     def trials(port):
         # As in use, each file's results are made together, and the files one after another.
         for _ in range(1 if quick else TRIALS // REPEATS):
-            for job, results in (usual, unchanged), (usual, before), (slower, slowed):
+            for model, results in (usual, unchanged), (usual, before), (slower, slowed):
                 for _ in range(1 if quick else REPEATS):
-                    with rpc.connect("127.0.0.1", port) as session:
-                        results.append(measure(job.load(session.cpu(0)), Plan()))
+                    results.append(packcall.bench(model, on=f"127.0.0.1:{port}"))
             loads.append(os.getloadavg()[0])
 
     with rpc.Server(port=0) as server:

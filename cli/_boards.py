@@ -12,10 +12,11 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
-from packcall._result import SCHEMA_VERSION
-from packcall.cli._parsing import parsed_by
-from packcall.cli._terminal import Screen
-from packcall.cli._text import count, print_json, print_warnings
+from packcall._text import count
+from packcall.cli._options import parsed_by
+from packcall.cli._terminal import print_json, print_warnings
+from packcall.results._document import SCHEMA_VERSION, plain
+from packcall.results._screen import Screen
 from packcall.rpc import ConnectionLostError, TrackerSession
 from packcall.rpc._arguments import split_address
 from packcall.rpc._client._waiter import duration
@@ -93,7 +94,11 @@ def boards(
         with suppress(KeyboardInterrupt):
             _watch(session, lab, as_json)
     else:
-        (print_json if as_json else _show)(lab)
+        (_print_json if as_json else _show)(lab)
+
+
+def _print_json(lab: _Lab) -> None:
+    print_json(plain(lab))
 
 
 def _ask(session: TrackerSession) -> _Lab:
@@ -117,7 +122,7 @@ def _watch(session: TrackerSession, lab: _Lab | None, as_json: bool) -> NoReturn
             _show(lab)
         elif lab and news != shown:
             if as_json:
-                print_json(lab)
+                _print_json(lab)
             else:
                 _show(lab)
                 click.echo()

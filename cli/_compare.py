@@ -1,72 +1,39 @@
-"""`packcall compare`: its options, and which of its two jobs the files ask for."""
+"""`packcall compare`."""
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Iterable
-from decimal import Decimal
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from packcall._compare._cells import gather
-from packcall._compare._differences import Limits, Tolerance
-from packcall._compare._outputs import RANDOM_CASES, Comparer, OutputComparison
-from packcall._compare._timings import TimingComparison, compare_timings
-from packcall._report import report_option, write_report
-from packcall._results_file import Row, read_results
-from packcall.cli import _compare_view as view
+import packcall
+from packcall._arguments import flag
+from packcall._compare._outputs import MAX_RANDOM_CASES, OF_EACH_SIDE, RANDOM_CASES
 from packcall.cli import _options
-from packcall.cli._compare_sides import lending, side_options, sides
-from packcall.cli._parsing import parsed_by
-from packcall.cli._terminal import Screen, progress_bar
-from packcall.cli._text import print_json, print_warnings, printable
+from packcall.cli._options import given, together
+from packcall.cli._terminal import present
 
 _FOR_TIMINGS = {"fail_slower", "allow_unmatched"}
+_SHARED = [*_options.BOARD, *_options.LOADING]
 
 
-def _tolerance(text: str) -> Tolerance:
-    digits = text.strip().removesuffix("%")
-    relative = digits != text.strip()
-    try:
-        amount = float(digits)
-    except ValueError:
-        amount = math.nan
-    if not 0 <= amount < math.inf:
-        raise ValueError(f"{text!r} is not a number or a percentage, from 0 up")
-    # In floats, 99.9 / 100 is more than 999 / 1000, which would then miss a limit that it meets.
-    return Tolerance(float(Decimal(str(amount)) / 100) if relative else amount, relative)
-
-
-def _percentage(text: str) -> float:
-    """A bare 5 or 0.05 could mean either, and the wrong guess would pass what should fail."""
-    share, marked = _tolerance(text)
-    if share and not marked:
-        raise ValueError(f"{text!r} needs a percent sign, as in 5%")
-    return share
-
-
-def _agreement(text: str) -> float:
-    if (share := _percentage(text)) > 1:
-        raise ValueError(f"{text!r} is more than 100%")
-    return share
-
-
-def _cosine(text: str) -> float:
-    if not -1 <= (value := click.FLOAT(text)) <= 1:
-        raise ValueError(f"{text!r} is not from -1 to 1")
-    return float(value)
+def _for_b(option: click.Parameter) -> _options.Decorator:
+    return click.option(
+        f"{option.opts[0]}-b",
+        type=option.type,
+        metavar=option.metavar,
+        multiple=option.multiple,
+        help=f"B's own {option.opts[0]}.",
+    )
 
 
 @click.command()
 @click.argument("a")
 @click.argument("b")
-@click.argument("files", metavar="[INPUT]...", nargs=-1)
+@click.argument("inputs", metavar="[INPUT]...", nargs=-1)
 @click.option(
     "--fail-slower",
-    type=parsed_by(_percentage),
     metavar="PERCENT",
     help="Timings: fail if B is slower by more than this, such as 5%, beyond the noise. A failed "
     "or unmatched cell fails too.",
@@ -78,27 +45,24 @@ def _cosine(text: str) -> float:
 )
 @click.option(
     "--tolerance",
-    type=parsed_by(_tolerance),
     metavar="NUMBER|PERCENT",
     help="Outputs: fail if a value differs by more than this, or than this share of A's largest. "
     "If no limit is given, 1%, or 5% for a quantised model.",
 )
 @click.option(
     "--min-cosine",
-    type=parsed_by(_cosine),
+    type=float,
     metavar="NUMBER",
     help="Outputs: fail if the cosine similarity is lower for any input.",
 )
 @click.option(
     "--min-top1",
-    type=parsed_by(_agreement),
     metavar="PERCENT",
     help="Outputs: fail if the best class agrees for fewer of the inputs.",
 )
 @click.option(
     "--random",
-    "how_many",
-    type=click.IntRange(1, 1_000_000),
+    type=click.IntRange(1, MAX_RANDOM_CASES),
     default=RANDOM_CASES,
     metavar="N",
     help="Outputs: how many random inputs to use, without INPUT.",
@@ -110,18 +74,12 @@ def _cosine(text: str) -> float:
     metavar="N",
     help="Outputs: the first random input's seed.",
 )
+@_options.labels_option
 @_options.json_option
-@report_option
-@side_options
-def compare(
-    a: str,
-    b: str,
-    as_json: bool,
-    report: str | None,
-    fail_slower: float | None,
-    allow_unmatched: bool,
-    **options: Any,
-) -> None:
+@_options.report_option
+@together(_SHARED)
+@together([_for_b(each) for each in map(_options.declared, _SHARED) if each.name in OF_EACH_SIDE])
+def compare(a: str, b: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Compare the outputs of two models, or the timings in two results files.
 
     A is the reference. Models get the same inputs: each INPUT is a file as for `packcall run`, or
@@ -136,63 +94,18 @@ def compare(
       packcall compare model.tflite model.tflite --on-b 127.0.0.1:9090
       packcall compare before.jsonl after.jsonl --fail-slower 5% --report out.html
     """
-    result: OutputComparison | TimingComparison
-    rows: list[Iterable[Row]] = []
+    options = given(options)
     if _are_results(a, b):
-        _refuse(set(options), "two models")
-        if allow_unmatched and fail_slower is None:
-            raise click.UsageError("--allow-unmatched applies only with --fail-slower")
-        (before, rows_a), (after, rows_b) = _read_twice(a), _read_twice(b)
-        result = compare_timings(gather(before, a), gather(after, b), fail_slower, allow_unmatched)
-        rows = [rows_a, rows_b]
-        tables = view.timing_tables(result, a, b)
+        others = [flag(name) for name in options if name not in (*_FOR_TIMINGS, "report")]
+        if unused := ["INPUT"] * bool(inputs) + others:
+            raise click.UsageError(f"{unused[0]} applies only to two models")
+        passed = present(packcall.compare_timings, a, b, as_json=as_json, **options).passed
+    elif unused := sorted(options.keys() & _FOR_TIMINGS):
+        raise click.UsageError(f"{flag(unused[0])} applies only to two results files")
     else:
-        _refuse(_FOR_TIMINGS, "two results files")
-        result = _compare_outputs(a, b, **options)
-        tables = view.output_tables(result)
-
-    try:
-        if as_json:
-            print_json(result)
-        else:
-            view.show(tables, view.verdict(result), Screen())
-        print_warnings(result.warnings)
-        for failure in result.failures:
-            click.echo(f"{click.style('Failed:', fg='red')} {printable(failure)}", err=True)
-    finally:  # A closed pipe does not lose the page.
-        if report:
-            tables.insert(0, view.verdict_table(result))
-            # The page lists each result's own warnings itself.
-            ours = [text for text in result.warnings if not text.startswith(("In A:", "In B:"))]
-            write_report(report, f"{a} and {b}", view.labelled(rows), tables, ours)
-    if not result.passed:
-        click.get_current_context().exit(1)
-
-
-def _compare_outputs(
-    a: str,
-    b: str,
-    tolerance: Tolerance | None,
-    min_cosine: float | None,
-    min_top1: float | None,
-    how_many: int,
-    seed: int,
-    **options: Any,
-) -> OutputComparison:
-    if options["files"]:
-        _refuse({"how_many", "seed"}, "random inputs, and so without INPUT")
-    jobs, boards = sides(a, b, options)
-    comparer = Comparer(*jobs, Limits(tolerance, min_cosine, min_top1), how_many, seed)
-    with progress_bar("Loading") as on_progress, lending(boards, on_progress) as lend:
-        return comparer.run(lend, on_progress)
-
-
-def _read_twice(path: str) -> tuple[Iterable[Row], Iterable[Row]]:
-    """To compare, and for the report. A pipe can be read only once, so its rows are kept."""
-    if os.path.isfile(path):
-        return read_results(path), read_results(path)
-    kept = list(read_results(path))
-    return kept, kept
+        verb = packcall.compare_outputs
+        passed = present(verb, a, b, *inputs, as_json=as_json, stage="Loading", **options).passed
+    click.get_current_context().exit(0 if passed else 1)
 
 
 def _are_results(a: str, b: str) -> bool:
@@ -211,18 +124,7 @@ def _is_results(path: str) -> bool | None:
         return None
     with open(path, "rb") as file:
         start = file.read(64)
-    if start[4:8] == b"TFL3":
+    if b"\0" in start:  # Models are binary, whatever they are called.
         return False
     is_json = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
     return is_json or path.lower().endswith((".json", ".jsonl"))
-
-
-def _refuse(names: set[str], purpose: str) -> None:
-    context = click.get_current_context()
-    for param in context.command.params:
-        name = param.name or ""
-        if name not in names or (not context.params[name] and isinstance(param, click.Argument)):
-            continue
-        if context.get_parameter_source(name) == ParameterSource.COMMANDLINE:
-            shown = "INPUT" if isinstance(param, click.Argument) else param.opts[0]
-            raise click.UsageError(f"{shown} applies only to {purpose}")

@@ -15,7 +15,9 @@ from typing import Any
 
 import click
 
-from packcall.cli._text import print_warnings, printable
+from packcall._arguments import UsageError
+from packcall._text import printable
+from packcall.cli._terminal import print_warnings
 from packcall.ffi import Error
 
 _COMMANDS = {
@@ -71,12 +73,17 @@ class _Commands(click.Group):
         except (Error, OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
             if os.environ.get("PACKCALL_TRACEBACK"):
                 raise
+            if isinstance(error, UsageError) and (name := ctx.invoked_subcommand):
+                command = click.Context(self.get_command(ctx, name) or self, ctx, name)
+                raise click.UsageError(_explain(error), command) from error
             raise click.ClickException(_explain(error)) from error
 
 
 def _explain(error: Exception) -> str:
     message = str(error) or type(error).__name__
-    if isinstance(error, OSError) and error.strerror:
+    if isinstance(error, MemoryError) and not str(error):
+        message = "this machine, where the command runs, is out of memory"
+    elif isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return "\n".join(map(printable, message.splitlines()))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
 import signal
@@ -12,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from packcall._result import SCHEMA_VERSION
-from packcall.cli._parsing import parsed_by, with_options
-from packcall.cli._text import print_json
+from packcall.cli._options import parsed_by, together
+from packcall.cli._terminal import print_json
+from packcall.results._document import SCHEMA_VERSION
 from packcall.rpc._text import join_address
 
 if TYPE_CHECKING:
@@ -40,11 +39,11 @@ def listening_options(port: int) -> Callable[[Any], Any]:
             help="Take the first free port from --port up to, but not including, this.",
         ),
     ]
-    return functools.partial(with_options, options)
+    return together(options)
 
 
-def output_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
+output_options = together(
+    [
         click.option("--silent", is_flag=True, help="Log only warnings."),
         click.option(
             "--json",
@@ -53,7 +52,7 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
             help="Say where it listens as one JSON document, alone.",
         ),
     ]
-    return with_options(options, command)
+)
 
 
 def seconds_option(

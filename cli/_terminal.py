@@ -1,133 +1,106 @@
-"""Tables, bars and progress. Markup is off throughout: names and labels are only ever text."""
+"""Results on standard output, and warnings and progress on standard error."""
 
 from __future__ import annotations
 
-import operator
+import json
 import sys
-import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, repeat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
-from rich.cells import cell_len
-from rich.console import Console
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
 
-from packcall.cli._text import printable
+from packcall._arguments import Notice, Progress
+from packcall._files import SaveError
+from packcall._text import printable
 
 if TYPE_CHECKING:
-    from packcall._bench import OnProgress
-    from packcall.rpc import QueueStatus
+    from packcall.results import Result
+
+R = TypeVar("R", bound="Result")
 
 _BAR_WIDTH = 30
-_LEAST_ROOM = 20
 
 
-class Screen:
-    """Standard output. Nothing is ever cut, and in a file or a pipe nothing is wrapped."""
+def present(
+    verb: Callable[..., R], *args: Any, as_json: bool, stage: str | None = None, **options: Any
+) -> R:
+    """Call a verb and print its result. With a first `stage`, its progress is shown too."""
+    try:
+        if stage is None:
+            result = verb(*args, **options)
+        else:
+            with progress_bar(stage) as progress:
+                result = verb(*args, progress=progress, **options)
+    except SaveError as error:
+        _show(error.result, as_json)
+        raise
+    _show(result, as_json)
+    return result
 
-    def __init__(self) -> None:
-        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
-    def line(self, *parts: str | tuple[str, str]) -> None:
-        """Print the parts on one line. Each is text, or text and its style."""
-        line = Text()
-        for part in parts:
-            text, style = (part, "") if isinstance(part, str) else part
-            line.append(self._safe(text), style)
-        line.rstrip()
-        self._console.print(line)
+def _show(result: Any, as_json: bool) -> None:
+    from packcall.results import Sweep
+    from packcall.results._screen import Screen
 
-    def heading(self, title: str) -> None:
-        self.line()
-        self.line((title, "bold"))
+    if not as_json:
+        result._show(Screen())
+    elif isinstance(result, Sweep):  # Its rows may not all fit in memory.
+        for piece in result._json():
+            click.echo(piece, nl=False)
+        click.echo()
+    else:
+        print_json(result.to_dict())
+    for kind, text in result._remarks():
+        _remark(kind, text)
 
-    def fields(self, rows: Sequence[tuple[str, str]]) -> None:
-        """Print names and their values. On a terminal, a long value wraps under itself."""
-        width = max((len(name) for name, _ in rows), default=0)
-        room = max(self._console.width - width - 4, _LEAST_ROOM)
-        for name, value in rows:
-            lines = [self._safe(value)]
-            if self._console.is_terminal:
-                lines = textwrap.wrap(
-                    lines[0], room, break_long_words=False, break_on_hyphens=False
-                )
-            for title, line in zip(chain([name], repeat("")), lines):
-                self.line("  ", (title.ljust(width), "dim"), "  ", line)
 
-    def table(
-        self, titles: Sequence[str], rows: Iterable[Sequence[str]], *, bold_first: bool = False
-    ) -> None:
-        """Print rows in columns, leaving out empty ones. A title's leading > aligns it right."""
-        columns = []
-        for title, *cells in zip(titles, *rows):
-            if any(cells):
-                texts = [self._safe(text) for text in (title.lstrip(">"), *cells)]
-                width = max(map(cell_len, texts))
-                gaps = [" " * (width - cell_len(text)) for text in texts]
-                halves = (gaps, texts) if title.startswith(">") else (texts, gaps)
-                columns.append(map(operator.add, *halves))
-        styles = chain(["dim", "bold" if bold_first else ""], repeat(""))
-        for row, style in zip(zip(*columns), styles):
-            if (text := "  ".join(row)).strip():
-                self.line("  ", (text, style))
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, allow_nan=False))
 
-    def bars(self, rows: Iterable[tuple[str, float, str]]) -> None:
-        """Chart rows of a heading, a length from 0 to 1, and a caption."""
-        rows = list(rows)
-        width = max(len(heading) for heading, _, _ in rows)
-        block = "#" if self._console.options.ascii_only else "█"
-        for heading, length, caption in rows:
-            bar = block * max(round(length * _BAR_WIDTH), length > 0)
-            self.line(
-                "  ", heading.rjust(width), " ", (bar.ljust(_BAR_WIDTH), "cyan"), " ", caption
-            )
 
-    def _safe(self, text: str) -> str:
-        encoding = self._console.encoding
-        return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        _remark("Warning", warning)
+
+
+def _remark(kind: str, text: str) -> None:
+    lines = text.splitlines() if kind == "Error" else [text]
+    heading = click.style(f"{kind}:", fg="yellow" if kind == "Warning" else "red")
+    click.echo(heading + " " + "\n".join(map(printable, lines)), err=True)
+
+
+def log_notices(stage: str, done: int, total: int | None) -> None:
+    if isinstance(stage, Notice):
+        print(printable(stage), file=sys.stderr, flush=True)  # Unlike click.echo, it clears a bar.
 
 
 @contextmanager
-def progress_bar(stage: str) -> Iterator[OnProgress]:
-    """Show a stage on standard error, if that is a terminal, and give a function that moves it on.
+def progress_bar(first_stage: str) -> Iterator[Progress]:
+    """Give a `Progress` that draws on standard error, or logs notices if that is no terminal.
 
     The bar is drawn only in that function: a drawing thread would compete with a local model.
     """
     if not sys.stderr.isatty():
-        yield lambda stage, done, total: None
+        yield log_notices
         return
+
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
 
     def draw(stage: str, done: int, total: int | None) -> None:
         row = Table.grid(padding=(0, 1))
         if total is None:
-            row.add_row(Text(stage and f"{stage}..."))
+            row.add_row(Text(stage and f"{stage.removesuffix('.')}..."))
         else:
-            row.add_row(stage, ProgressBar(total, done, _BAR_WIDTH), f"{done}/{total}")
+            log_notices(stage, done, total)
+            title = first_stage if isinstance(stage, Notice) else stage
+            row.add_row(Text(title), ProgressBar(total, done, _BAR_WIDTH), f"{done}/{total}")
         live.update(row, refresh=True)
 
     with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:
-        draw(stage, 0, None)
+        draw(first_stage, 0, None)
         yield draw
-
-
-def queue_notice(on_progress: OnProgress) -> Callable[[QueueStatus], None]:
-    """Show a wait on standard error: in place on a terminal, and in a log once for each change."""
-    shown: object = None
-
-    def show(status: QueueStatus) -> None:
-        nonlocal shown
-        holders = [(each.board, each.holder) for each in status.holdings]
-        gist = status.tracker_away or (status.place, status.boards, holders, status.trouble)
-        if sys.stderr.isatty():
-            on_progress(str(status).removesuffix("."), 0, None)
-        elif gist != shown:
-            click.echo(str(status), err=True)
-        shown = gist
-
-    return show

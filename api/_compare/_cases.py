@@ -1,108 +1,108 @@
-"""The inputs of a comparison. Each case gives both models the same real numbers.
+"""The inputs of a comparison, and which port of model B stands for each of model A's.
 
-A case is made again for each side, so a folder of any size needs the memory of one file.
+Each case gives both models the same real numbers. It is made again for each side, so a folder of
+any size needs the memory of one file.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from packcall._compare._ports import Pairing, squeezed
-from packcall._data._inputs import Input, check_files, load_inputs, random_inputs
-from packcall._job import Job
+from packcall._data._folders import Case
+from packcall._data._images import real_range
+from packcall._data._inputs import Input, load_inputs, random_inputs
+from packcall._job import Workload
 from packcall._tasks._outputs import real_values
-from packcall.runtime.tflite import TensorInfo
+from packcall.runtime import TensorInfo
+from packcall.runtime._model._metadata import Normalization
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Arrays = tuple[NDArray[Any], NDArray[Any]]
-
-_ARRAY_SUFFIXES = {".npy", ".npz", ".raw", ".bin"}
-_NOT_PICTURES = {"BUFR", "GRIB", "HDF5", "MPEG"}  # Pillow knows them, but cannot decode them.
 _NOTABLE_SHARE = 0.02  # Of an input's range.
+_CLUES: list[Callable[[TensorInfo], object]] = [
+    lambda info: info.signature_name or info.name,
+    lambda info: info.name,
+    lambda info: info.shape,
+]
 
 
-class Case(NamedTuple):
-    """Files for one run or, with none, a seed."""
+class Pairing(NamedTuple):
+    """`b` is in A's order, and `positions` says where model B has each."""
 
-    files: Sequence[str] = ()
-    seed: int = 0
+    a: Sequence[TensorInfo]
+    b: Sequence[TensorInfo]
+    positions: list[int]
+    warning: str | None
 
-    def __str__(self) -> str:
-        return " ".join(self.files) or f"random, seed {self.seed}"
 
-
-def find_cases(
-    arguments: Sequence[str], infos: Sequence[TensorInfo]
-) -> tuple[list[Case], list[str]]:
-    """Return the cases that files and folders hold, and warnings about what was left out."""
-    files: list[str] = []
-    warnings = []
-    for argument in arguments:
-        if not os.path.isdir(argument):
-            files.append(argument)
-            continue
-        suffixes = _input_suffixes() if len(infos) == 1 else {".npz"}
-        found = list(_walk(argument))
-        usable = [path for path in found if Path(path).suffix.lower() in suffixes]
-        kinds = "images or arrays" if len(infos) == 1 else ".npz files"
-        if not usable:
-            raise ValueError(f"the folder {argument} has no {kinds}")
-        if others := sorted(set(found) - set(usable)):
-            warnings.append(
-                f"Only the {kinds} in {argument} were used, which leaves out {len(others)} of "
-                f"{len(found)} files, such as {others[0]}."
+def pair_ports(a: Workload, b: Workload) -> tuple[Pairing, Pairing]:
+    """Pair the inputs and the outputs from the files alone, or say why they cannot be paired."""
+    (inputs_a, outputs_a), (inputs_b, outputs_b) = _ports(a), _ports(b)
+    inputs, outputs = _pair("input", inputs_a, inputs_b), _pair("output", outputs_a, outputs_b)
+    for ours, theirs in zip(outputs.a, outputs.b):
+        # A file may leave an output's shape empty, to be found by a run.
+        known = all(info.shape and -1 not in info.shape for info in (ours, theirs))
+        if known and not a.job.shapes and squeezed(ours.shape) != squeezed(theirs.shape):
+            raise ValueError(
+                f"the outputs cannot be compared: A gives {ours}, and B gives {theirs}."
             )
-        files += usable
-    separate = len(infos) == 1 or all(
-        path.lower().endswith(".npz") and os.path.exists(path) for path in files
+    return inputs, outputs
+
+
+def squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _ports(workload: Workload) -> tuple[Sequence[TensorInfo], Sequence[TensorInfo]]:
+    ports, name = workload.ports(), workload.file.facts.name
+    for port in *ports.inputs, *ports.outputs:
+        if isinstance(port.dtype, str) or port.dtype.kind not in "biuf":
+            raise ValueError(f"only real numbers can be compared, and {name} has {port}.")
+    return ports.inputs, ports.outputs
+
+
+def _pair(noun: str, a: Sequence[TensorInfo], b: Sequence[TensorInfo]) -> Pairing:
+    if len(a) != len(b):
+        ours, theirs = (", ".join(map(str, side)) or "none" for side in (a, b))
+        raise ValueError(
+            f"the models cannot be compared, as they have {len(a)} and {len(b)} {noun}s. "
+            f"A has {ours}. B has {theirs}."
+        )
+    for clue in _CLUES:
+        wanted, found = list(map(clue, a)), list(map(clue, b))
+        if len(set(wanted)) == len(a) and set(wanted) == set(found):
+            positions = list(map(found.index, wanted))
+            return Pairing(a, [b[position] for position in positions], positions, None)
+    warning = (
+        f"Neither names nor shapes tell which {noun}s correspond, so they are paired in order."
     )
-    cases = [Case([path]) for path in files] if separate else [Case(files)]
-    for case in cases:
-        check_files(infos, case.files)
-    return cases, warnings
-
-
-def _input_suffixes() -> set[str]:
-    from PIL import Image
-
-    known = Image.registered_extensions()
-    readable = Image.OPEN.keys() - _NOT_PICTURES
-    return _ARRAY_SUFFIXES | {suffix for suffix, kind in known.items() if kind in readable}
-
-
-def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Hidden files and folders are other programs' notes. An unreadable folder is an error."""
-    if (real := os.path.realpath(folder)) in above:
-        return  # A link back up would give the same inputs many times.
-    for path in sorted(Path(folder).iterdir()):
-        if not path.name.startswith("."):
-            yield from _walk(str(path), (*above, real)) if path.is_dir() else [str(path)]
+    return Pairing(a, b, list(range(len(a))), warning if len(a) > 1 else None)
 
 
 class Feeder:
-    """Makes each case's arrays. `loaded` are A's inputs once it is loaded, and so have sizes."""
+    """Makes each case's inputs. `loaded` are A's, with the sizes that they have once loaded."""
 
-    def __init__(self, a: Job, b: Job, pairing: Pairing, loaded: Sequence[TensorInfo]) -> None:
-        self.doubts: dict[str, None] = {}
-        self._asked = a.normalization
+    def __init__(
+        self,
+        a: Workload,
+        b: Workload,
+        pairing: Pairing,
+        loaded: Sequence[TensorInfo],
+        asked: Normalization | None,
+    ) -> None:
+        self.warnings: dict[str, None] = {}
+        self._asked = asked
         # B's inputs take A's names, which are those that files and archives go by.
         theirs = [
             info._replace(
                 name=ours.name,
                 signature_name=ours.signature_name,
-                shape=_sized(info, ours, _reshaped(b, position, info)),
+                shape=_sized(info, ours),
                 dynamic_axes=tuple(set(info.dynamic_axes) & set(ours.dynamic_axes)),
             )
-            for ours, position, info in zip(loaded, pairing.positions, pairing.b)
+            for ours, info in zip(loaded, pairing.b)
         ]
         self._infos = list(loaded), theirs
         stated = b.file.metadata.normalizations
@@ -110,32 +110,33 @@ class Feeder:
             dict(a.file.metadata.normalizations),
             {x.name: stated[y.name] for x, y in zip(loaded, pairing.b) if y.name in stated},
         )
-        self._read = functools.lru_cache(1)(self._read_files)  # A pipe can be read only once.
+        self._last: tuple[Case, list[tuple[Input, Input]]] | None = None
 
-    def arrays(self, case: Case) -> list[Arrays]:
+    def inputs(self, case: Case) -> list[tuple[Input, Input]]:
         """For each of A's inputs, what A gets and what B gets."""
-        return self._read(tuple(case.files)) if case.files else self._random(case.seed)
+        if not (self._last and self._last[0] is case):  # A pipe can be read only once.
+            self._last = case, self._read(case) if case.given else self._random(case.seed)
+        return self._last[1]
 
-    def _random(self, seed: int) -> list[Arrays]:
+    def _random(self, seed: int) -> list[tuple[Input, Input]]:
         """Draw in the coarser type, whose values the finer can hold, within what both can hold."""
         pairs = list(zip(*self._infos))
         sources = [max(pair, key=_coarseness) for pair in pairs]
-        arrays = []
+        inputs = []
         for (a, b), source, drawn in zip(pairs, sources, random_inputs(sources, seed)):
-            values = drawn.array
             if a.scale and b.scale:
-                steps = np.round(np.array([_range(a), _range(b)]) / source.scale, 6)
+                steps = np.round(np.array([real_range(a), real_range(b)]) / source.scale, 6)
                 low = math.ceil(steps[:, 0].max()) + source.zero_point
                 high = math.floor(steps[:, 1].min()) + source.zero_point
-                values = low + (values.astype(np.int64) - low) % max(high - low + 1, 1)
-                values = np.asarray(values, source.dtype)
-            arrays.append((self._convert(values, source, a), self._convert(values, source, b)))
-        return arrays
+                values = low + (drawn.array.astype(np.int64) - low) % max(high - low + 1, 1)
+                drawn = drawn._replace(array=np.asarray(values, source.dtype))
+            inputs.append((self._convert(drawn, source, a), self._convert(drawn, source, b)))
+        return inputs
 
-    def _read_files(self, files: tuple[str, ...]) -> list[Arrays]:
-        ours = self._load(files, 0)
+    def _read(self, case: Case) -> list[tuple[Input, Input]]:
+        ours = self._load(case, 0)
         alike = self._infos[0] == self._infos[1] and self._stated[0] == self._stated[1]
-        theirs = ours if alike else self._load(files, 1)
+        theirs = ours if alike else self._load(case, 1)
         if not isinstance(ours, ValueError) and not isinstance(theirs, ValueError):
             return list(map(self._reconcile, *self._infos, ours, theirs))
         # An array has the type of one side, and is converted for the other.
@@ -144,75 +145,82 @@ class Feeder:
                 if isinstance(other, ValueError) and any(each.image_size for each in read):
                     raise other
                 return [
-                    (self._convert(each.array, source, a), self._convert(each.array, source, b))
+                    (self._convert(each, source, a), self._convert(each, source, b))
                     for each, source, a, b in zip(read, self._infos[side], *self._infos)
                 ]
         assert isinstance(ours, ValueError)
         raise ours
 
-    def _load(self, files: Sequence[str], side: int) -> list[Input] | ValueError:
+    def _load(self, case: Case, side: int) -> list[Input] | ValueError:
         try:
-            inputs = load_inputs(self._infos[side], files, self._asked, self._stated[side])
+            inputs = load_inputs(self._infos[side], case.given, self._asked, self._stated[side])
         except ValueError as error:
             return error
-        self.doubts.update({each.doubt: None for each in inputs if each.doubt})
+        self.warnings.update({each.warning: None for each in inputs if each.warning})
         return inputs
 
-    def _reconcile(self, a: TensorInfo, b: TensorInfo, ours: Input, theirs: Input) -> Arrays:
+    def _reconcile(
+        self, a: TensorInfo, b: TensorInfo, ours: Input, theirs: Input
+    ) -> tuple[Input, Input]:
         """Both sides could read the file. Each takes an image at its own size and in its own way.
 
         A float input that nothing describes takes what the pixels mean to the quantised one.
         """
         if not ours.image_size:
-            return ours.array, self._convert(ours.array, a, b)
+            return ours, self._convert(ours, a, b)
         if not self._asked and a.shape == b.shape:
             if a.scale and b.dtype.kind == "f" and b.name not in self._stated[1]:
-                return ours.array, self._convert(ours.array, a, b)
+                return ours, self._borrow("B", theirs, b, ours, a)
             if b.scale and a.dtype.kind == "f" and a.name not in self._stated[0]:
-                return self._convert(theirs.array, b, a), theirs.array
-        return ours.array, theirs.array
+                return self._borrow("A", ours, a, theirs, b), theirs
+        return ours, theirs
 
-    def _convert(self, array: NDArray[Any], source: TensorInfo, to: TensorInfo) -> NDArray[Any]:
+    def _borrow(
+        self, side: str, own: Input, info: TensorInfo, twins: Input, twin: TensorInfo
+    ) -> Input:
+        borrowed = self._convert(twins, twin, info)
+        if np.abs(borrowed.array - own.array).max() > 2 * twin.scale:
+            low, high = real_range(twin)
+            std = 255 / (high - low)
+            self.warnings[
+                f"{side} states no normalisation, so it got the numbers that the pixels stand for "
+                f"in the quantised model, from {low:.3g} to {high:.3g}. `packcall run` gives it "
+                f"-1 to 1, unless told --mean {0 - low * std:.6g} --std {std:.6g}."
+            ] = None
+        return borrowed
+
+    def _convert(self, value: Input, source: TensorInfo, to: TensorInfo) -> Input:
         if squeezed(source.shape) != squeezed(to.shape):
             raise ValueError(
                 f"the models take different shapes, {list(source.shape)} and {list(to.shape)}, "
                 f"for input {to.signature_name or to.name!r}. Only images can be given to both."
             )
-        if source.shape != to.shape:
-            array = array.reshape(to.shape)
+        array = value.array if source.shape == to.shape else value.array.reshape(to.shape)
         if (source.dtype, source.scale, source.zero_point) == (to.dtype, to.scale, to.zero_point):
-            return array
+            return value._replace(array=array)
         real = real_values(source, array)
-        with np.errstate(all="ignore"):
-            converted = to.quantize(real) if to.scale else real.astype(to.dtype)
-        if not to.scale and to.dtype.kind != "f" and (converted != real).any():
-            raise ValueError(f"input {to} is not quantised, so it cannot hold the other's values")
         if to.scale:
-            low, high = _range(to)
+            low, high = real_range(to)
             slack = max(to.scale, _NOTABLE_SHARE * (high - low))
             if ((real < low - slack) | (real > high + slack)).any():
-                doubt = f"Values were clipped for input {to}, which holds {low:.3g} to {high:.3g}."
-                self.doubts[doubt] = None
-        return converted
+                text = f"Values were clipped for input {to}, which holds {low:.3g} to {high:.3g}."
+                self.warnings[text] = None
+            converted = to.quantize(real.clip(low, high))
+        else:
+            with np.errstate(all="ignore"):
+                converted = real.astype(to.dtype)
+            if to.dtype.kind != "f" and (converted != real).any():
+                raise ValueError(f"input {to} is not quantised, and cannot hold the other's values")
+        how = f"converted from the other model's {source.dtype}"
+        return value._replace(array=converted, source=f"{value.source}, {how}")
 
 
-def _reshaped(job: Job, position: int, info: TensorInfo) -> bool:
-    return any(key in job.shapes for key in (position, info.name, info.signature_name))
-
-
-def _sized(info: TensorInfo, like: TensorInfo, reshaped: bool) -> tuple[int, ...]:
-    """B's shape, with A's sizes where it has none, or where both were given a shape."""
+def _sized(info: TensorInfo, like: TensorInfo) -> tuple[int, ...]:
+    """B's shape, with A's sizes where it has none."""
     if len(info.shape) != len(like.shape):
         return info.shape
-    return tuple(
-        other if size < 0 or reshaped else size for size, other in zip(info.shape, like.shape)
-    )
+    return tuple(other if size < 0 else size for size, other in zip(info.shape, like.shape))
 
 
 def _coarseness(info: TensorInfo) -> tuple[float, int]:
     return info.scale or float(info.dtype.kind != "f"), -info.dtype.itemsize
-
-
-def _range(info: TensorInfo) -> list[float]:
-    limits = np.iinfo(info.dtype)
-    return [(end - info.zero_point) * info.scale for end in (limits.min, limits.max)]

@@ -1,4 +1,4 @@
-"""How far one output of B is from A's, over all the cases. Field names are JSON keys."""
+"""How far one output of B is from A's, over all the cases."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
 import numpy as np
 
-from packcall._compare._ports import squeezed
-from packcall._tasks._outputs import holds_scores, real_values
-from packcall.runtime.tflite import TensorInfo
+from packcall._arguments import Tolerance
+from packcall._compare._cases import squeezed
+from packcall._tasks._outputs import class_scores, real_values
+from packcall.results._comparison import CaseDifference, Difference
+from packcall.runtime import TensorInfo
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -19,11 +20,6 @@ if TYPE_CHECKING:
 _WORST = 5
 _FLOAT_SHARE, _QUANTISED_SHARE = 0.01, 0.05
 _STEPS = 2.01  # Two steps, and what dequantising rounds.
-
-
-class Tolerance(NamedTuple):
-    amount: float
-    relative: bool = False  # To the largest magnitude in A's output.
 
 
 class Limits(NamedTuple):
@@ -34,31 +30,10 @@ class Limits(NamedTuple):
     min_top1: float | None = None
 
 
-class CaseDifference(msgspec.Struct):
-    input: str
-    max_diff: float
-    cosine: float | None = None
-    top1: tuple[int, int] | None = None
-    fault: str | None = None
-
-
-class Difference(msgspec.Struct):
-    """Cases with a fault are counted in `faults`, and left out of the differences and cosines."""
-
-    name: str
-    max_diff: float | None
-    mean_diff: float | None
-    min_cosine: float | None
-    mean_cosine: float | None
-    top1_agreement: float | None
-    tolerance: float | None
-    faults: int
-    worst: list[CaseDifference]
-
-
 class Tally:
-    def __init__(self, a: TensorInfo, b: TensorInfo) -> None:
-        self._a, self._b = a, b
+    def __init__(self, a: TensorInfo, b: TensorInfo, two_classes: bool) -> None:
+        self._a, self._b, self._two_classes = a, b, two_classes
+        self.class_count = 0
         self._name = a.signature_name or a.name
         self._worst: list[CaseDifference] = []
         self._cosines: list[float] = []
@@ -70,7 +45,8 @@ class Tally:
     def add(self, case: str, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
         found = self._measure(case, ours, theirs)
         self._faults += bool(found.fault)
-        if holds_scores(self._a, ours):
+        if (scores := class_scores(self._a, ours, self._two_classes)) is not None:
+            self.class_count = scores.size
             self._agreements.append(found.top1 is not None and found.top1[0] == found.top1[1])
         if found.top1:
             self._classes.add(found.top1[0])
@@ -88,7 +64,9 @@ class Tally:
         finite = np.isfinite(a) & np.isfinite(b)
         if (a != b)[~finite].any():
             return CaseDifference(case, math.inf, fault="infinity on one side")
-        top1 = (int(a.argmax()), int(b.argmax())) if holds_scores(self._a, ours) else None
+        top1 = None
+        if (scores := class_scores(self._a, ours, self._two_classes)) is not None:
+            top1 = int(scores.argmax()), int(b.argmax() if b.size > 1 else b[0] > 0.5)
         a, b = a[finite], b[finite]
         gaps = np.abs(a - b)
         largest = float(gaps.max(initial=0))
@@ -113,7 +91,7 @@ class Tally:
             worst=self._worst,
         )
 
-    def doubt(self, limits: Limits) -> str | None:
+    def warning(self, limits: Limits) -> str | None:
         """Why meeting --min-top1 may say little of this output."""
         if limits.min_top1 is None:
             return None

@@ -1,4 +1,4 @@
-"""Running two models on the same inputs.
+"""`compare_outputs`: running two models on the same inputs.
 
 A runs every case before B starts, and its outputs wait in a temporary file. So only one board is
 held at a time, and two sides that want the same board, or the last of a key, cannot deadlock.
@@ -6,135 +6,265 @@ held at a time, and two sides that want the same board, or the last of a key, ca
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from packcall._compare._cases import Case, Feeder, find_cases
-from packcall._compare._differences import Difference, Limits, Tally, failures
-from packcall._compare._ports import pair_ports
-from packcall._result import SCHEMA_VERSION, ModelFacts
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from numpy.typing import NDArray
-
-    from packcall._bench import OnProgress
-    from packcall._job import Job
-    from packcall.ffi import Device
-    from packcall.runtime.tflite import Model
-
-    # Takes 0 for A or 1 for B, and gives that side's device and its board's name.
-    Lender = Callable[[int], tuple[Device, str]]
+from packcall import _arguments, _board, rpc
+from packcall._arguments import Progress, StrPath, UsageError, integer, quiet, take, usage
+from packcall._compare._cases import Feeder, pair_ports
+from packcall._compare._differences import Limits, Tally, failures
+from packcall._data._folders import Case, find_cases
+from packcall._data._inputs import Input, Inputs
+from packcall._data._labels import Labels, read_labels
+from packcall._files import distinct_names
+from packcall._job import LOADING, Loaded, Workload, job_from
+from packcall._report import check_report, save_report
+from packcall.results._comparison import Difference, OutputComparison, Side
+from packcall.runtime import Outputs, TensorInfo
 
 RANDOM_CASES = 10
+MAX_RANDOM_CASES = 1_000_000
+#: The keywords of which B can have its own, with `_b` added.
+OF_EACH_SIDE = "on", "board", "target", "delegate", "delegate_option", "threads", "engine"
+
+_SKIPPED_SHOWN = 5
 
 
-class Side(msgspec.Struct):
-    model: ModelFacts
-    board: str
-    target: str
-    engine: str
-    threads: int
+def compare_outputs(
+    a: StrPath | bytes,
+    b: StrPath | bytes,
+    *inputs: Inputs,
+    tolerance: float | str | None = None,
+    min_cosine: float | None = None,
+    min_top1: float | str | None = None,
+    labels: StrPath | Sequence[str] | None = None,
+    random: int | None = None,
+    seed: int | None = None,
+    report: StrPath | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> OutputComparison:
+    """Give two models the same inputs. The result is true if B is within the limits of A.
+
+    Args:
+        inputs: Files, folders, arrays or Pillow images, or a list of them. For a model of several
+            inputs, each run is an .npz file, a tuple or a dict. Without any, values are random.
+        tolerance: The most that a value may differ: a number, or "2%" of A's largest. With no
+            limit given, it is 1%, or 5% for a quantised model.
+        min_cosine: The least cosine similarity, for any input.
+        min_top1: The least share of inputs with the same best class, as 0.98 or "98%".
+        labels: Class names, as for `run`.
+        random, seed: How many random inputs to use (10), and the first one's seed (0).
+        report: An HTML page to write as well.
+        options: The keywords of `run` that choose a board, and load and feed a model. `on_b`,
+            `board_b`, `target_b`, `delegate_b`, `delegate_option_b`, `threads_b` and `engine_b`
+            give B its own.
+    """
+    known = *_board.KEYWORDS, *LOADING, *(f"{name}_b" for name in OF_EACH_SIDE)
+    _arguments.check_keywords("compare_outputs", options, known)
+    limits = _limits(tolerance, min_cosine, min_top1)
+    for name, value in ("--random", random), ("--seed", seed):
+        if inputs and value is not None:
+            raise UsageError(f"{name} applies only to random inputs, and so without INPUT")
+    count = RANDOM_CASES if random is None else integer("random", random, 1, MAX_RANDOM_CASES)
+    first = integer("seed", seed or 0, 0)
+    report = check_report(report, [a, b, inputs, labels, options])
+    places, workloads = _sides(a, b, inputs, options)
+    comparer = _Comparer(*workloads, None if labels is None else read_labels(labels))
+    if inputs:
+        comparer.cases, comparer.warnings = find_cases(inputs, comparer.inputs.a)
+    else:
+        seeds = range(first, first + count)
+        comparer.cases = [Case(f"random, seed {seed}", seed=seed) for seed in seeds]
+    return save_report(comparer.run(places, limits, progress or quiet), report)
 
 
-class OutputComparison(msgspec.Struct, kw_only=True):
-    schema_version: int = SCHEMA_VERSION
-    kind: str = "outputs"
-    passed: bool
-    a: Side
-    b: Side
-    inputs: int
-    outputs: list[Difference]
-    failures: list[str]
-    warnings: list[str]
+def _limits(
+    tolerance: float | str | None, min_cosine: float | None, min_top1: float | str | None
+) -> Limits:
+    with usage("--tolerance"):
+        most = None if tolerance is None else _arguments.tolerance(tolerance)
+    with usage("--min-top1"):
+        if (top1 := None if min_top1 is None else _arguments.share(min_top1)) and top1 > 1:
+            raise ValueError(f"{min_top1!r} is more than 100%")
+    if not (min_cosine is None or -1 <= min_cosine <= 1):
+        raise UsageError(f"--min-cosine: {min_cosine} is not from -1 to 1")
+    return Limits(most, min_cosine, top1)
 
 
-class Comparer:
-    """All that can be refused without a board is refused when this is made."""
+def _sides(
+    a: StrPath | bytes, b: StrPath | bytes, inputs: Any, options: dict[str, Any]
+) -> tuple[list[_board.Place], tuple[Workload, Workload]]:
+    given = take(options, [f"{name}_b" for name in OF_EACH_SIDE])
+    own = {name.removesuffix("_b"): value for name, value in given.items()}
+    if "target" in own or "delegate" in own:
+        own = {"target": None, "delegate": None, "delegate_option": None, **own}
+    on = options.pop("on", None)
+    places = _board.places([on, own.get("on", on)], take(options, _board.KEYWORDS))
+    first, second = places
+    is_key = [isinstance(each, _board.Board) and each._kind == "key" for each in places]
+    if "board" in own and not is_key[1]:
+        raise UsageError("--board-b applies only to a key: give --on-b KEY")
+    # If B has its own key, --board names one of A's.
+    if isinstance(second, _board.Board) and ("board" in own or ("on" in own and all(is_key))):
+        kept = getattr(own.get("on"), "board", None)
+        places[1] = second = second._with(board=own.get("board", kept))
+    take(own, ["on", "board"])
+    jobs = job_from(a, inputs, first, options), job_from(b, inputs, second, {**options, **own})
+    workloads = Workload(jobs[0]), Workload(jobs[1])
+    if workloads[1].file.info.edge_tpu and jobs[1]._target().on_cpu:
+        name = workloads[1].file.source.name
+        raise UsageError(f"{name} is compiled for the Edge TPU: give --target-b edge_tpu")
+    for each in workloads:
+        each.job._target().check_model(each.file.source.name, each.file.info)
+    return places, workloads
 
-    def __init__(
-        self, a: Job, b: Job, limits: Limits, count: int = RANDOM_CASES, seed: int = 0
-    ) -> None:
-        self._jobs = replace(a, input_files=()), replace(b, input_files=())
-        self._limits = limits
-        self._inputs, self._outputs = pair_ports(a, b)
-        for job in self._jobs:
-            job.check()
-        self._cases = [Case(seed=seed + offset) for offset in range(count)]
-        self._warnings: list[str] = []
-        if a.input_files:
-            self._cases, self._warnings = find_cases(a.input_files, self._inputs.a)
-        self._tallies = list(map(Tally, self._outputs.a, self._outputs.b))
 
-    def run(self, lend: Lender, on_progress: OnProgress) -> OutputComparison:
-        with tempfile.TemporaryFile() as spool:
-            a, feeder = self._run_a(*lend(0), spool, on_progress)
+class _Comparer:
+    def __init__(self, a: Workload, b: Workload, labels: Labels | None) -> None:
+        self._workloads, self._labels = (a, b), labels
+        self.inputs, self._outputs = pair_ports(a, b)
+        self.cases: list[Case] = []
+        self.warnings: list[str] = []
+        self._skipped: dict[int, str] = {}  # Why, by the case's position.
+        self._tallies = [
+            Tally(ours, theirs, a.file.is_binary_classifier(ours, labels))
+            for ours, theirs in zip(self._outputs.a, self._outputs.b)
+        ]
+
+    def run(
+        self, places: Sequence[_board.Place], limits: Limits, progress: Progress
+    ) -> OutputComparison:
+        feeder = None
+        if not any(-1 in info.shape for info in self.inputs.a):
+            feeder = self._feeder(self.inputs.a)
+            next(self._fed(feeder, "Reading", quiet))  # If none can be read, no board is needed.
+        with tempfile.TemporaryFile() as spool, contextlib.ExitStack() as held:
+            session = held.enter_context(_board.session_on(places[0], progress))
+            a, feeder = self._run_a(session, spool, feeder, progress)
+            if places[1] != places[0]:
+                held.close()
+                session = held.enter_context(_board.session_on(places[1], progress))
             spool.seek(0)
-            b = self._run_b(*lend(1), spool, on_progress, feeder)
-        quantised = any(map(_is_quantised, self._jobs))
-        found = [tally.result(self._limits, quantised) for tally in self._tallies]
-        if self._limits.min_top1 is not None and all(x.top1_agreement is None for x in found):
+            b = self._run_b(session, spool, feeder, progress)
+        if a.model.name == b.model.name and a.model.sha256 != b.model.sha256:
+            paths = [each.file.source.name for each in self._workloads]
+            for side, name in zip((a, b), distinct_names(paths)):
+                side.model = replace(side.model, name=name)
+
+        quantised = any(map(_is_quantised, self._workloads))
+        found = [tally.result(limits, quantised) for tally in self._tallies]
+        if limits.min_top1 is not None and all(each.top1_agreement is None for each in found):
             raise ValueError("--min-top1 needs an output that is one row of class scores")
-        failed = [text for each in found for text in failures(each, self._limits)]
-        doubts = [*self._warnings, self._inputs.doubt, self._outputs.doubt, *feeder.doubts]
-        doubts += (tally.doubt(self._limits) for tally in self._tallies)
+        failed = [text for each in found for text in failures(each, limits)]
+        skipped = list(self._skipped.values())
+        warnings = [*self.warnings, self.inputs.warning, self._outputs.warning, *feeder.warnings]
+        if skipped:
+            more = " --json has them all." * (len(skipped) > _SKIPPED_SHOWN)
+            shown = " ".join(f"{why.rstrip('.')}." for why in skipped[:_SKIPPED_SHOWN])
+            total = len(self.cases)
+            warnings.append(f"{len(skipped)} of {total} inputs could not be used. {shown}{more}")
+        warnings += map(self._name_classes, self._outputs.a, self._tallies, found)
+        warnings += (tally.warning(limits) for tally in self._tallies)
         return OutputComparison(
             passed=not failed,
             a=a,
             b=b,
-            inputs=len(self._cases),
+            inputs=len(self.cases) - len(skipped),
+            skipped=skipped,
             outputs=found,
             failures=failed,
-            warnings=list(filter(None, doubts)),
+            warnings=list(filter(None, warnings)),
         )
 
+    def _feeder(self, infos: Sequence[TensorInfo]) -> Feeder:
+        asked = self._workloads[0].job._normalization()
+        return Feeder(*self._workloads, self.inputs, infos, asked)
+
     def _run_a(
-        self, dev: Device, board: str, spool: IO[bytes], on_progress: OnProgress
+        self, session: rpc.Session, spool: IO[bytes], feeder: Feeder | None, progress: Progress
     ) -> tuple[Side, Feeder]:
-        job = self._jobs[0]
-        model = job.create(dev)
-        feeder = Feeder(*self._jobs, self._inputs, model.inputs)
-        for case in self._counted("Running A", on_progress):
-            for array in _infer(job, model, [ours for ours, _ in feeder.arrays(case)]):
+        runner = _Runner(self._workloads[0], session)
+        feeder = feeder or self._feeder(runner.model.inputs)
+        for _, pairs in self._fed(feeder, "Running A", progress):
+            for array in runner.infer([ours for ours, _ in pairs]):
                 np.save(spool, array, allow_pickle=False)
-        return _side(job, model, board), feeder
+        return runner.side(), feeder
 
     def _run_b(
-        self, dev: Device, board: str, spool: IO[bytes], on_progress: OnProgress, feeder: Feeder
+        self, session: rpc.Session, spool: IO[bytes], feeder: Feeder, progress: Progress
     ) -> Side:
-        job = self._jobs[1]
-        model = job.create(dev)
-        for case in self._counted("Running B", on_progress):
-            placed = dict(zip(self._inputs.positions, feeder.arrays(case)))
-            arrays = _infer(job, model, [placed[position][1] for position in sorted(placed)])
+        runner, skipped = _Runner(self._workloads[1], session), len(self._skipped)
+        for case, pairs in self._fed(feeder, "Running B", progress):
+            if len(self._skipped) > skipped:  # A's outputs would now be those of other inputs.
+                break
+            placed = dict(zip(self.inputs.positions, pairs))
+            arrays = runner.infer([placed[position][1] for position in sorted(placed)])
             for tally, position in zip(self._tallies, self._outputs.positions):
-                tally.add(str(case), np.load(spool), arrays[position])
-        return _side(job, model, board)
+                tally.add(case.name, np.load(spool), arrays[position])
+        if len(self._skipped) > skipped:
+            raise ValueError(f"A could read this, and B cannot: {[*self._skipped.values()][-1]}")
+        return runner.side()
 
-    def _counted(self, stage: str, on_progress: OnProgress) -> Iterator[Case]:
-        for done, case in enumerate(self._cases):
-            on_progress(stage, done, len(self._cases))
-            yield case
+    def _fed(
+        self, feeder: Feeder, stage: str, progress: Progress
+    ) -> Iterator[tuple[Case, list[tuple[Input, Input]]]]:
+        """Yield the cases that can be read. One that cannot is left out, unless all are."""
+        for position, case in enumerate(self.cases):
+            progress(stage, position, len(self.cases))
+            if position in self._skipped:
+                continue
+            try:
+                pairs = feeder.inputs(case)
+            except (ValueError, OSError) as error:
+                self._skipped[position] = str(error)
+                if not case.given or len(self.cases) == 1:
+                    raise
+                if len(self._skipped) == len(self.cases):
+                    raise ValueError(f"no input can be used. {self._skipped[0]}") from None
+            else:
+                yield case, pairs
+
+    def _name_classes(self, info: TensorInfo, tally: Tally, found: Difference) -> str | None:
+        """Label the worst inputs' classes, and return any doubt about the user's labels."""
+        files = (
+            [self._labels] if self._labels else self._workloads[0].file.labels.for_output(info.name)
+        )
+        for naming in (each.for_classes(tally.class_count) for each in files if tally.class_count):
+            if self._labels or not naming.warning:
+                for case in found.worst:
+                    case.labels = [naming.names.get(index) for index in case.top1 or ()] or None
+                return naming.warning
+        return None
 
 
-def _infer(job: Job, model: Model, arrays: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
-    if job.file.info.stateful:
-        model.reset_state()
-    return model(*arrays)
+class _Runner:
+    """One side's model on its board."""
+
+    def __init__(self, workload: Workload, session: rpc.Session) -> None:
+        self.model = workload.create(session.cpu(0))
+        self._workload, self._board = workload, session.board_name
+        self._first: list[Input] = []
+
+    def infer(self, inputs: list[Input]) -> Outputs:
+        self._first = self._first or inputs
+        if self._workload.file.info.stateful:
+            self.model.reset_state()
+        return self.model(*(each.array for each in inputs))
+
+    def side(self) -> Side:
+        job, file, model = self._workload.job, self._workload.file, self.model
+        target = model.placement.target if model.placement else "cpu"
+        fed = Loaded(job, file, model, self._first).input_facts()
+        return Side(file.facts, self._board, target, model.engine, job.threads, fed)
 
 
-def _side(job: Job, model: Model, board: str) -> Side:
-    target = model.placement.target if model.placement else "cpu"
-    return Side(job.file.facts, board, target, model.engine, job.threads)
-
-
-def _is_quantised(job: Job) -> bool:
-    info = job.file.info
+def _is_quantised(workload: Workload) -> bool:
+    info = workload.file.info
     inside = {"QUANTIZE", "DEQUANTIZE"} & info.operators.keys()
     return bool(inside) or any(port.scale for port in (*info.inputs, *info.outputs))

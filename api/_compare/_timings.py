@@ -1,70 +1,70 @@
-"""Comparing two results files, cell by cell. Field names are JSON keys."""
+"""`compare_timings`: two sets of results, cell by cell."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
-import msgspec
-
+from packcall import _arguments
+from packcall._arguments import StrPath, UsageError, usage
 from packcall._compare import _noise
-from packcall._compare._cells import Series, match
-from packcall._result import SCHEMA_VERSION
+from packcall._compare._cells import Series, gather, match
+from packcall._report import check_report, save_report
+from packcall.results._comparison import CellComparison, Timing, TimingComparison
+from packcall.results._sweep import Results, load_results
 
 _WARMER_C = 15
 _UNEVEN = 1.15  # The ratio of the medians, over that of the fast runs.
 
 
-class Timing(msgspec.Struct):
-    cell: str
-    sha256: str
-    results: int
-    p10_ms: float | None
-    median_ms: float | None
-    error: str | None
-
-
-class CellComparison(msgspec.Struct):
-    verdict: str
-    a: Timing | None
-    b: Timing | None
-    ratio: float | None = None  # B's time over A's.
-    ratio_low: float | None = None
-    ratio_high: float | None = None
-
-    @property
-    def name(self) -> str:
-        return " -> ".join(dict.fromkeys(side.cell for side in (self.a, self.b) if side))
-
-
-class TimingComparison(msgspec.Struct, kw_only=True):
-    schema_version: int = SCHEMA_VERSION
-    kind: str = "timings"
-    passed: bool
-    confidence: float = _noise.CONFIDENCE
-    fail_slower: float | None
-    cells: list[CellComparison]
-    failures: list[str]
-    warnings: list[str]
-
-
 def compare_timings(
-    a: Sequence[Series],
-    b: Sequence[Series],
-    fail_slower: float | None = None,
+    a: Results,
+    b: Results,
+    *,
+    fail_slower: float | str | None = None,
     allow_unmatched: bool = False,
+    report: StrPath | None = None,
 ) -> TimingComparison:
-    """`fail_slower` is a share, such as 0.05. Without it, gaps in the files are only warnings."""
+    """Give the ratio of B's time to A's for each cell. The result is true unless B fails the limit.
+
+    Args:
+        a, b: Each is a results file, or what `bench`, `sweep` or `load_results` returned, or a list
+            of rows. Several results for one cell are repeats, which narrow its interval.
+        fail_slower: Fail if B is slower by more than this, as 0.05 or "5%", beyond the noise. A
+            failed or unmatched cell then fails too.
+        allow_unmatched: Only warn of a cell that one side lacks, or that failed in A.
+        report: An HTML page to write as well.
+    """
+    with usage("--fail-slower"):
+        limit = None if fail_slower is None else _arguments.share(fail_slower)
+    if allow_unmatched and limit is None:
+        raise UsageError("--allow-unmatched applies only with --fail-slower")
+    report = check_report(report, [a, b])
+    names = [os.fspath(each) if isinstance(each, (str, os.PathLike)) else "" for each in (a, b)]
+    rows = load_results(a), load_results(b)
+    cells = (gather(each, name or side) for each, name, side in zip(rows, names, "AB"))
+    result = _compare(*cells, fail_slower=limit, allow_unmatched=allow_unmatched)
+    result._sides.extend(zip(names, rows))
+    return save_report(result, report)
+
+
+def _compare(
+    *sides: Sequence[Series], fail_slower: float | None, allow_unmatched: bool
+) -> TimingComparison:
+    a, b = sides
     matched = match(a, b)
     taken = set(matched.values())
-    pairs: list[tuple[Series | None, Series | None]] = [(x, matched.get(x)) for x in a]
-    pairs += [(None, y) for y in b if y not in taken]
+    older = [x for x in (*a, *b) if x.is_superseded and x not in matched and x not in taken]
+    pairs: list[tuple[Series | None, Series | None]]
+    pairs = [(x, matched.get(x)) for x in a if x in matched or not x.is_superseded]
+    pairs += [(None, y) for y in b if y not in taken and not y.is_superseded]
     timed = sum(bool(x.repeats and y.repeats) for x, y in matched.items())
 
     cells, failures = [], []
-    doubts: dict[str, list[str]] = defaultdict(list)
+    notes: dict[str, list[str]] = defaultdict(list)
     for x, y in pairs:
         cell = CellComparison("", _timing(x) if x else None, _timing(y) if y else None)
         cells.append(cell)
@@ -79,8 +79,8 @@ def compare_timings(
                     f"{cell.name}: B is {ratio - 1:.1%} slower ({low - 1:.1%} to {high - 1:.1%}), "
                     f"and --fail-slower allows {fail_slower * 100:g}%."
                 )
-            for doubt in (*_differences(x, y), *_doubts(x, y, ratio, low, fail_slower)):
-                doubts[doubt].append(cell.name)
+            for text in (*_differences(x, y), *_warnings(x, y, ratio, low, fail_slower)):
+                notes[text].append(cell.name)
             continue
         cell.verdict, cause = _gap(x, y)
         broke = x and y and x.repeats
@@ -88,12 +88,18 @@ def compare_timings(
             hint = "" if broke else " To pass without it, give --allow-unmatched."
             failures.append(f"{cell.name}: {cause}{hint}")
         else:
-            doubts[cause].append(cell.name)
+            notes[cause].append(cell.name)
     if not timed:
         failures.append("No cell has a result in both files, so nothing was compared.")
-    warnings = [doubt + _where(names, len(cells)) for doubt, names in doubts.items()]
+    warnings = [text + _where(names, len(cells)) for text, names in notes.items()]
+    if older:
+        warnings.append(
+            "Where a file has several versions of a model, the newest is compared. Left out: "
+            f"{older[0]}{f'; and {len(older) - 1} more' * (len(older) > 1)}."
+        )
     return TimingComparison(
         passed=not failures,
+        confidence=_noise.CONFIDENCE,
         fail_slower=fail_slower,
         cells=cells,
         failures=failures,
@@ -133,7 +139,7 @@ def _differences(a: Series, b: Series) -> Iterator[str]:
             yield f"The temperature differs: {old_c:.0f} C in A, {new_c:.0f} C in B."
 
 
-def _doubts(a: Series, b: Series, ratio: float, low: float, limit: float | None) -> Iterator[str]:
+def _warnings(a: Series, b: Series, ratio: float, low: float, limit: float | None) -> Iterator[str]:
     if a.marks & b.marks:
         yield (
             "A and B hold the same measurement, which hides any change. A sweep measures nothing "

@@ -1,59 +1,34 @@
 """Turning a picture into the input that a model expects.
 
-The picture is turned upright, reduced to 8 bits a channel, laid over white where it is
-transparent, and stretched to the input's size with the Lanczos filter. `Normalization` then says
-what number each pixel becomes. Pillow is imported at first use.
+The picture is turned upright, laid over white where it is transparent, and stretched to the input's
+size with the Lanczos filter. Its pixels run from 0 to 255, and a `Normalization` says what number
+each becomes. Only an input of plain wide integers takes 16-bit pixels as they are. Pillow is
+imported at first use.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import sys
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from packcall.runtime import TensorInfo
+from packcall.runtime._model._metadata import Normalization, listed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
-    from packcall.runtime.tflite import TensorInfo
-
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _NOTABLY_CLIPPED = 0.05
 _WIDENED = ("I", "PNG"), ("I", "PPM")  # Pillow gives their 16 bits as 32.
+_NEARLY_BLACK = 16  # The brightest pixel of a 12-bit sensor, once 16 bits are scaled to 8.
+_LEVELS = np.arange(256).reshape(-1, 1, 1)
 
 
 class NotAnImageError(ValueError):
     """The file is in no format that Pillow knows."""
-
-
-@dataclass(frozen=True)
-class Normalization:
-    """A pixel from 0 to 255 stands for the real number `(pixel - mean) / std`.
-
-    Each field has one value, or one for each channel. The default maps pixels to -1..1.
-    """
-
-    mean: tuple[float, ...] = (127.5,)
-    std: tuple[float, ...] = (127.5,)
-
-    def __post_init__(self) -> None:
-        if not np.isfinite(self.mean + self.std).all() or min(self.std) <= 0:
-            raise ValueError("the mean must be finite, and the std finite and above zero")
-
-    def __str__(self) -> str:
-        return f"(pixel - {_listed(self.mean)}) / {_listed(self.std)}"
-
-    def apply(self, pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
-        channels = pixels.shape[-1]
-        for name, values in ("mean", self.mean), ("std", self.std):
-            if len(values) not in (1, channels):
-                raise ValueError(
-                    f"the {name} has {len(values)} values, for a {channels}-channel input. "
-                    "Give one value, or one for each channel."
-                )
-        return np.asarray((pixels - np.array(self.mean)) / np.array(self.std), np.float64)
 
 
 class _Layout(NamedTuple):
@@ -67,7 +42,12 @@ class Picture(NamedTuple):
     array: NDArray[Any]
     size: tuple[int, int]  # The width and height of the upright original.
     note: str  # What was done to it.
-    doubt: str | None
+    warning: str | None
+
+
+def is_image(value: object) -> bool:
+    """Nobody holds an image unless Pillow has been imported."""
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
 def read_image(
@@ -76,59 +56,121 @@ def read_image(
     asked: Normalization | None = None,
     stated: Normalization | None = None,
 ) -> Picture:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        image = Image.open(stream)
+    except UnidentifiedImageError:
+        raise NotAnImageError from None
+    except Exception as error:  # Pillow's decoders raise many types for damaged data.
+        raise ValueError(f"the image cannot be decoded: {error}") from error
+    return from_image(image, info, asked, stated)
+
+
+def from_image(
+    image: Image,
+    info: TensorInfo,
+    asked: Normalization | None = None,
+    stated: Normalization | None = None,
+) -> Picture:
     """Make the input `info` from an image, as the user `asked` or else as the model `stated`."""
-    picture = _decode(stream)
-    layout = _layout_of(info)
-    pixels = _pixels(picture, layout)
-    values, formula = _encode(pixels, info, asked, stated)
+    deep = image.mode.startswith("I;16") or (image.mode, image.format) in _WIDENED
+    narrowed = not deep and ";16" in str(getattr(image, "tile", ""))[:300] and image.format != "BMP"
+    image, layout = _upright(image), _layout_of(info)
+    note = f"{image.width}x{image.height} image"
+    if image.size != (layout.width, layout.height):
+        note += f" resized to {layout.width}x{layout.height}"
+    warning = None
+    if (deep or narrowed) and not asked and _takes_16_bits(info):
+        if narrowed:
+            raise ValueError("Pillow reads only 8 of a colour image's 16 bits. Give a .npy file.")
+        values, formula = _deep_pixels(image, layout).astype(info.dtype), "pixels unchanged"
+    else:
+        pixels = _pixels(_to_8_bits(image, deep), layout)
+        values, formula = _encode(pixels, info, asked, stated)
+        if deep or narrowed:
+            formula = f"16 bits scaled to 8, then {formula}"
+            if pixels.max() <= _NEARLY_BLACK:
+                warning = (
+                    f"Scaled from 16 bits to 8, the image is nearly black: its brightest pixel is "
+                    f"{pixels.max()} of 255. If it uses fewer bits, scale it yourself, or give a "
+                    ".npy file."
+                )
+        warning = warning or _warning(pixels, info, asked, stated)
     if layout.channels_first:
         values = values.transpose(2, 0, 1)
-    resized = picture.size != (layout.width, layout.height)
-    note = f"{picture.width}x{picture.height} image"
-    note += f" resized to {layout.width}x{layout.height}" * resized + f", {formula}"
     array = np.ascontiguousarray(values).reshape(info.shape)
-    return Picture(array, picture.size, note, _doubt(pixels, info, asked) if asked else None)
+    return Picture(array, image.size, f"{note}, {formula}", warning)
 
 
-def _doubt(pixels: NDArray[np.uint8], info: TensorInfo, asked: Normalization) -> str | None:
-    """Why the user's mean and std look wrong, if they do."""
+def _warning(
+    pixels: NDArray[np.uint8],
+    info: TensorInfo,
+    asked: Normalization | None,
+    stated: Normalization | None,
+) -> str | None:
+    """Why the mean and std look wrong, if they do."""
+    if not asked:
+        if stated and _is_8_bit(info) and _clipped_share(_LEVELS, info, stated) >= _NOTABLY_CLIPPED:
+            return (
+                f"The model's metadata asks for {stated}, which input {info} cannot hold, so it "
+                "was set aside. To choose, give --mean and --std."
+            )
+        return None
     # In torchvision's recipes, pixels run from 0 to 1.
     if max(asked.std) < 1 or 0 < max(asked.mean) < 1:
-        mean = _listed(value * 255 for value in asked.mean)
-        std = _listed(value * 255 if value <= 1 else value for value in asked.std)
+        mean = listed(value * 255 for value in asked.mean)
+        std = listed(value * 255 if value <= 1 else value for value in asked.std)
         return (
             "--mean and --std are for pixels from 0 to 255. If yours are for pixels from 0 to 1, "
             f"give --mean {mean} --std {std}."
         )
     if info.dtype.kind not in "iu":
         return None
-    limits, real = np.iinfo(info.dtype), asked.apply(pixels)
-    low, high = info.dequantize([limits.min, limits.max]).tolist()
-    clipped = np.mean((real < low - info.scale) | (real > high + info.scale))
-    if clipped < _NOTABLY_CLIPPED:
+    if (clipped := _clipped_share(pixels, info, asked)) < _NOTABLY_CLIPPED:
         return None
+    (low, high), real = real_range(info), asked.apply(pixels)
     return (
         f"{clipped:.0%} of the image was clipped: input {info} holds {low:.3g} to {high:.3g}, and "
         f"{asked} gives {real.min():.3g} to {real.max():.3g}. Check --mean and --std."
     )
 
 
-def _listed(values: Iterable[float]) -> str:
-    return ",".join(f"{value:g}" for value in values)
+def real_range(info: TensorInfo) -> list[float]:
+    """The least and the greatest number that a quantised tensor can stand for."""
+    limits = np.iinfo(info.dtype)
+    return [(end - info.zero_point) * info.scale for end in (limits.min, limits.max)]
 
 
-def _decode(stream: IO[bytes]) -> Image:
-    from PIL import Image, ImageOps, UnidentifiedImageError
+def _clipped_share(pixels: NDArray[Any], info: TensorInfo, normalization: Normalization) -> float:
+    (low, high), real = real_range(info), _normalized(pixels, normalization)
+    return float(np.mean((real < low - info.scale) | (real > high + info.scale)))
+
+
+def _normalized(pixels: NDArray[Any], normalization: Normalization) -> NDArray[np.float64]:
+    """`_LEVELS` has one channel, which stands for as many as the normalisation has."""
+    if pixels is _LEVELS:
+        pixels = pixels.repeat(max(len(normalization.mean), len(normalization.std)), axis=2)
+    return normalization.apply(pixels)
+
+
+def _is_8_bit(info: TensorInfo) -> bool:
+    return bool(info.scale) and info.dtype in (np.uint8, np.int8)
+
+
+def _takes_16_bits(info: TensorInfo) -> bool:
+    return info.dtype.kind in "iu" and not info.scale and np.iinfo(info.dtype).max >= 0xFFFF
+
+
+def _upright(image: Image) -> Image:
+    from PIL import ExifTags, ImageOps
 
     try:
-        picture: Image.Image = Image.open(stream)
-        picture.load()
-        ImageOps.exif_transpose(picture, in_place=True)
-    except UnidentifiedImageError:
-        raise NotAnImageError from None
+        image.load()
+        turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        return (ImageOps.exif_transpose(image) or image) if turned else image
     except Exception as error:  # Pillow's decoders raise many types for damaged data.
         raise ValueError(f"the image cannot be decoded: {error}") from error
-    return picture
 
 
 def _layout_of(info: TensorInfo) -> _Layout:
@@ -150,8 +192,6 @@ def _pixels(picture: Image, layout: _Layout) -> NDArray[np.uint8]:
     """The picture as height x width x channels."""
     from PIL import Image
 
-    if picture.mode == "F" or picture.mode.startswith("I"):
-        picture = _to_8_bits(picture)
     if picture.has_transparency_data and layout.channels != 4:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
@@ -160,12 +200,24 @@ def _pixels(picture: Image, layout: _Layout) -> NDArray[np.uint8]:
     return np.asarray(picture).reshape(layout.height, layout.width, layout.channels)
 
 
-def _to_8_bits(picture: Image) -> Image:
+def _deep_pixels(picture: Image, layout: _Layout) -> NDArray[np.float32]:
+    """A 16-bit grey picture as height x width x channels."""
+    from PIL import Image
+
+    grey = Image.fromarray(np.asarray(picture, np.float32))
+    grey = grey.resize((layout.width, layout.height), Image.Resampling.LANCZOS)
+    pixels: NDArray[np.float32] = np.rint(np.asarray(grey)).clip(0, 0xFFFF)
+    return pixels[..., None].repeat(layout.channels, axis=2)
+
+
+def _to_8_bits(picture: Image, deep: bool) -> Image:
     """Scale 16-bit grey, which Pillow's own conversion would clip to white."""
     from PIL import Image
 
+    if not (picture.mode == "F" or picture.mode.startswith("I")):
+        return picture
     grey = np.asarray(picture)
-    if not (picture.mode.startswith("I;16") or (picture.mode, picture.format) in _WIDENED):
+    if not deep:
         raise ValueError(
             f"its {grey.dtype.name} pixels have no agreed range. "
             "Save it with 8 or 16 bits a channel, or as a .npy file."
@@ -183,11 +235,9 @@ def _encode(
     stated: Normalization | None,
 ) -> tuple[NDArray[Any], str]:
     """The pixels in the input's type, and the formula that made them."""
-    # An 8-bit input is quantised over the range of its pixels, so the normalisation cancels out.
-    if asked is None and info.dtype == np.uint8:
-        return pixels, "pixels unchanged"
-    if asked is None and info.dtype == np.int8:
-        return (pixels.astype(np.int16) - 128).astype(np.int8), "as pixel - 128"
+    if asked is None and info.dtype in (np.uint8, np.int8) and not _overrules(stated, info):
+        formula = "pixels unchanged" if info.dtype == np.uint8 else "as pixel - 128"
+        return (pixels.astype(np.int16) + np.iinfo(info.dtype).min).astype(info.dtype), formula
 
     normalization = asked or stated or Normalization()
     origin = "" if asked else " by the model's metadata" if stated else " by default"
@@ -200,3 +250,15 @@ def _encode(
     if info.dtype.kind not in "iu":
         raise ValueError(f"input {info} cannot hold pixels. Give a .npy file.")
     return pixels.astype(info.dtype), "pixels unchanged"
+
+
+def _overrules(stated: Normalization | None, info: TensorInfo) -> bool:
+    """Whether the metadata asks an 8-bit input for more than the pixels as they are.
+
+    Such an input is usually quantised over the range of its pixels, so the two cancel out. A
+    symmetric one is not.
+    """
+    if not (stated and info.scale) or _clipped_share(_LEVELS, info, stated) >= _NOTABLY_CLIPPED:
+        return False
+    steps = (_normalized(_LEVELS, stated) - real_range(info)[0]) / info.scale
+    return bool(np.abs(steps - _LEVELS).max() > 1.5)

@@ -1,4 +1,4 @@
-"""A model's inputs, from files or from a seeded generator.
+"""A model's inputs, from files, arrays and images, or from a seeded generator.
 
 Every array returned has its input's type and a shape that the input takes.
 """
@@ -12,23 +12,31 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Union
 
 import numpy as np
 from numpy.lib import format as npy
 
-from packcall._data._array_files import read_npy, read_raw, size_in_bytes
-from packcall._data._images import Normalization, NotAnImageError, read_image
-from packcall._data._input_names import assign, choose_keys, holds_all, is_archive, names_of
+from packcall._data._arrays import fitted, read_npy, read_raw, size_in_bytes
+from packcall._data._images import NotAnImageError, from_image, is_image, read_image
+from packcall.runtime import TensorInfo
+from packcall.runtime._measure._timing import random_array
+from packcall.runtime._model._metadata import Normalization
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from PIL.Image import Image
 
-    from packcall.runtime.tflite import TensorInfo
+#: The value of one input. A path may be written as NAME=FILE.
+Given = Union[str, "os.PathLike[str]", "NDArray[Any]", "Image"]
+#: The values of a run, in order or by the inputs' names or indices.
+Givens = Union[Sequence[Given], Mapping[Any, Given]]
+Inputs = Union[Given, Givens]
 
 # Some image formats have no magic number, so these are never offered to Pillow.
 _RAW_SUFFIXES = (".raw", ".bin")
 _MAX_PIPED_BYTES = 1 << 30
+_MOST_CHANNELS = 8
 
 
 class Input(NamedTuple):
@@ -36,15 +44,23 @@ class Input(NamedTuple):
 
     array: NDArray[Any]
     source: str
-    image_size: tuple[int, int] | None = None  # The width and height of the file, if an image.
-    doubt: str | None = None
+    image_size: tuple[int, int] | None = None  # The width and height of the original, if an image.
+    warning: str | None = None
 
 
-def check_files(
-    infos: Sequence[TensorInfo], files: Sequence[str], output: str | None = None
-) -> None:
+def is_path(value: object) -> bool:
+    return isinstance(value, (str, os.PathLike))
+
+
+def any_raw(given: Givens) -> bool:
+    values = given.values() if isinstance(given, Mapping) else given
+    return any(_suffix(each) in _RAW_SUFFIXES for each in values)
+
+
+def check_files(infos: Sequence[TensorInfo], given: Givens, output: str | None = None) -> None:
     """Refuse files that are missing, wrongly named, or would be replaced by the `output` file."""
-    for path in files if holds_all(files, infos) else assign(files, infos):
+    values: Any = given if _holds_all(given, infos) else _assign(given, infos)
+    for path in filter(is_path, values):
         status = os.stat(path)
         if output and os.path.exists(output) and os.path.samestat(status, os.stat(output)):
             raise ValueError(f"{output} is an input. Save the outputs under another name.")
@@ -52,50 +68,137 @@ def check_files(
 
 def load_inputs(
     infos: Sequence[TensorInfo],
-    files: Sequence[str],
+    given: Givens,
     asked: Normalization | None = None,
     stated: Mapping[str, Normalization] | None = None,
 ) -> list[Input]:
-    """Read a value for each of `infos`.
+    """Make a value for each of `infos`, from one .npz archive or from a value for each.
 
-    `files` is one .npz archive for the whole model, or a file for each input: in the model's
-    order, or written as NAME=FILE. Images are normalised as the user `asked`, or else as the model
-    `stated` for the input of that name.
+    Images are normalised as the user `asked`, or else as the model `stated` for that input.
     """
-    if holds_all(files, infos):
-        with _blame(files[0]):
-            inputs = _read_npz(files[0], infos)
+    if path := _holds_all(given, infos):
+        with _blame(path):
+            inputs = _read_npz(path, infos)
     else:
         inputs = []
-        for info, path in zip(infos, assign(files, infos)):
-            with _blame(path):
-                if is_archive(path):
-                    inputs += _read_npz(path, [info], [each for each in infos if each is not info])
+        for info, value in zip(infos, _assign(given, infos)):
+            normalizations = asked, (stated or {}).get(info.name)
+            with _blame(value if is_path(value) else f"the {type(value).__name__}"):
+                if not is_path(value):
+                    inputs.append(_from_memory(value, info, *normalizations))
+                elif _suffix(value) == ".npz":
+                    inputs += _read_npz(value, [info], [each for each in infos if each is not info])
                 else:
-                    inputs.append(_read_file(path, info, asked, (stated or {}).get(info.name)))
+                    inputs.append(_read_file(value, info, *normalizations))
     if asked and not any(each.image_size for each in inputs):
         raise ValueError("a mean and std apply only to images, and no input is an image")
     return inputs
 
 
 def random_inputs(infos: Sequence[TensorInfo], seed: int = 0) -> list[Input]:
-    """Repeatable random values for each of `infos`.
-
-    Quantised and 8-bit types cover their whole range, and floats -1..1. Other integers are
-    usually indices, lengths or masks, which fail the run when out of range, so they are 0 or 1.
-    """
+    """Repeatable random values for each of `infos`."""
     rng = np.random.default_rng(seed)
-    return [Input(_random(info, rng), f"random, seed {seed}{_sizes_note(info)}") for info in infos]
+    inputs = []
+    for info in infos:
+        _require_sizes(info)
+        array = random_array(rng, info.shape, info.dtype, bool(info.scale))
+        note = ", at the stored size of its dynamic first axis" * bool(info.dynamic_axes)
+        inputs.append(Input(array, f"random, seed {seed}{note}", warning=_idle_warning(info)))
+    return inputs
 
 
-def _random(info: TensorInfo, rng: np.random.Generator) -> NDArray[Any]:
-    _require_sizes(info)
-    if info.dtype.kind in "fc":
-        return rng.uniform(-1, 1, info.shape).astype(info.dtype)
-    low, high = 0, 1
-    if info.dtype.kind in "iu" and (info.scale or info.dtype.itemsize == 1):
-        low, high = np.iinfo(info.dtype).min, np.iinfo(info.dtype).max
-    return np.asarray(rng.integers(low, high, info.shape, info.dtype, endpoint=True))
+def _idle_warning(info: TensorInfo) -> str | None:
+    """Why a random value for this input may time little or no work."""
+    name = names_of(info)[0]
+    # A first axis that comes before a picture, or before many features, is a batch.
+    if info.dynamic_axes and np.prod(info.shape[1:]) <= _MOST_CHANNELS:
+        return (
+            f"Axis 0 of input {info} is dynamic, and was given its stored size of {info.shape[0]}. "
+            f"If it is a length and not a batch, set it with --shape {name}={_template(info, 0)}."
+        )
+    if info.dtype.kind in "iu" and info.dtype.itemsize > 1 and not info.scale:
+        return (
+            f"Input {info} was given random integers, each 0 or 1. If one is a length or a count, "
+            "it decides how much work is timed: give real inputs."
+        )
+    return None
+
+
+def _template(info: TensorInfo, *axes: int) -> str:
+    return ",".join("SIZE" if axis in axes else str(size) for axis, size in enumerate(info.shape))
+
+
+def names_of(info: TensorInfo) -> list[str]:
+    """What a user may call an input, the better name first."""
+    return [name for name in (info.signature_name, info.name) if name] or [""]
+
+
+def _split_name(argument: str, infos: Sequence[TensorInfo]) -> tuple[int | None, str]:
+    """Split NAME=FILE into the input's position and the file. A plain FILE has no position."""
+    if "=" not in argument or os.path.exists(argument):
+        return None, argument
+    for position, info in enumerate(infos):
+        for name in *names_of(info), str(position):
+            if argument.startswith(f"{name}="):
+                return position, os.path.expanduser(argument[len(name) + 1 :])
+    names = ", ".join(repr(names_of(info)[0]) for info in infos)
+    raise ValueError(f"{argument} is neither a file nor NAME=FILE. The inputs are {names}.")
+
+
+def _suffix(value: Any) -> str:
+    return Path(value).suffix.lower() if is_path(value) else ""
+
+
+def _holds_all(given: Givens, infos: Sequence[TensorInfo]) -> str | None:
+    """The path of the one archive that has every input, if that is what was given."""
+    if isinstance(given, Mapping) or len(given) != 1 or _suffix(given[0]) != ".npz":
+        return None
+    position, path = _split_name(os.fspath(given[0]), infos)  # type: ignore[arg-type]
+    return path if position is None else None
+
+
+def _assign(given: Givens, infos: Sequence[TensorInfo]) -> list[Any]:
+    """Put the values in the model's order: the named where they say, the rest in the gaps."""
+    if len(given) != len(infos):
+        raise ValueError(
+            "a run takes one file for each input, or one .npz with all of them. "
+            f"There {'is 1 file' if len(given) == 1 else f'are {len(given)} files'} for "
+            f"{', '.join(map(str, infos)) or 'a model without inputs'}."
+        )
+    placed: list[tuple[int | None, Any]]
+    if isinstance(given, Mapping):
+        placed = [(_position(key, infos), value) for key, value in given.items()]
+    else:
+        placed = [_split_name(x, infos) if isinstance(x, str) else (None, x) for x in given]
+    named: dict[int, Any] = {}
+    for position, value in placed:
+        if position in named:
+            raise ValueError(f"input {infos[position].name!r} is given twice")
+        if position is not None:
+            named[position] = value
+    unnamed = (value for position, value in placed if position is None)
+    values = (named[i] if i in named else next(unnamed) for i in range(len(infos)))
+    return [os.fspath(value) if is_path(value) else value for value in values]
+
+
+def _position(key: object, infos: Sequence[TensorInfo]) -> int:
+    for position, info in enumerate(infos):
+        if str(key) in (*names_of(info), str(position)):
+            return position
+    names = ", ".join(repr(names_of(info)[0]) for info in infos)
+    raise ValueError(f"the model has no input {key!r}. The inputs are {names}.")
+
+
+def _from_memory(
+    value: Any, info: TensorInfo, asked: Normalization | None, stated: Normalization | None
+) -> Input:
+    if is_image(value):
+        _require_sizes(info)
+        picture = from_image(value, info, asked, stated)
+        return Input(picture.array, picture.note, picture.size, picture.warning)
+    if not hasattr(value, "__array__"):
+        raise TypeError(f"an input is a path, an array or an image, not {type(value).__name__}")
+    return Input(fitted(np.asarray(value), info), "an array")
 
 
 @contextmanager
@@ -109,15 +212,11 @@ def _blame(path: str) -> Iterator[None]:
 
 def _require_sizes(info: TensorInfo) -> None:
     if -1 in info.shape:
-        example = ",".join("SIZE" if size < 0 else str(size) for size in info.shape)
+        example = _template(info, *(axis for axis, size in enumerate(info.shape) if size < 0))
         raise ValueError(
             f"input {info} has no size of its own where -1 stands. "
             f"Choose one with --shape {names_of(info)[0]}={example}, or give a .npy file."
         )
-
-
-def _sizes_note(info: TensorInfo) -> str:
-    return ", at the stored size of its dynamic batch" if info.dynamic_axes else ""
 
 
 def _read_file(
@@ -147,9 +246,9 @@ def _read_file(
                     f"the {size_in_bytes(info)} raw bytes of input {info}"
                 ) from None
             stream.seek(0)
-            doubt = f"{path} was taken for raw bytes by its size alone. If it is, name it .raw."
-            return Input(read_raw(stream, info), f"{path}, raw bytes", doubt=doubt)
-        return Input(picture.array, f"{path}, {picture.note}", picture.size, picture.doubt)
+            warning = f"{path} was taken for raw bytes by its size alone. If it is, name it .raw."
+            return Input(read_raw(stream, info), f"{path}, raw bytes", warning=warning)
+        return Input(picture.array, f"{path}, {picture.note}", picture.size, picture.warning)
 
 
 def _drain(pipe: IO[bytes]) -> IO[bytes]:
@@ -167,9 +266,32 @@ def _read_npz(
         with zipfile.ZipFile(path) as archive:
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
             inputs = []
-            for info, key in zip(infos, choose_keys(list(members), infos, others)):
+            for info, key in zip(infos, _choose_keys(list(members), infos, others)):
                 with archive.open(members[key]) as stream, _blame(f"array {key!r}"):
                     inputs.append(Input(read_npy(stream, info), f"{path}, array {key}"))
             return inputs
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise ValueError(f"it is not an archive written by numpy.savez ({error})") from error
+
+
+def _choose_keys(
+    keys: list[str], infos: Sequence[TensorInfo], others: Sequence[TensorInfo]
+) -> list[str]:
+    """Match arrays to inputs. Other names are not matched by order, which could swap two."""
+    by_name = [next((n for n in names_of(info) if n in keys), names_of(info)[0]) for info in infos]
+    by_order = [f"arr_{position}" for position in range(len(infos))]
+    if set(by_name) <= set(keys):
+        return by_name
+    if set(by_order) == set(keys):
+        return by_order
+    if len(keys) == len(infos) == 1:
+        if any(keys[0] in names_of(other) for other in others):
+            raise ValueError(
+                f"it is given for input {by_name[0]!r}, but its array is named after input "
+                f"{keys[0]!r}. Put the files in the model's order, or write {keys[0]}=FILE."
+            )
+        return keys
+    raise ValueError(
+        f"it holds the arrays {keys}, but the inputs are {by_name}. "
+        "Save them under those names, or without names in that order."
+    )

@@ -5,18 +5,24 @@ colon, a comma or a semicolon between them, as in a CSV file or a printed dict. 
 can be read either way: whether a blank line, a comment or a first "background" is a class, and
 whether a leading number is an index or part of the name. The model's number of classes settles them
 all. A CSV file may have more columns, in any order, if its heading names them.
+
+Training tools write class names as JSON or YAML instead: a list, or a table between indices and
+names, alone or under a key such as `names`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
+import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import dropwhile, product
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-MAX_LABEL_BYTES = 16 << 20
+from packcall.runtime._model._metadata import MAX_TEXT_BYTES, Metadata
 
 _INDEXED = re.compile(r'\{?"?([0-9]{1,9})(?:\.0)?"?(?: ?[:,;] ?| )(.*)')
 _QUOTED = re.compile(r"""(["'])(.*)\1\}?""")
@@ -24,6 +30,14 @@ _BACKGROUND = re.compile(r"\?+|_*(background|unlabell?ed)_*", re.IGNORECASE)
 _INDEX_HEADINGS = "index", "id", "class_id"
 _LABEL_HEADINGS = "display_name", "name", "class_name", "label"
 _MAX_TITLE_LINES = 20
+_NAMES_KEYS = (
+    *("names", "id2label", "class_names", "classes", "labels", "categories", "label2id"),
+    *("class_indices", "class_to_idx"),
+)
+_STRUCTURED = re.compile(rf"\A\s*[\[{{]|^(?:{'|'.join(_NAMES_KEYS)}) ?:", re.MULTILINE)
+_LABEL_MAP_ITEM = re.compile(r"^\s*item\s*:?\s*\{([^{}]*)", re.MULTILINE)
+_LABEL_MAP_FIELD = re.compile(r"""(\w+)\s*:\s*(?:"([^"]*)"|'([^']*)'|(\d+))""")
+_MAX_YAML = 2 << 20  # Its parser takes seconds for each MiB.
 
 
 class Naming(NamedTuple):
@@ -31,7 +45,7 @@ class Naming(NamedTuple):
 
     names: dict[int, str]
     source: str
-    doubt: str | None = None
+    warning: str | None = None
 
 
 class _Line(NamedTuple):
@@ -61,7 +75,8 @@ class Labels:
 
     def __init__(self, source: str, stream: IO[bytes]) -> None:
         self.source = source
-        texts = _two_columns(_decode(source, stream).rstrip().split("\n"))
+        text = _decode(source, stream)
+        texts = _structured(source, text) or _two_columns(text.rstrip().split("\n"))
         self._lines = [_Line.parse(number, text) for number, text in enumerate(texts, 1)]
         self._filled = [line for line in self._lines if line.text]
         if not self._filled:
@@ -75,7 +90,7 @@ class Labels:
         return (list(self._indexed.values()) or [line.text for line in self._filled])[:count]
 
     def for_classes(self, count: int) -> Naming:
-        """Read the lines as labels for `count` classes. If no reading fits, `doubt` says why."""
+        """Read the lines as labels for `count` classes. If no reading fits, `warning` says why."""
         indexed = self._indexed
         # Indices may have gaps, as COCO's do. The numbers in "2 fingers, 3 fingers" are names.
         distinct = len(set(indexed.values()))
@@ -90,12 +105,12 @@ class Labels:
                 return Naming(_in_order(lines), self.source + remark)
 
         has = f"{len(self)} labels" + (f", with indices up to {max(indexed)}," if indexed else "")
-        doubt = f"{self.source} has {has} for {count} classes, so the names may be wrong."
+        warning = f"{self.source} has {has} for {count} classes, so the names may be wrong."
         if not indexed and len(self) == count - 1:
-            doubt += " If class 0 is the background, add a first line for it."
+            warning += " If class 0 is the background, add a first line for it."
         elif indexed and max(indexed) == count - 2:
-            doubt += " If class 0 is the background, add one to each index."
-        return Naming(indexed or _in_order(self._filled), self.source, doubt)
+            warning += " If class 0 is the background, add one to each index."
+        return Naming(indexed or _in_order(self._filled), self.source, warning)
 
     def _readings(self) -> Iterator[tuple[list[_Line], str]]:
         """Each choice of lines that may be the classes in order, and what to say of it."""
@@ -127,9 +142,92 @@ class Labels:
         return names
 
 
-def read_labels(path: str) -> Labels:
-    with open(path, "rb") as stream:
-        return Labels(path, stream)
+class PackedLabels:
+    """The files in a model that can be read as labels, by name."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._tied = metadata.label_files
+        self.files: dict[str, Labels] = {}
+        for name, content in metadata.texts.items():
+            with contextlib.suppress(ValueError):
+                self.files[name] = Labels(f"{name} in the model", io.BytesIO(content))
+        self.warnings = [
+            f"The model's metadata names the labels {name}, which are missing or unreadable. "
+            "The file may be cut short."
+            for name in dict.fromkeys(self._tied.values())
+            if name not in self.files
+        ]
+
+    def for_output(self, output: str) -> list[Labels]:
+        """The file that the author tied to an output or, if none is tied to any, all of them."""
+        wanted = [self._tied.get(output)] if self._tied else self.files
+        return [labels for name, labels in self.files.items() if name in wanted]
+
+
+def read_labels(source: str | os.PathLike[str] | Sequence[str] | Mapping[Any, Any]) -> Labels:
+    """Read a file, or the names themselves."""
+    if isinstance(source, (str, os.PathLike)):
+        with open(source, "rb") as stream:
+            return Labels(os.fspath(source), stream)
+    names = dict(source) if isinstance(source, Mapping) else list(map(str, source))
+    return Labels("the given names", io.BytesIO(json.dumps(names).encode()))
+
+
+def _structured(source: str, text: str) -> list[str]:
+    """The class names of JSON, YAML or a TensorFlow label map, as indexed lines, if it is one."""
+    if items := _LABEL_MAP_ITEM.findall(text):
+        fields = (_LABEL_MAP_FIELD.findall(item) for item in items)
+        document: Any = [{key: "".join(value) for key, *value in each} for each in fields]
+    elif source.lower().endswith((".json", ".yaml", ".yml")) or _STRUCTURED.search(text):
+        document = _parsed(text)
+    else:
+        return []
+    if isinstance(document, dict):
+        document = next((document[key] for key in _NAMES_KEYS if key in document), document)
+    if names := _names_in(document):
+        return ['{} "{}"'.format(index, name.replace('"', '""')) for index, name in names]
+    if isinstance(document, (dict, list)) or source.lower().endswith((".json", ".yaml", ".yml")):
+        raise ValueError(
+            f"{source}: found no class names in it. They should be a list, or a table by index, "
+            "alone or under `names`."
+        )
+    return []
+
+
+def _parsed(text: str) -> Any:
+    """Return None for what is neither JSON nor YAML. A printed dict or list is YAML."""
+    import yaml
+
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with contextlib.suppress(yaml.YAMLError, RecursionError):
+        # This loader leaves every scalar as text. Others would take the class `no` for False.
+        return yaml.load(text, yaml.BaseLoader) if len(text) <= _MAX_YAML else None
+    return None
+
+
+def _names_in(document: Any) -> list[tuple[int, str]]:
+    if isinstance(document, list):
+        pairs = [_named_item(position, item) for position, item in enumerate(document)]
+    elif isinstance(document, dict):
+        by_index = all(str(key).isdecimal() for key in document)
+        pairs = [(key, value) if by_index else (value, key) for key, value in document.items()]
+    else:
+        return []
+    # ImageNet's index gives each class as its WordNet id and its name.
+    pairs = [(key, name[-1] if name and isinstance(name, list) else name) for key, name in pairs]
+    sound = all(
+        isinstance(key, (str, int)) and str(key).isdecimal() and isinstance(name, (str, int))
+        for key, name in pairs
+    )
+    return sorted((int(key), str(name)) for key, name in pairs) if sound else []
+
+
+def _named_item(position: int, item: Any) -> tuple[Any, Any]:
+    if not isinstance(item, dict):
+        return position, item
+    index = next((item[key] for key in _INDEX_HEADINGS if key in item), position)
+    return index, next((item[key] for key in _LABEL_HEADINGS if key in item), None)
 
 
 def _two_columns(texts: list[str]) -> list[str]:
@@ -153,9 +251,9 @@ def _in_order(lines: list[_Line]) -> dict[int, str]:
 
 
 def _decode(source: str, stream: IO[bytes]) -> str:
-    data = stream.read(MAX_LABEL_BYTES + 1)
-    if len(data) > MAX_LABEL_BYTES:
-        raise ValueError(f"{source}: a label file may be at most {MAX_LABEL_BYTES >> 20} MiB")
+    data = stream.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise ValueError(f"{source}: a label file may be at most {MAX_TEXT_BYTES >> 20} MiB")
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError:

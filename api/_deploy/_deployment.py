@@ -1,23 +1,37 @@
-"""A deploy, as the laptop sees it."""
+"""`deploy`, as the laptop sees it."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
+import os
 import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Optional
+from typing import Any
 
 import msgspec
 
+from packcall._arguments import (
+    Notice,
+    Progress,
+    StrPath,
+    UsageError,
+    as_list,
+    check_keywords,
+    flag,
+    quiet,
+    usage,
+)
 from packcall._deploy._connection import Connection, log_in
 from packcall._deploy._errors import DeployError
-from packcall._deploy._settings import ServiceSettings
+from packcall._deploy._settings import service_settings
 from packcall._deploy._source import Source, declared_requirements, locate, sha256, source_at
 from packcall._deploy._survey import Board, survey
-from packcall._deploy._wheels import download, engine_for, requirements_for
+from packcall._deploy._wheels import check_requirement, download, engine_for, requirements_for
+from packcall.results._setup import Deployment
 from packcall.rpc._client._ssh import INSTALL_DIR, Destination
 
 _AGENT = "_talk", "_unit", "_systemd", "_service", "_releases", "_main"  # Each before its users.
@@ -29,46 +43,47 @@ _BOOT = (
 )
 
 
-class ServiceOutcome(msgspec.Struct):
-    action: Literal["start", "keep", "manual"]
-    unit: str
-    remedy: Optional[str]  # noqa: UP045  # What is left for the user to do, if it is "manual".
-
-
-class DoctorOutcome(msgspec.Struct):
-    ok: bool
-    output: str
-    errors: str
-
-
-class Deployment(msgspec.Struct):
-    """What was done, or in a dry run what would be."""
-
-    board: Board
-    source: str
-    engine: str
-    wheels: list[str]
-    action: Literal["install", "keep", "switch"]  # "switch" goes back to the previous release.
-    release: str
-    service: Optional[ServiceOutcome]  # noqa: UP045  # msgspec reads these on Python 3.9.
-    doctor: Optional[DoctorOutcome] = None  # noqa: UP045
-
-
 def deploy(
-    destination: Destination,
+    destination: str,
     *,
-    origin: str | None = None,
+    from_: StrPath | None = None,
     python: str | None = None,
-    extra: Sequence[str] = (),
-    service: ServiceSettings | None = None,
+    with_: str | Sequence[str] = (),
     force: bool = False,
     dry_run: bool = False,
-    doctor_options: Sequence[str] = (),
-    on_step: Callable[[str], None] = lambda step: None,
+    service: bool = False,
+    progress: Progress | None = None,
+    **serving: Any,
 ) -> Deployment:
-    """Without `service`, one that is already there keeps its settings and follows the release."""
-    path, secret = locate(origin), service and service.secret()
-    with log_in(destination) as connection, tempfile.TemporaryDirectory() as scratch:
+    """Install or upgrade packcall on a board, through ssh, and run `doctor` there.
+
+    It is safe to repeat, and a failure leaves the old install and its service working.
+
+    Args:
+        destination: "[USER@]HOST[:PORT]".
+        from_: A checkout, a folder of wheels, or a wheel. By default, where this one came from.
+        python: The board's Python to use. By default, python3.
+        with_: Requirements to install too, or that pin a dependency.
+        force: Make a new release even if nothing has changed.
+        dry_run: Return the plan, and change nothing.
+        service: Also run `packcall server` from boot, under systemd. Without this, a service that
+            is already there keeps its settings and follows the release.
+        serving: The service's `tracker`, `key`, `name`, `host`, `port`, `custom_addr`, `tpu`,
+            `credentials` and `insecure`, as for `packcall server`.
+    """
+    check_keywords("deploy", serving, service_settings.__kwdefaults__ or ())
+    if serving and not service:
+        raise UsageError(f"{flag(next(iter(serving)))} applies only with --service")
+    with usage():
+        login = Destination.parse(destination)
+        extra = list(map(check_requirement, as_list(with_)))
+        settings = service_settings(**serving) if service else None
+
+    def on_step(step: str) -> None:
+        (progress or quiet)(Notice(step), 0, None)
+
+    path, secret = locate(os.fspath(from_) if from_ else None), settings and settings.secret()
+    with log_in(login) as connection, tempfile.TemporaryDirectory() as scratch:
         board = survey(connection, python)
         on_step(f"Found {board}")
         source, engine = source_at(path, board), engine_for(board)
@@ -78,11 +93,10 @@ def deploy(
             "fingerprint": hashlib.sha256(msgspec.json.encode(recipe)).hexdigest(),
             "engine": engine.module,
             "borrowed": board.coral_packages,
-            "service": service and service.options,
+            "service": settings and settings.options,
             "secret": secret,
             "force": force,
             "dry_run": dry_run,
-            "doctor_options": doctor_options,
         }
         wheels: list[Path] = []
         if (result := _ask(connection, board, request, wheels, on_step)) is None:
@@ -91,9 +105,27 @@ def deploy(
             on_step(f"Installing {len(wheels)} wheels ({megabytes:.1f} MiB)")
             result = _ask(connection, board, request, wheels, on_step)
     assert result
-    sent = [wheel.name for wheel in wheels]
-    facts = {"board": board, "source": str(source), "engine": engine.reason, "wheels": sent}
-    return msgspec.convert(result | facts, Deployment)
+    doctor = result.pop("doctor", None)
+    left = [] if dry_run else _left_to_do(result["service"], doctor)
+    known = {
+        "destination": str(login),
+        "dry_run": dry_run,
+        "ok": not left,
+        "board": msgspec.to_builtins(board),
+        "source": str(source),
+        "engine": engine.reason,
+        "wheels": [wheel.name for wheel in wheels],
+        "doctor": None,
+        "left_to_do": left,
+    }
+    with contextlib.suppress(ValueError):  # It crashed, and `left_to_do` says so.
+        known["doctor"] = doctor and json.loads(doctor["output"])
+    return msgspec.convert(result | known, Deployment)
+
+
+def _left_to_do(service: dict[str, Any] | None, doctor: dict[str, Any]) -> list[str]:
+    left = [service["remedy"]] if service and service["remedy"] else []
+    return left + [f"doctor did not pass. {doctor['errors']}".strip()] * (not doctor["ok"])
 
 
 def _gather(

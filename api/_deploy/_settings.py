@@ -5,11 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from packcall._arguments import integer
 from packcall.rpc import _credentials
-from packcall.rpc._arguments import check_key, tracker_in_environment
+from packcall.rpc._arguments import check_key, split_address, tracker_in_environment
 from packcall.rpc._server._registration import custom_address
 from packcall.rpc._service import is_loopback
 from packcall.rpc._text import join_address
+from packcall.runtime._targets import check_device
 
 
 class ServiceSettings(NamedTuple):
@@ -27,7 +29,7 @@ def service_settings(
     *,
     host: str = "0.0.0.0",
     port: int = 9090,
-    tracker: tuple[str, int] | None = None,
+    tracker: tuple[str, int] | str | None = None,
     key: str | None = None,
     name: str | None = None,
     custom_addr: str | None = None,
@@ -36,6 +38,7 @@ def service_settings(
     insecure: bool = False,
 ) -> ServiceSettings:
     credentials = _credentials.find(credentials)
+    tracker = split_address(tracker) if isinstance(tracker, str) else tracker
     if not host:
         raise ValueError("--host needs an address to listen on, such as 0.0.0.0")
     if key and not tracker:
@@ -58,12 +61,12 @@ def service_settings(
         )
     options = {
         "host": host,
-        "port": port,
+        "port": integer("port", port, 1, 65535),
         "tracker": tracker and join_address(*tracker),
         "key": key if key is None else check_key(key),
         "name": name,
         "custom-addr": custom_addr,
-        "tpu": tpu,
+        "tpu": tpu and check_device(tpu),
         "insecure": insecure,
     }
     return ServiceSettings({name: value for name, value in options.items() if value}, credentials)

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from packcall._report import _plots
 from packcall._report._digest import Plotted
-from packcall._report._markup import Html, bar, join, left_out, note, table, tag
-from packcall._result import Profile
-from packcall.cli._facts import facts
-from packcall.cli._text import count, milliseconds, size
+from packcall._text import count, milliseconds, size
+from packcall.results._benchmark import Profile, facts
+from packcall.results._markup import Html, bar, join, left_out, note, table, tag
 
 _MAX_TYPES = 30
 _MAX_OPERATORS = 15

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import msgspec
 
 from packcall._report import _samples
-from packcall._report._markup import shortened
-from packcall._result import Benchmark, Latency
-from packcall._results_file import Failure, Row
-from packcall.cli._text import count
+from packcall._text import count
+from packcall.results._benchmark import Benchmark, Failure, Row
+from packcall.results._markup import shortened
+from packcall.results._sweep import settings_of
+from packcall.runtime._measure._timing import Latency
 
 MAX_LISTED = 2_000
 MAX_PLOTTED = 16
@@ -39,6 +40,7 @@ class Name(NamedTuple):
     signature: str = ""
     inputs: str = ""
     sha256: str = ""
+    plan: str = ""
     started: str = ""
 
     def words(
@@ -179,7 +181,7 @@ class Digest:
         samples = _samples.usable(result.samples_ms)
         if not len(samples):
             return
-        rival = self._winners.get(entry.name.model)
+        rival = self._winners.get(_model(entry))
         if not rival and len(self._winners) == _MAX_WINNERS:
             rival = max(self._winners.values(), key=lambda each: each.entry)
         wins = not rival or entry < rival.entry
@@ -199,12 +201,17 @@ class Digest:
             self._first.append(plotted)
         if wins:
             if rival:
-                del self._winners[rival.entry.name.model]
-            self._winners[entry.name.model] = plotted
+                del self._winners[_model(rival.entry)]
+            self._winners[_model(entry)] = plotted
         if slowed:
             heapq.heappush(self._slowed, (slowing, plotted))
             if len(self._slowed) > _MAX_SLOWED:
                 heapq.heappop(self._slowed)
+
+
+def _model(entry: Entry) -> str:
+    """Two files of one name are two models."""
+    return entry.name.model + entry.name.sha256
 
 
 def _name(source: str, row: Row) -> Name:
@@ -215,7 +222,8 @@ def _name(source: str, row: Row) -> Name:
         target = row.placement.target if row.placement else "cpu"
         inputs = ", ".join("\N{MULTIPLICATION SIGN}".join(map(str, i.shape)) for i in row.inputs)
         parts = [row.board.name, target, str(row.threads), row.engine, row.signature or ""]
-        parts += [inputs, row.model.sha256[:8], row.started]
+        plan = ", ".join(settings_of(row)[key] for key in ("runs", "warmup", "max_secs"))
+        parts += [inputs, row.model.sha256[:8], plan, row.started]
     return Name(*(shortened(part, _LONGEST_NAME) for part in (source, row.model.name, *parts)))
 
 

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 from packcall._report import _plots
 from packcall._report._detail import detail
 from packcall._report._digest import MAX_LISTED, Digest, Entry, Groups
-from packcall._report._file import DOCTYPE
-from packcall._report._markup import Html, join, left_out, note, shortened, table, tag
 from packcall._report._style import CSS
-from packcall.cli._text import milliseconds, printable
+from packcall._text import milliseconds, printable
+from packcall.results._markup import DOCTYPE, Html, join, left_out, note, shortened, table, tag
 
 if TYPE_CHECKING:
-    from packcall._results_file import Row
+    from packcall.results._benchmark import Row
 
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -35,6 +34,10 @@ def page(
     tables: Iterable[tuple[str, Sequence[str], Iterable[Sequence[str]]]],
     warnings: Iterable[str],
 ) -> str:
+    """`rows` is read once, and few samples are kept. A row may be paired with where it came from.
+
+    A table of one column is shown as sentences, of which the first is the verdict.
+    """
     digest = Digest(rows)
     fields = digest.telling_fields()
     with _plots.style():

@@ -19,9 +19,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from packcall._report._markup import Html, tag
 from packcall._report._samples import Course, Distribution
-from packcall.cli._text import printable
+from packcall._text import printable
+from packcall.results._markup import Html, tag
 
 _BLUE, _PALE, _ORANGE, _INK, _GREY = "#2563a8", "#a9c6e8", "#c2570c", "#1c2430", "#5b6675"
 _STYLE: dict[str, Any] = {

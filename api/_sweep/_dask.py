@@ -13,9 +13,10 @@ from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any
 
+from packcall._bench import ModelJob
 from packcall.rpc import _credentials
 from packcall.rpc._errors import ConnectionLostError, RPCError
-from packcall.rpc._runner._jobs import JobResult, ModelJob
+from packcall.rpc._runner._jobs import JobResult
 from packcall.rpc._runner._run import Order, run_job
 
 _CONNECT_SECS = 10
@@ -101,7 +102,7 @@ def _of_the_cell(error: BaseException) -> BaseException:
 
 def _paths(job: ModelJob) -> list[str]:
     inputs = job.inputs.values() if isinstance(job.inputs, Mapping) else job.inputs
-    return [os.fsdecode(path) for path in (job.model, *inputs)]
+    return [str(path) for path in (job.model, *inputs)]
 
 
 def _run_shipped(parcel: _Parcel) -> JobResult:

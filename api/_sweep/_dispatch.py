@@ -9,31 +9,54 @@ from __future__ import annotations
 import contextlib
 import functools
 import queue
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 import msgspec
 
-from packcall._result import Benchmark
-from packcall._results_file import Cause, Failure, Row
+from packcall._arguments import Notice, Progress
+from packcall._board import Board, Place, is_private
+from packcall._sweep import _places
 from packcall._sweep._grid import Grid, Task
 from packcall._sweep._journal import Journal
-from packcall._sweep._places import Access, Place
-from packcall.rpc._errors import RPCError
-from packcall.rpc._runner._batch import Runner
-from packcall.rpc._runner._jobs import JobResult
+from packcall._text import milliseconds
+from packcall.results._benchmark import Benchmark, Cause, Failure, Row
+from packcall.results._sweep import RowName
+from packcall.rpc import JobResult, RPCError, Runner
 from packcall.rpc._text import encodable
 
 _TICK = 0.25
 _AHEAD = 8  # Jobs for a key, beyond those that have a board.
 _RECOUNT = 10.0
+_QUIET_SECS = 1.0  # A shorter wait is only the gap between two cells.
 
 
-class Watcher(NamedTuple):
-    on_row: Callable[[Row], None]
-    on_idle: Callable[[list[str]], None]  # Takes what the places that have no board wait for.
+class _Reporter:
+    """Gives a notice for each cell that ends, and for each new reason to wait."""
+
+    def __init__(self, progress: Progress, done: int, total: int) -> None:
+        self._progress, self._done, self._total = progress, done, total
+        self._last_row = time.monotonic()
+        self._told: set[str] = set()
+        progress("Sweeping", done, total)
+
+    def on_row(self, row: Row) -> None:
+        self._done += 1
+        self._last_row = time.monotonic()
+        outcome = row.error if isinstance(row, Failure) else milliseconds(row.latency_ms.median)
+        self._tell(f"[{self._done}/{self._total}] {RowName.of(row)}: {outcome}")
+
+    def on_idle(self, waits: list[str]) -> None:
+        if time.monotonic() - self._last_row > _QUIET_SECS:
+            gists = {re.sub(r"[\d.]+ (s|min|h)\b", "", each): each for each in waits}
+            for gist in gists.keys() - self._told:
+                self._tell(gists[gist])
+            self._told = set(gists)
+
+    def _tell(self, text: str) -> None:
+        self._progress(Notice(text), self._done, self._total)
 
 
 class _Lane:
@@ -45,23 +68,24 @@ class _Lane:
 
 
 class Dispatch:
-    def __init__(self, grid: Grid, journal: Journal, access: Access, retry_failed: bool) -> None:
-        self._grid, self._journal, self._access = grid, journal, access
-        self._retry_failed = retry_failed
-        self._sources = {place: access.source(place) for place in grid.places}
+    def __init__(
+        self, grid: Grid, journal: Journal, max_wait: float | None, retry_failed: bool
+    ) -> None:
+        self._grid, self._journal, self._retry_failed = grid, journal, retry_failed
+        self._sources = {place: _places.source_of(place, max_wait) for place in grid.places}
         self._runners: dict[Place, Runner] = {}
         self._finished: queue.SimpleQueue[tuple[_Lane, Task, Future[JobResult]]]
         self._finished = queue.SimpleQueue()
-        self._boards: dict[str, list[str]] = {}
-        self._counted = 0.0
+        self._counts: dict[Board, tuple[int, float]] = {}  # Of a key's boards, and when.
         self.to_do = sum(1 for _ in self._pending([]))
 
-    def run(self, retries: int, executor: Executor | None, watcher: Watcher) -> None:
+    def run(self, retries: int, executor: Executor | None, progress: Progress) -> None:
         """Time every cell that the journal lacks. However this ends, the boards are given back."""
-        self._count_boards()  # A tracker that is not there is no fault of the cells.
+        _places.check_reach([each for each in self._sources if any(self._pending([each]))])
+        reporter = _Reporter(progress, len(self._grid) - self.to_do, len(self._grid))
         machines: dict[object, list[Place]] = {}
         for place, source in self._sources.items():
-            machines.setdefault(place.machine, []).append(place)
+            machines.setdefault(_places.machine_of(place), []).append(place)
             self._runners[place] = Runner._on(source, retries, executor)
         lanes = [_Lane(places, self._pending(places)) for places in machines.values()]
         with contextlib.ExitStack() as cleanup:
@@ -74,11 +98,11 @@ class Dispatch:
                     lane, task, future = self._finished.get(timeout=_TICK)
                 except queue.Empty:
                     idle = (each for each in self._sources.values() if not each.boards_held)
-                    watcher.on_idle([each.waiting for each in idle if each.waiting])
+                    reporter.on_idle([each.waiting for each in idle if each.waiting])
                     continue
                 lane.running -= 1
                 self._journal.append(row := self._row(task, future))
-                watcher.on_row(row)
+                reporter.on_row(row)
 
     def _pending(self, places: list[Place]) -> Iterator[Task]:
         tasks = self._grid.tasks(places)
@@ -97,21 +121,17 @@ class Dispatch:
         self._finished.put((lane, task, future))
 
     def _width(self, place: Place, elsewhere: bool) -> int:
-        if not place.is_key or place.board:
+        if not (isinstance(place, Board) and _places.is_key(place)) or place.board:
             return 1
         if not elsewhere:
             return self._sources[place].boards_held + _AHEAD
         # A job that queued for a board would take up a worker that another place could use.
-        if time.monotonic() > self._counted + _RECOUNT:
+        boards, counted = self._counts.get(place, (1, -_RECOUNT))
+        if time.monotonic() > counted + _RECOUNT:
             with contextlib.suppress(RPCError):
-                self._count_boards()
-        return len(self._boards.get(place.on, ())) or 1
-
-    def _count_boards(self) -> None:
-        try:
-            self._boards = self._access.boards()
-        finally:
-            self._counted = time.monotonic()
+                boards = len(_places.boards_with_key(place)) or 1
+            self._counts[place] = boards, time.monotonic()
+        return boards
 
     def _close_runners(self) -> None:
         """All at once, as each may wait some seconds for its jobs."""
@@ -134,11 +154,8 @@ class Dispatch:
                 error = ValueError(f"{file.path} changed during the sweep. Run the sweep again.")
         if error:
             cause = Cause(type(error).__name__, encodable(str(error)))
-            board = vars(error).get("board") if task.place.where else None
+            board = None if is_private(task.place) else vars(error).get("board")
             return Failure(cell=task.cell, model=task.model.facts, error=cause, board_name=board)
-        result = future.result()
-        row = msgspec.convert(result.document, Benchmark)
-        row.cell = task.cell
-        if task.place.where is not None:
-            row.board.name = result.board
+        row = msgspec.convert(future.result().document, Benchmark)
+        row.cell, row.model = task.cell, task.model.facts
         return row

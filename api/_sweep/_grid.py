@@ -15,14 +15,20 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from packcall._result import Cell, ModelFacts
-from packcall._sweep._places import Place
-from packcall.ffi._errors import ModelError
-from packcall.rpc._runner._jobs import ModelJob
+from msgspec.structs import replace
+
+from packcall import runtime
+from packcall._bench import ModelJob
+from packcall._board import Place
+from packcall._files import distinct_names
+from packcall._sweep._places import name_of
+from packcall.ffi import ModelError
+from packcall.results._benchmark import Cell
+from packcall.results._document import ModelFacts
 from packcall.rpc._text import encodable
-from packcall.runtime import tflite
 
 _CHUNK = 1 << 20
+_ADDED = "mean", "std"
 
 
 class File:
@@ -31,8 +37,8 @@ class File:
     def __init__(self, path: str) -> None:
         self.path = path
         self._stamp = self._stamp_now()
-        name = encodable(os.path.basename(path))
-        self.facts = ModelFacts(name, self._stamp[0], self._digest())
+        self.base_name = encodable(os.path.basename(path))
+        self.facts = ModelFacts(self.base_name, self._stamp[0], self._digest())
 
     def has_changed(self) -> bool:
         try:
@@ -81,13 +87,15 @@ class Grid:
     ) -> None:
         files = map(File, models)
         self.models = list({(f.facts.name, f.facts.sha256): f for f in files}.values())
+        for model, name in zip(self.models, distinct_names([each.path for each in self.models])):
+            model.facts = replace(model.facts, name=encodable(name))
         self.places = places
         self._jobs = _pair(self.models, templates)
         self.is_paired = any(len(jobs) < len(templates) for jobs in self._jobs.values())
         self._threads = list(dict.fromkeys(threads))
         inputs = templates[0].inputs
         named = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
-        self._inputs = {str(name): File(os.fspath(path)) for name, path in named}
+        self._inputs = {str(name): File(str(path)) for name, path in named}
         self.inputs = list(self._inputs.values())
 
     def __len__(self) -> int:
@@ -99,19 +107,21 @@ class Grid:
                 places or self.places, jobs, self._threads
             ):
                 cell_id = self._identify(model, place, job, threads)
-                cell = Cell(cell_id, place.on, place.board, job.target, threads)
+                cell = Cell(cell_id, *name_of(place), job.target, threads)
                 yield Task(cell, place, model, job)
 
     def _identify(self, model: File, place: Place, job: ModelJob, threads: int) -> str:
-        parts = {
-            "model": [model.facts.name, model.facts.sha256],
+        parts: dict[str, object] = {
+            "model": [model.base_name, model.facts.sha256],
             "inputs": {name: file.facts.sha256 for name, file in self._inputs.items()},
-            "place": [place.on, place.board],
+            "place": name_of(place),
             "target": [job.target, job.delegate, job.delegate_options],
             "load": [threads, job.engine, job.signature],
             "shapes": {str(key): sizes for key, sizes in job.shapes.items()},
             "plan": [job.runs, job.warmup, float(job.max_secs), job.profile],
         }
+        # What later releases add counts only if it is set, so that older cells keep their ids.
+        parts.update({name: value for name in _ADDED if (value := getattr(job, name)) is not None})
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -128,6 +138,6 @@ def _pair(models: Sequence[File], templates: Sequence[ModelJob]) -> dict[File, S
 
 def _is_compiled(model: File) -> bool:
     try:
-        return bool(tflite.inspect(model.path).edge_tpu)
+        return bool(runtime.inspect(model.path).edge_tpu)
     except ModelError:  # Its cell says what is wrong with it.
         return False

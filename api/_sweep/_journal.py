@@ -1,7 +1,8 @@
-"""The results file, as the one sweep that may write to it sees it.
+"""The results file, as the one sweep that may add to it sees it.
 
-Only where each cell's row lies is held in memory. Nothing is changed until all of the file has been
-read and found to be ours.
+No row is ever removed. Others may append to the file, or replace it as an editor does, while a
+sweep runs. So each row goes to whichever file has the name by then, the sweep keeps a copy of every
+row that it will report, and at the end it adds any that the file has lost.
 """
 
 from __future__ import annotations
@@ -10,81 +11,142 @@ import contextlib
 import fcntl
 import os
 import stat
-import tempfile
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import msgspec
 
-from packcall._result import Cell
-from packcall._results_file import Failure, Row, decode, scan
+from packcall.results._benchmark import Cell, Failure, Row
+from packcall.results._file import scan
+from packcall.results._sweep import RowStore
 
 
 class Journal:
-    def __init__(self, file: IO[bytes], name: str) -> None:
-        self._fd, self._name = file.fileno(), name
+    """Without a path, rows last as long as this does. Nothing changes a file that is not ours."""
+
+    def __init__(self, path: str | None, tasks: Iterable[tuple[Cell, str, str]]) -> None:
+        """`tasks` has each cell of the sweep, with its model's name and hash."""
+        self._path = path
+        self._file: IO[bytes] | None = None
+        self._store = RowStore()
         self._spans: dict[str, slice] = {}
         self._failed: set[str] = set()
-        self._end = 0
-        file.seek(0)
-        for span, row in scan(file, name):
-            self._note(span, row)
+        if path and os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError(f"{path} is not a file, so it cannot keep the results")
+        try:
+            self._resume({cell.id: (name, sha256) for cell, name, sha256 in tasks})
+        except BaseException:
+            self.close()
+            raise
 
     def is_done(self, cell: Cell, retry_failed: bool) -> bool:
-        return cell.id in self._spans and not (retry_failed and self.has_failed(cell))
-
-    def has_failed(self, cell: Cell) -> bool:
-        return cell.id in self._failed
+        return cell.id in self._spans and not (retry_failed and cell.id in self._failed)
 
     def read(self, cell: Cell) -> Row:
-        span = self._spans[cell.id]
-        return decode(os.pread(self._fd, span.stop - span.start, span.start), self._name)
+        return self._store.get(self._spans[cell.id])
 
     def append(self, row: Row) -> None:
         """Once this returns, the row survives a power cut."""
-        line = msgspec.json.encode(row) + b"\n"
-        try:
-            self.mend()
-            rest = memoryview(line)
-            while rest:
-                rest = rest[os.write(self._fd, rest) :]
-            os.fsync(self._fd)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, self._name) from None
-        self._note(slice(self._end, self._end + len(line)), row)
+        self._write(row)
+        self._keep(row)
 
-    def mend(self) -> None:
-        """Drop a line that a kill cut short, and end one that lacks only its newline."""
-        if os.fstat(self._fd).st_size > self._end:
-            os.ftruncate(self._fd, self._end)
-        if self._end and os.pread(self._fd, 1, self._end - 1) != b"\n":
-            self._end += os.write(self._fd, b"\n")
+    def restore(self) -> None:
+        """Add the rows that the file has lost since they were read or written."""
+        if self._path:
+            missing = dict(self._spans)
+            for row in self._rows():
+                if row.cell and (not isinstance(row, Failure) or row.cell.id in self._failed):
+                    missing.pop(row.cell.id, None)
+            for span in missing.values():
+                self._write(self._store.get(span))
 
-    def _note(self, span: slice, row: Row) -> None:
-        self._end = span.stop
-        if row.cell is None:
-            return
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _resume(self, wanted: dict[str, tuple[str, str]]) -> None:
+        """A row counts only if no other version of its model has been swept in its place since.
+
+        `compare` takes the newest version, so a model that has been put back is timed again.
+        """
+        ours = {sha256 for _, sha256 in wanted.values()}
+        kept: dict[object, list[str]] = {}
+        for row in self._rows() if self._path else ():
+            if row.cell is None:
+                continue
+            slot = row.model.name, row.cell.on, row.cell.board, row.cell.target
+            if row.cell.id in wanted:
+                row.model.name = wanted[row.cell.id][0]
+                self._keep(row)
+                kept.setdefault(slot, []).append(row.cell.id)
+            elif row.model.sha256 not in ours:
+                for superseded in kept.pop(slot, ()):
+                    self._spans.pop(superseded, None)
+
+    def _keep(self, row: Row) -> None:
+        assert row.cell
         if not isinstance(row, Failure):
             self._failed.discard(row.cell.id)
         elif self.is_done(row.cell, retry_failed=True):
             return  # Files that were joined may have a failure after a result.
         else:
             self._failed.add(row.cell.id)
-        self._spans[row.cell.id] = span
+        self._spans[row.cell.id] = self._store.put(row)
 
+    def _rows(self) -> Iterator[Row]:
+        """Read the whole file. If all of it is ours, drop a last row that a kill cut short."""
+        with self._named_errors():
+            file = self._current()
+            file.seek(0)
+            for span, row in scan(file, str(self._path)):
+                if row is not None:
+                    yield row
+                elif os.fstat(file.fileno()).st_size == span.stop:  # Nobody is still writing it.
+                    os.ftruncate(file.fileno(), span.start)
 
-@contextlib.contextmanager
-def open_journal(path: str | None) -> Iterator[Journal]:
-    """Without a path, the rows are kept in a temporary file. The lock ends with the process."""
-    if path and os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
-        raise ValueError(f"{path} is not a file, so it cannot keep the results")
-    with open(path, "a+b") if path else tempfile.TemporaryFile("a+b") as file:
+    def _write(self, row: Row) -> None:
+        if not self._path:
+            return
+        line = msgspec.json.encode(row) + b"\n"
+        with self._named_errors():
+            descriptor = self._current().fileno()
+            if not _ends_a_line(descriptor):
+                deque(
+                    self._rows(), 0
+                )  # This drops a fragment, which a newline would make an error.
+                descriptor = self._current().fileno()
+            rest = memoryview(line if _ends_a_line(descriptor) else b"\n" + line)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            os.fsync(descriptor)
+
+    def _current(self) -> IO[bytes]:
+        """The file that has the name now, open and locked. The lock ends with the process."""
+        assert self._path
+        with contextlib.suppress(FileNotFoundError):
+            if self._file and os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path)):
+                return self._file
+        self.close()
+        self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
+            self.close()
+            self._file = None
             raise RuntimeError(
-                f"another sweep is writing to {path}. Wait for it, or give another --results."
+                f"another sweep is writing to {self._path}. Wait for it, or give another --results."
             ) from None
-        journal = Journal(file, path or "the temporary results file")
-        journal.mend()
-        yield journal
+        return self._file
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path) from None
+
+
+def _ends_a_line(descriptor: int) -> bool:
+    size = os.fstat(descriptor).st_size
+    return not size or os.pread(descriptor, 1, size - 1) in b"\r\n"

@@ -1,46 +1,18 @@
-"""One output of a run: a summary of it, and its best classes. Also, saving outputs."""
+"""One output of a run: a summary of it, and its best classes."""
 
 from __future__ import annotations
 
-import os
-import tempfile
-import zipfile
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
+
+from packcall.results._run import Output, Score
+from packcall.runtime import TensorInfo
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from packcall.runtime.tflite import TensorInfo
-
 MAX_LISTED_VALUES = 16
-
-
-class Score(msgspec.Struct):
-    index: int
-    label: str | None
-    score: float
-
-
-class Output(msgspec.Struct, omit_defaults=True):
-    """One output. Its numbers are dequantised; `dtype` is what the model stored them as."""
-
-    name: str
-    signature_name: str
-    shape: tuple[int, ...]
-    dtype: str
-    scale: float
-    zero_point: int
-    min: float | None = None  # These three leave out NaN and infinity.
-    max: float | None = None
-    mean: float | None = None
-    not_finite: int = 0
-    values: list[float] | None = None  # Flattened; only for a small output.
-    top: list[Score] | None = None  # Only for class scores.
-    labels: str | None = None  # Where the labels in `top` came from.
 
 
 def real_values(info: TensorInfo, array: NDArray[Any]) -> NDArray[Any]:
@@ -64,41 +36,24 @@ def summarize(info: TensorInfo, array: NDArray[Any]) -> Output:
     return output
 
 
-def holds_scores(info: TensorInfo, array: NDArray[Any]) -> bool:
-    """Whether it is one row of real numbers. Plain wide integers are indices or counts instead."""
-    one_row = array.size > 1 and array.size == max(array.shape)
+def class_scores(
+    info: TensorInfo, array: NDArray[Any], two_classes: bool = False
+) -> NDArray[np.float64] | None:
+    """A score for each class, if the output is one row of real numbers.
+
+    Plain wide integers are indices or counts instead. With `two_classes`, a single number is the
+    probability of class 1.
+    """
     real = array.dtype.kind == "f" or bool(info.scale) or array.dtype in (np.uint8, np.int8)
-    return one_row and real
-
-
-def best_classes(info: TensorInfo, array: NDArray[Any], count: int) -> list[Score]:
-    """The `count` highest scores, the best first. Ties keep their order, and NaN comes last."""
+    if not real or array.size != max(array.shape, default=1) or array.size < 2 - two_classes:
+        return None
     scores = real_values(info, array).ravel().astype(np.float64)
+    if scores.size > 1:
+        return scores
+    return np.concatenate([1 - scores, scores]) if 0 <= scores[0] <= 1 else None
+
+
+def best_classes(scores: NDArray[np.float64], count: int) -> list[Score]:
+    """The `count` highest scores, the best first. Ties keep their order, and NaN comes last."""
     best = np.argsort(-scores, kind="stable")[:count]
     return [Score(int(index), None, float(scores[index])) for index in best]
-
-
-def save_outputs(
-    path: str, infos: Sequence[TensorInfo], arrays: Sequence[NDArray[Any]]
-) -> list[str]:
-    """Write an .npz archive and return its keys: the outputs' names, if those are distinct."""
-    keys = [info.name for info in infos]
-    if len(set(filter(None, keys))) != len(keys):
-        keys = [f"arr_{position}" for position in range(len(keys))]
-    target = os.path.realpath(path)
-    try:  # Until the new file is whole, an old one stays.
-        with tempfile.TemporaryDirectory(dir=os.path.dirname(target)) as folder:
-            draft = os.path.join(folder, "outputs.npz")
-            _write_archive(draft, dict(zip(keys, arrays)))
-            os.replace(draft, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from error
-    return keys
-
-
-def _write_archive(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
-    # numpy.savez takes names as keyword arguments, so it cannot save an output called "file".
-    with zipfile.ZipFile(path, "w") as archive:
-        for key, array in arrays.items():
-            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)

@@ -10,19 +10,21 @@ import concurrent.futures
 import functools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 
 from packcall.rpc._client._lab import TrackerSession
-from packcall.rpc._runner._jobs import Job, JobResult, LibraryJob, ModelJob
-from packcall.rpc._runner._run import Order, run_job
+from packcall.rpc._runner._jobs import Job, JobResult
+from packcall.rpc._runner._run import Order, Stop, run_job
 from packcall.rpc._runner._source import Source, TrackerSource
-from packcall.rpc._runner._stop import Stop
-from packcall.rpc._runner._threads import Threads
 
 MAX_RETRIES = 100
-_PATIENCE = 3.0  # How long `close` waits for stopped jobs to give up their boards and places.
-_NOTICE = 1.5  # How long a job may take to see that it is stopped. A queued one looks each second.
+_CLOSE_SECS = 3.0  # `close` waits this long for stopped jobs to give up boards and places.
+_STOP_SECS = 1.5  # A job sees within this time that it is stopped. A queued one looks each second.
+# How many jobs may seek a board at once. With one, a grant of a frozen board would idle the rest.
+# With many, other users would queue behind the whole batch.
+_SEEKERS = 4
 
 
 class Runner:
@@ -73,7 +75,7 @@ class Runner:
         self._source = source
         self._retries = retries
         self._start: Callable[[Order], Future[JobResult]] = (
-            Threads().submit if executor is None else lambda order: executor.submit(run_job, order)
+            _Threads().submit if executor is None else lambda order: executor.submit(run_job, order)
         )
         # Before Python 3.12, a process pool that breaks, as at Ctrl-C, hangs over a cancelled task.
         # Its tasks are left to start, and find that they are stopped.
@@ -116,9 +118,9 @@ class Runner:
         self._cancel()
         running = [task for task in list(self._tasks.values()) if task.running()]
         try:
-            concurrent.futures.wait(running, _PATIENCE)
+            concurrent.futures.wait(running, _CLOSE_SECS)
             if self._lingering:
-                time.sleep(_NOTICE)
+                time.sleep(_STOP_SECS)
         finally:
             lingering, self._lingering = self._lingering, []
             for stop in lingering:
@@ -179,6 +181,56 @@ class Runner:
 
 
 def _check_job(job: Job) -> Job:
-    if not isinstance(job, (ModelJob, LibraryJob)):
+    if not isinstance(job, Job):
         raise TypeError(f"a job is an rpc.ModelJob or an rpc.LibraryJob, not {type(job).__name__}")
     return job
+
+
+class _Threads:
+    """The default way to run jobs: a thread for each that has a board, and a few that seek one.
+
+    A job that gets a board lets the next ask for one, so nothing needs to count the boards. The
+    threads are daemons, so a program that ends without closing its runner does end.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: deque[tuple[Order, Future[JobResult]]] = deque()
+        self._seeking: set[Future[JobResult]] = set()
+
+    def submit(self, order: Order) -> Future[JobResult]:
+        future: Future[JobResult] = Future()
+        self._queue.append((order, future))
+        self._advance()
+        return future
+
+    def _advance(self, no_longer_seeking: Future[JobResult] | None = None) -> None:
+        with self._lock:
+            self._seeking -= {no_longer_seeking}
+        while turn := self._next():
+            try:
+                threading.Thread(
+                    target=self._run, args=turn, name="packcall-job", daemon=True
+                ).start()
+            except RuntimeError as error:
+                with self._lock:
+                    self._seeking.remove(turn[1])
+                turn[1].set_exception(error)
+
+    def _next(self) -> tuple[Order, Future[JobResult]] | None:
+        with self._lock:
+            while self._queue and len(self._seeking) < _SEEKERS:
+                order, future = self._queue.popleft()
+                if future.set_running_or_notify_cancel():
+                    self._seeking.add(future)
+                    return order, future
+        return None
+
+    def _run(self, order: Order, future: Future[JobResult]) -> None:
+        try:
+            result = run_job(order, lambda: self._advance(future))
+        except BaseException as error:
+            self._advance(future)
+            future.set_exception(error)
+        else:
+            future.set_result(result)

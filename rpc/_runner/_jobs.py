@@ -5,90 +5,44 @@ Making a job checks its arguments and opens no file, so a long batch is cheap to
 
 from __future__ import annotations
 
-import numbers
+import abc
+import functools
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Union
+from pathlib import Path
+from typing import Any, Optional
 
+import msgspec
 import numpy as np
 
-from packcall._result import Plan
-from packcall.ffi import Timings, _timing
+from packcall.ffi import Timings, _timing, tensor
 from packcall.ffi._registry import check_name
 from packcall.ffi._scalars import DataType
 from packcall.rpc._arguments import StrPath, check_seconds
-from packcall.runtime import _targets
-from packcall.runtime._formats import ENGINES
-from packcall.runtime._model import MAX_THREADS
-from packcall.runtime._model._model import plain_shapes
+from packcall.rpc._client._session import Session
 
-_PLAN = Plan()
-_ENGINES = "auto", *ENGINES
-_SESSION_TIMEOUT = 600
+SESSION_TIMEOUT = 600
+
+_Document = Optional[dict[str, Any]]
+Measured = tuple[Timings, _Document, _Document, list[str]]  # The last fields of a JobResult.
+
+_LIBRARY_MARKS = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"  # Linux, then macOS.
 
 
-@dataclass(frozen=True)
-class ModelJob:
-    """Time a TFLite model as `packcall bench` does, whose options these are.
+class Job(abc.ABC):
+    """All that a runner knows of its work."""
 
-    `model` is a path or bytes. `inputs` has a file for each input, in order or by name; without
-    any, the inputs are random. The job may hold a board for `session_timeout` seconds.
-    """
+    session_timeout: float
 
-    model: StrPath | bytes
-    inputs: Sequence[StrPath] | Mapping[str, StrPath] = field(default=(), hash=False)
-    threads: int = 1
-    engine: str = "auto"
-    signature: str | None = None
-    shapes: Mapping[int | str, Sequence[int]] = field(default_factory=dict, hash=False)
-    runs: int = _PLAN.runs
-    warmup: int = _PLAN.warmup
-    max_secs: float = _PLAN.max_secs
-    profile: bool = False
-    session_timeout: float = _SESSION_TIMEOUT
-    target: str = "cpu"
-    delegate: StrPath | None = None
-    delegate_options: Mapping[str, object] = field(default_factory=dict, hash=False)
-
-    def __post_init__(self) -> None:
-        request = _targets.parse(self.target, self.delegate, self.delegate_options)
-        vars(self).update(
-            delegate=request.delegate,
-            delegate_options=dict(self.delegate_options or {}),
-            model=_file("model", self.model),
-            inputs=_input_files(self.inputs),
-            threads=_integer("threads", self.threads),
-            shapes={key: tuple(sizes) for key, sizes in plain_shapes(self.shapes).items()},
-            runs=_integer("runs", self.runs),
-            warmup=_integer("warmup", self.warmup),
-            max_secs=check_seconds("max_secs", self.max_secs),
-            profile=bool(self.profile),
-            session_timeout=check_seconds("session_timeout", self.session_timeout),
-        )
-        self._plan()
-        if not 1 <= self.threads <= MAX_THREADS:
-            raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}")
-        if self.engine not in _ENGINES:
-            raise ValueError(f"engine must be one of {', '.join(_ENGINES)}, not {self.engine!r}")
-        if not (self.signature is None or isinstance(self.signature, str)):
-            raise TypeError(f"signature is a str or None, not {self.signature!r}")
-        if self.profile and self.engine == "interpreter":
-            raise ValueError("a profile needs the native engine: leave out engine='interpreter'")
-        if self.profile and not request.on_cpu:
-            raise ValueError("a profile cannot see inside an Edge TPU or another delegate")
-        request.check_engine(self.engine)
-
-    def __repr__(self) -> str:
-        return f"<packcall.rpc.ModelJob {_describe(self.model)}, threads={self.threads}>"
-
-    def _plan(self) -> Plan:
-        return Plan(self.runs, self.warmup, self.max_secs, self.profile)
+    @abc.abstractmethod
+    def _prepare(self) -> Callable[[Session], Measured]:
+        """Read and check the job's files, and return what does the rest, on each board it gets."""
 
 
 @dataclass(frozen=True)
-class LibraryJob:
+class LibraryJob(Job):
     """Time a function of a shared library, as `Module.time_evaluator` does.
 
     `library` is a path or bytes. Each of `args` is a `(shape, dtype)` pair, which stands for a
@@ -102,7 +56,7 @@ class LibraryJob:
     number: int = 10
     repeat: int = 3
     min_repeat_ms: float = 0
-    session_timeout: float = _SESSION_TIMEOUT
+    session_timeout: float = SESSION_TIMEOUT
 
     def __post_init__(self) -> None:
         check_name(self.function)
@@ -110,16 +64,43 @@ class LibraryJob:
             raise TypeError(f"args is a list, such as [((2, 3), 'float32'), 1], not {self.args!r}")
         _timing.Plan(self.number, self.repeat, min_repeat_ms=self.min_repeat_ms).checked()
         vars(self).update(
-            library=_file("library", self.library),
+            library=path_or_bytes("library", self.library),
             args=tuple(_argument(*each) for each in enumerate(self.args)),
             session_timeout=check_seconds("session_timeout", self.session_timeout),
         )
 
     def __repr__(self) -> str:
-        return f"<packcall.rpc.LibraryJob {self.function!r} of {_describe(self.library)}>"
+        return f"<packcall.rpc.LibraryJob {self.function!r} of {describe(self.library)}>"
 
+    def _prepare(self) -> Callable[[Session], Measured]:
+        from packcall.runtime._measure._timing import random_array  # Servers have no use for it.
 
-Job = Union[ModelJob, LibraryJob]
+        if isinstance(self.library, bytes):
+            name, content = "library.so", self.library
+        else:
+            name, content = Path(self.library).name, Path(self.library).read_bytes()
+        if not content.startswith(_LIBRARY_MARKS):
+            called = "the job's library" if isinstance(self.library, bytes) else self.library
+            raise OSError(f"cannot load {called}: it is not a shared library")
+        rng = np.random.default_rng(0)
+        args = [random_array(rng, *each) if isinstance(each, tuple) else each for each in self.args]
+        return functools.partial(self._time, name, content, args)
+
+    def _time(self, name: str, content: bytes, args: list[Any], session: Session) -> Measured:
+        from packcall.runtime._measure._conditions import Watch
+        from packcall.runtime._measure._warnings import measurement_warnings
+
+        dev = session.cpu(0)
+        session.upload(content, name)
+        timer = session.load_module(name).time_evaluator(
+            self.function, dev, self.number, self.repeat, self.min_repeat_ms
+        )
+        values = [tensor(each, dev) if isinstance(each, np.ndarray) else each for each in args]
+        watch = Watch(dev._host)
+        timings = timer(*values)
+        conditions = watch.stop()
+        warnings = measurement_warnings(conditions, [seconds * 1e3 for seconds in timings.results])
+        return timings, None, msgspec.to_builtins(conditions), list(warnings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,42 +124,26 @@ class JobResult:
     warnings: Sequence[str] = field(default=(), repr=False)
 
 
-for _public in ModelJob, LibraryJob, JobResult:
+for _public in LibraryJob, JobResult:
     _public.__module__ = "packcall.rpc"  # Stored pickles then outlive this file's name.
 
 
-def _file(name: str, source: object) -> str | bytes:
+def path_or_bytes(name: str, source: object) -> str | bytes:
     """A path is made absolute, as the job may be run from another folder."""
     if isinstance(source, (bytes, bytearray, memoryview)):
         return bytes(source)
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"{name} is a path or bytes, not {type(source).__name__}")
-    return _absolute(source)
+    return absolute(source)
 
 
-def _absolute(path: StrPath) -> str:
+def absolute(path: StrPath) -> str:
     path = os.fsdecode(path)
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _describe(source: StrPath | bytes) -> str:
+def describe(source: StrPath | bytes) -> str:
     return f"{len(source):,} bytes" if isinstance(source, bytes) else os.fspath(source)
-
-
-def _input_files(inputs: Any) -> tuple[str, ...] | dict[str, str]:
-    files = list(inputs.values()) if isinstance(inputs, Mapping) else inputs
-    if not isinstance(files, (list, tuple)) or not all(
-        isinstance(file, (str, os.PathLike)) for file in files
-    ):
-        raise TypeError("inputs is a list of paths, or a dict of them by the input's name")
-    paths = tuple(map(_absolute, files))
-    return dict(zip(inputs, paths)) if isinstance(inputs, Mapping) else paths
-
-
-def _integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, not {value!r}")
-    return int(value)
 
 
 def _argument(position: int, value: Any) -> Any:

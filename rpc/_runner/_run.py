@@ -7,19 +7,67 @@ would happen again on the next board, so it ends the job.
 from __future__ import annotations
 
 import contextlib
+import os
+import secrets
 import signal
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from pathlib import Path
 from typing import NamedTuple
 
 from packcall.rpc._client._session import Session
 from packcall.rpc._errors import ConnectionLostError, NoBoardError, RPCError, WorkerCrashedError
 from packcall.rpc._runner._jobs import Job, JobResult
 from packcall.rpc._runner._source import Source
-from packcall.rpc._runner._stop import Stop
 
 _LOOK_SECS = 0.1
+
+
+class Stop:
+    """A flag that pickles. A copy in another process of this machine sees it set, through a file.
+
+    The file exists only once the flag is set, so a copy on another machine is never stopped, rather
+    than stopped in error.
+    """
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._path: str | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        # The path comes first and `set` reads it last, so a copy misses neither the flag nor file.
+        name = f"packcall-stop-{secrets.token_hex(8)}"
+        self._path = self._path or os.path.join(tempfile.gettempdir(), name)
+        return dict(vars(self))
+
+    @property
+    def has_copies(self) -> bool:
+        return self._path is not None
+
+    def set(self) -> None:
+        self._is_set = True
+        if path := self._path:
+            with contextlib.suppress(OSError):
+                Path(path).touch(exist_ok=False)
+                if self._path is None:  # The job ended meanwhile.
+                    os.unlink(path)
+
+    def is_set(self) -> bool:
+        return self._is_set or (self._path is not None and os.path.exists(self._path))
+
+    def check(self, *_: object) -> None:
+        if self.is_set():
+            raise CancelledError("the job was cancelled")
+
+    def clear_up(self) -> None:
+        """Call this once no copy is in use."""
+        path, self._path = self._path, None
+        if path:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 class Order(NamedTuple):
@@ -41,11 +89,9 @@ def run_job(order: Order, on_lease: Callable[[], None] = lambda: None) -> JobRes
 
 
 def _attempt(order: Order, boards: list[str], on_lease: Callable[[], None]) -> JobResult:
-    from packcall.rpc._runner._work import prepare  # Servers and trackers have no use for it.
-
     job, source, retries, stop = order
     stop.check()
-    work = prepare(job)
+    work = job._prepare()
     loss = ""
     while len(boards) <= retries:
         stop.check()

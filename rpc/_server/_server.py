@@ -25,7 +25,7 @@ from packcall.runtime._system import user_cache
 CACHE_SIZE = 1 << 30
 CLIENT_TIMEOUT = 600
 
-_THIS_MACHINE = "this machine"
+THIS_MACHINE = "this machine"
 
 
 class Server(Listening):
@@ -122,11 +122,11 @@ class Server(Listening):
 def local_session(session_timeout: float = 0) -> Session:
     """Open a session with a private worker on this machine. It has no port, and no cache."""
     session_timeout = check_seconds("session_timeout", session_timeout)
-    supervisor = Supervisor(_THIS_MACHINE, Setup([], [], None, "", 0), Limits())
+    supervisor = Supervisor(THIS_MACHINE, Setup([], [], None, "", 0), Limits())
     thread = LoopThread(supervisor, None)
     dial = functools.partial(supervisor.acceptor.dial, thread.loop, "this process")
     try:
-        return open_session(Dialer(_THIS_MACHINE, dial), session_timeout, 0, thread.close)
+        return open_session(Dialer(THIS_MACHINE, dial), session_timeout, 0, thread.close)
     except BaseException:
         thread.close()
         raise

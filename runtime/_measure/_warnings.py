@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from packcall.runtime._measure._conditions import Clock, Conditions, Reading, TpuHeat
+from packcall.runtime._measure._timing import Latency, Plan
 
 _HEAT_FLAGS = {"frequency_capped", "throttled", "soft_temperature_limit", "thermal_cap"}
 _SELF_GOVERNING = "intel_pstate", "amd-pstate-epp"  # Their "powersave" speeds up under load.
@@ -21,6 +22,8 @@ _WAITING_MS = 20  # Waking up for each call takes a few.
 _DRIFT = 1.15
 _DRIFT_SAMPLES = 30
 _DRIFT_MS = 100  # In less time than this, a trend is one passing disturbance.
+_FEW_SAMPLES = 20
+_WIDE_SPREAD = 1.5  # p90 over the median.
 
 POWER_REMEDY = "Use a stronger power supply or a shorter cable, and a powered hub for USB devices."
 HEAT_REMEDY = "Let it cool, or fit a heat sink or a fan."
@@ -122,3 +125,27 @@ def drift(samples_ms: Sequence[float]) -> Iterator[str]:
         yield f"Runs slowed down: {change} in the last. The board may be heating up, or busy."
     elif first[1] > _DRIFT * last[1] and first[0] > last[2]:
         yield f"Runs sped up: {change} in the last. The warm-up may be short, or the board busy."
+
+
+def sample_warnings(
+    plan: Plan, warmup_runs: int, samples_ms: Sequence[float], threads: int, cores: int
+) -> Iterator[str]:
+    """What is wrong with the runs themselves, whatever the conditions were."""
+    latency, count = Latency.of(samples_ms), len(samples_ms)
+    limit = f"The {plan.max_secs:g} s limit (--max-secs)"
+    if warmup_runs < plan.warmup:
+        yield f"{limit} ended the warm-up after {warmup_runs} of {plan.warmup} runs."
+    if count < plan.runs:
+        yield f"{limit} ended the timing after {count} of {plan.runs} runs."
+    if count < _FEW_SAMPLES:
+        yield f"Too few samples ({count}) for steady percentiles. Take {_FEW_SAMPLES} or more."
+    elif latency.p90 > _WIDE_SPREAD * latency.median > 0:
+        yield (
+            f"Run times vary widely: p90 is {latency.p90 / latency.median:.1f} times the median. "
+            "The board may be busy or throttling."
+        )
+    if threads > cores:
+        yield (
+            f"There are more threads ({threads}) than cores ({cores}), "
+            "which usually slows a model down."
+        )

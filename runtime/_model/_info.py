@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Optional, Union
 
 from packcall.ffi import get_global_func
+from packcall.runtime._model._metadata import Metadata
 from packcall.runtime._model._tensors import TensorInfo
 
 EDGE_TPU_OP = "edgetpu-custom-op"
@@ -94,6 +95,8 @@ class Format(NamedTuple):
     """Whether a file's first bytes are this format's."""
     inspect: Callable[[ModelBytes], ModelInfo]
     """It loads no runtime, and raises `ModelError` for what is not a whole model."""
+    metadata: Callable[[bytes], Metadata]
+    """It is given only what `inspect` has accepted, and never raises."""
     engines: tuple[str, ...]
     """In order of preference. Each registers `packcall.NAME.ENGINE.version`."""
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from packcall.ffi import Device, get_global_func, load_module, register_func
 from packcall.ffi._paths import LIB_DIR
 from packcall.runtime._model._info import Format, ModelInfo, Signature, Source, read
+from packcall.runtime._model._metadata import Metadata
 from packcall.runtime._model._model import LOCAL_CPU, Model, Shapes, load_as
 from packcall.runtime._model._tensors import infos
 from packcall.runtime._targets import parse
@@ -76,4 +77,12 @@ def inspect(path_or_bytes: Source) -> ModelInfo:
     )
 
 
-FORMAT = Format("tflite", lambda header: header[4:8] == b"TFL3", inspect, ("native", "interpreter"))
+def _metadata(content: bytes) -> Metadata:
+    from packcall.runtime.tflite._metadata import read_metadata  # A worker has no use for it.
+
+    return read_metadata(content)
+
+
+FORMAT = Format(
+    "tflite", lambda header: header[4:8] == b"TFL3", inspect, _metadata, ("native", "interpreter")
+)

@@ -2,7 +2,6 @@ import platform
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -11,8 +10,10 @@ import pytest
 
 import packcall
 from modelgen import tiny
-from packcall._bench import benchmark, doubts
-from packcall._result import Benchmark, Latency, Plan
+from packcall._bench import benchmark
+from packcall.results import Benchmark
+from packcall.runtime._measure._timing import Latency, Plan
+from packcall.runtime._measure._warnings import sample_warnings
 from support.jobs import in_tmp_path, load  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -27,8 +28,8 @@ class Invoking(dict):
 
 
 def time_model(content, value, plan, **options):
-    loaded = load(content, value)
-    return loaded.model, benchmark(loaded, plan, **options)
+    loaded = load(content, value, **msgspec.to_builtins(plan))
+    return loaded.model, benchmark(loaded, **options)
 
 
 def time_counter(plan, **options):
@@ -40,7 +41,7 @@ def time_counter(plan, **options):
 def test_the_model_runs_exactly_as_planned_across_batches():
     progress = []
     runs, result = time_counter(
-        Plan(runs=10_001, warmup=3), on_progress=lambda *step: progress.append(step)
+        Plan(runs=10_001, warmup=3), progress=lambda *step: progress.append(step)
     )
     assert runs == 1 + 3 + 10_001
     assert len(progress) > 3
@@ -50,20 +51,19 @@ def test_the_model_runs_exactly_as_planned_across_batches():
 
 
 def test_the_figures_are_the_milliseconds_that_each_run_took():
-    loaded = load(tiny.affine(), np.zeros((1, 4), np.float32))
+    loaded = load(tiny.affine(), np.zeros((1, 4), np.float32), runs=2, warmup=0)
     durations = iter([0.05, 0.01, 0.01])
     loaded.model.module = Invoking(loaded.model.module, lambda: time.sleep(next(durations)))
     start = time.monotonic()
-    result = benchmark(loaded, Plan(runs=2, warmup=0))
+    result = benchmark(loaded)
     assert result.first_run_ms >= 50
     assert result.latency_ms.min >= 10
     assert result.first_run_ms + sum(result.samples_ms) <= 1e3 * (time.monotonic() - start)
 
 
 def test_a_job_gets_the_threads_that_it_asks_for():
-    loaded = load(tiny.affine(), np.zeros((1, 4), np.float32))
     before = {thread.id for thread in psutil.Process().threads()}
-    threaded = replace(loaded.job, threads=4).load(packcall.cpu(0))
+    threaded = load(tiny.affine(), threads=4)
     threaded.model(threaded.inputs[0].array)
     assert len({thread.id for thread in psutil.Process().threads()} - before) >= 3
 
@@ -102,11 +102,9 @@ def test_statistics():
         ([1.0] * 20, 10_000, "more threads (10000) than cores"),
     ],
 )
-def test_doubts(samples, threads, expected):
-    _, result = time_counter(Plan(runs=len(samples)))
-    result.samples_ms, result.latency_ms, result.threads = samples, Latency.of(samples), threads
-    result.conditions = None  # This machine may be busy.
-    assert [expected in doubt for doubt in doubts(result)] == ([True] if expected else [])
+def test_sample_warnings(samples, threads, expected):
+    found = sample_warnings(Plan(runs=len(samples), warmup=0), 0, samples, threads, cores=2)
+    assert [expected in text for text in found] == ([True] if expected else [])
 
 
 def test_peak_memory_is_the_high_water_mark():

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from packcall._data._images import Normalization, read_image
+from packcall._data._images import read_image
+from packcall.runtime._model._metadata import Normalization
 from support.tensor_info import info
 
 RGB = info((1, 2, 2, 3), "uint8")
@@ -120,18 +121,18 @@ def test_the_user_overrules_the_model_which_overrules_the_default():
         "256x256 image, as (pixel - 0) / 255 by the model's metadata",
         "256x256 image, as (pixel - 127.5) / 127.5 by default",
     ]
-    assert not any(each.doubt for each in pictures)
+    assert not any(each.warning for each in pictures)
 
 
 def test_a_recipe_for_pixels_from_0_to_1_is_doubted():
-    doubt = gradient(info((8, 8)), Normalization((0.5,), (0.2,))).doubt
-    assert "give --mean 127.5 --std 51." in doubt
+    warning = gradient(info((8, 8)), Normalization((0.5,), (0.2,))).warning
+    assert "give --mean 127.5 --std 51." in warning
 
 
 def test_clipping_is_doubted():
     into = info((256, 256), "int8", scale=1 / 255, zero_point=-128)
-    assert gradient(into, Normalization((0,), (255,))).doubt is None
-    assert gradient(into, Normalization()).doubt.startswith("50% of the image was clipped")
+    assert gradient(into, Normalization((0,), (255,))).warning is None
+    assert gradient(into, Normalization()).warning.startswith("50% of the image was clipped")
 
 
 def test_16_bit_grey_keeps_its_transparency():
@@ -147,4 +148,4 @@ def test_32_bit_grey_is_not_taken_for_16():
 def test_a_mean_for_pixels_up_to_one_is_doubted():
     stream = io.BytesIO()
     Image.new("RGB", (2, 2)).save(stream, "PNG")
-    assert "--mean 102 " in read_image(stream, info(RGB.shape), Normalization((0.4,))).doubt
+    assert "--mean 102 " in read_image(stream, info(RGB.shape), Normalization((0.4,))).warning

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from packcall._data._images import Normalization
 from packcall._data._inputs import load_inputs, random_inputs
+from packcall.runtime._model._metadata import Normalization
 from support.tensor_info import info
 
 X = np.arange(4, dtype=np.float32).reshape(1, 4)
@@ -40,8 +40,8 @@ def test_raw_bytes(name):
 def test_text_that_happens_to_have_the_size_is_doubted():
     for name in "x.csv", "x.raw":
         Path(name).write_text("1.0,2.0,3.0,4.0\n")
-    assert "by its size alone" in load_inputs(ONE, ["x.csv"])[0].doubt
-    assert load_inputs(ONE, ["x.raw"])[0].doubt is None
+    assert "by its size alone" in load_inputs(ONE, ["x.csv"])[0].warning
+    assert load_inputs(ONE, ["x.raw"])[0].warning is None
 
 
 @pytest.mark.parametrize("save", [np.save, lambda name, array: array.tofile(name)])

@@ -2,7 +2,8 @@ import io
 
 import pytest
 
-from packcall._data._labels import MAX_LABEL_BYTES, Labels
+from packcall._data._labels import Labels
+from packcall.runtime._model._metadata import MAX_TEXT_BYTES
 
 
 def labels(text, encoding="utf-8"):
@@ -54,12 +55,12 @@ def test_the_forms_that_people_have(text):
 )
 def test_the_class_count_settles_what_is_ambiguous(text, expected):
     naming = labels(text).for_classes(3)
-    assert (naming.names, naming.doubt) == (expected, None)
+    assert (naming.names, naming.warning) == (expected, None)
 
 
 @pytest.mark.parametrize("text", ["a\nb\n", "a\nb\nc\nd\n", "0 a\n7 b\n", "0 a\n1 b\n"])
 def test_another_models_labels_do_not_fit(text):
-    assert "for 3 classes, so the names may be wrong" in labels(text).for_classes(3).doubt
+    assert "for 3 classes, so the names may be wrong" in labels(text).for_classes(3).warning
 
 
 @pytest.mark.parametrize(
@@ -78,4 +79,4 @@ def test_refusals(text, encoding, message):
 
 def test_size_is_limited():
     with pytest.raises(ValueError, match="at most 16 MiB"):
-        labels("a" * (MAX_LABEL_BYTES + 1))
+        labels("a" * (MAX_TEXT_BYTES + 1))

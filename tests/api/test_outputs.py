@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from packcall._tasks._outputs import best_classes, holds_scores, save_outputs, summarize
+from packcall._data._arrays import save_outputs
+from packcall._tasks._outputs import best_classes, class_scores, summarize
 from support.tensor_info import info
 
 
@@ -11,13 +12,15 @@ def output(values, dtype="float32", **quantization):
 
 
 def test_scores_are_dequantised_and_ties_keep_their_order():
-    top = best_classes(*output([[-128, 127, 0, 0]], "int8", scale=1 / 256, zero_point=-128), 3)
+    top = best_classes(
+        class_scores(*output([[-128, 127, 0, 0]], "int8", scale=1 / 256, zero_point=-128)), 3
+    )
     assert [(each.index, each.score) for each in top] == [(1, 255 / 256), (2, 0.5), (3, 0.5)]
 
 
 def test_nan_is_counted_and_never_the_best_class():
     scores = output([np.nan, 1, 3])
-    assert [each.index for each in best_classes(*scores, 3)] == [2, 1, 0]
+    assert [each.index for each in best_classes(class_scores(*scores), 3)] == [2, 1, 0]
     summary = summarize(*scores)
     assert (summary.not_finite, summary.min, summary.max, summary.mean) == (1, 1, 3, 2)
 
@@ -33,7 +36,7 @@ def test_nan_is_counted_and_never_the_best_class():
     ],
 )
 def test_other_outputs_are_not_class_scores(values, dtype):
-    assert not holds_scores(*output(values, dtype))
+    assert class_scores(*output(values, dtype)) is None
     assert summarize(*output(values, dtype)).values == np.ravel(values).tolist()
 
 

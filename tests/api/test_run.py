@@ -13,10 +13,10 @@ from PIL import ExifTags, Image
 from modelgen import tiny
 from modelgen._builder import Builder
 from modelgen._schema import schema
-from packcall._data._labels import Labels
-from packcall._metadata import Metadata
-from packcall._run import report
-from packcall._tasks._detections import Box
+from packcall._data._labels import Labels, PackedLabels
+from packcall._run import describe
+from packcall.results._run import Box
+from packcall.runtime.tflite._metadata import read_metadata
 from support.jobs import in_tmp_path, load  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -28,7 +28,7 @@ def run(content, *inputs, labels=None, **options):
     loaded = load(content, *inputs)
     arrays = loaded.model(*(each.array for each in loaded.inputs))
     given = labels and Labels("mine.txt", io.BytesIO(labels.encode()))
-    return report(loaded, arrays, given, **options)
+    return describe(loaded, arrays, given, **options)
 
 
 def best_labels(result):
@@ -136,8 +136,8 @@ def test_damaged_extras_never_stop_a_model():
     for _ in range(2000):
         content = bytearray(whole)
         content[rng.randrange(len(content))] = rng.randrange(256)
-        metadata = Metadata(bytes(content))
-        spoiled += not (metadata.labels and metadata.normalizations)
+        metadata = read_metadata(bytes(content))
+        spoiled += not (PackedLabels(metadata).files and metadata.normalizations)
     assert spoiled > 100
 
 

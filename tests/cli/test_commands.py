@@ -39,7 +39,7 @@ def test_version(cli):
         ("bench m --on pi4", "not HOST:PORT"),
         ("bench m --on pi4:70000", "not HOST:PORT"),
         ("bench m --runs 0", "--runs"),
-        ("bench m --max-secs nan", "time limit must be"),
+        ("bench m --max-secs nan", "0 or more seconds"),
         ("bench m --runs 1000001", "--runs"),
         ("bench m --shape 1,-1,3", "not sizes above zero"),
         ("bench m --shape a=1 --shape 2", "every shape, or of none"),

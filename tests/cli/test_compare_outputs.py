@@ -10,7 +10,7 @@ from PIL import Image
 
 from modelgen import tiny
 from modelgen._builder import Builder
-from packcall.cli._compare import _agreement
+from packcall._arguments import share
 from support.lab import ENVIRONMENT, Lab
 
 pytestmark = pytest.mark.one_binding
@@ -88,7 +88,7 @@ def test_limits(compare, option, status):
 
 
 def test_a_percentage_is_met_by_exactly_that_share():
-    assert [_agreement(f"{n / 10}%") for n in range(1001)] == [n / 1000 for n in range(1001)]
+    assert [share(f"{n / 10}%") for n in range(1001)] == [n / 1000 for n in range(1001)]
 
 
 def test_top1_says_when_it_tests_little(compare):

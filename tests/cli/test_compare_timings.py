@@ -9,11 +9,9 @@ import pytest
 
 import packcall
 from modelgen import tiny
-from packcall._bench import benchmark
 from packcall._compare import _noise
-from packcall._job import Job, ModelFile
-from packcall._result import Latency, Plan
-from packcall.runtime._model._info import Placement
+from packcall.runtime import Placement
+from packcall.runtime._measure._timing import Latency
 
 pytestmark = pytest.mark.one_binding
 
@@ -23,7 +21,7 @@ GATE = "--fail-slower=5%"
 @pytest.fixture(scope="module")
 def result():
     """Make a real result's document with other samples, as a sweep's cell if it has a model."""
-    real = benchmark(Job(ModelFile(tiny.affine())).load(packcall.cpu(0)), Plan(runs=1))
+    real = packcall.bench(tiny.affine(), runs=1)
     rng = np.random.default_rng(0)
 
     def make(ms, model=None, on="pi", sha256="1", runs=100):

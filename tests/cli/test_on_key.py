@@ -125,7 +125,7 @@ def test_a_wrong_address_is_explained(cli, lab):
         ("--on=coral --max-wait=-1", "0 or more seconds"),
         ("--on=coral --priority=9999999999", "32 bits"),
         ("--on=coral --priority=x", "not a valid integer"),
-        ("--on=coral --max-wait=x", "not a valid float"),
+        ("--on=coral --max-wait=x", "not a valid"),
         ("--on=", "not a key"),
         ("--tracker=127.0.0.1:1", "--tracker applies only to a key"),
         ("--on=127.0.0.1:1 --priority=1", "--priority applies only to a key"),

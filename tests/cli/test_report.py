@@ -15,10 +15,18 @@ from msgspec.structs import replace
 from PIL import Image
 
 from modelgen import tiny
-from packcall._report import _digest, write_report
-from packcall._result import Benchmark, Latency, OperatorTime, Profile, TypeTime
-from packcall._results_file import Cause, Cell, Failure
+from packcall._report import _digest
+from packcall.results._benchmark import (
+    Benchmark,
+    Cause,
+    Cell,
+    Failure,
+    OperatorTime,
+    Profile,
+    TypeTime,
+)
 from packcall.runtime._measure._conditions import Clock, Conditions, Reading
+from packcall.runtime._measure._timing import Latency
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.slow]
 pytest.importorskip("matplotlib", reason="needs the report extra")
@@ -76,6 +84,12 @@ def like(real, samples=(1.0, 2.0), model="m.tflite", board="pi", **others):
 def failure(real, message, board="pi"):
     cell = Cell("id", "coral", None, "edge_tpu", 1)
     return Failure(cell=cell, model=real.model, error=Cause("Crash", message), board_name=board)
+
+
+def write_report(path, title, rows, tables=(), warnings=()):
+    from packcall._report._page import page
+
+    Path(path).write_text(page(title, rows, tables, warnings), "utf-8")
 
 
 def written(rows, *others):
@@ -157,7 +171,7 @@ def test_a_closed_pipe_does_not_cost_the_page_nor_does_a_matplotlibrc(spawn, on)
         ("other.jsonl", "not a web page"),
         ("./in.html", "another of this command's files"),
         ("hard.html", "another of this command's files"),
-        ("missing/out.html", "No such file"),
+        ("missing/out.html", "no folder missing"),
         (".", "is a folder"),
         ("new/", "is a folder"),
         ("", "not a file's name"),

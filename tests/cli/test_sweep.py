@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from modelgen import tiny
-from packcall._results_file import read_results
+from packcall.results._file import read_results
 from support.boards import eventually
 from support.dask import cluster
 from support.lab import ENVIRONMENT, Lab
@@ -173,7 +173,7 @@ def test_names_stay_text_in_the_csv(cli, coral):
     [
         ("--csv=m.tflite", "would overwrite"),
         ("--csv=./r.jsonl", "would overwrite"),
-        ("--csv=no/t.csv", "folder that exists"),
+        ("--csv=no/t.csv", "there is no folder no"),
         ("--threads=1,0", "--threads"),
         ("--each-board", "only to a key"),
     ],
@@ -209,7 +209,7 @@ def test_a_flag_can_narrow_where_a_sweep_file_runs(cli, lab, coral):
         ("threads = [1.5]", "threads: expected a whole number, not 1.5"),
         ("threads = []", "threads: the list is empty"),
         ("runs = true", "runs: expected a whole number, not true"),
-        ("runs = 0", "runs: 0 is not in the range"),
+        ("runs = 0", "runs must be from 1"),
         ("profile = 'no'", "profile: expected true or false"),
         ("model = 'm.tflite'", "are one setting"),
         ("target = cpu", "is not TOML"),

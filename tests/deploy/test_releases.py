@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import packcall
 from packcall._deploy import _connection
-from packcall._deploy._deployment import deploy
-from packcall.rpc._client._ssh import Destination
 from support.wheels import write_packcall
 
 pytestmark = pytest.mark.one_binding
@@ -32,7 +31,7 @@ def test_a_plan_an_install_and_a_repeat(board):
 
     first = board.json()
     assert len(board.sshd.connections) == 2  # One login, so one password, for each deploy.
-    assert (first["action"], first["doctor"], first["ok"]) == ("install", {"healthy": True}, True)
+    assert (first["action"], first["doctor"]["healthy"], first["ok"]) == ("install", True, True)
     assert first["board"]["machine"] == os.uname().machine
     assert board.version() == "1"
 
@@ -96,13 +95,12 @@ def test_two_deploys_at_once_take_turns(board):
     waiting = set()
 
     def run(who):
-        def on_step(step):
+        def on_step(step, *_):
             waiting.update([who] if step.startswith("Waiting") else [])
             if len(waiting) == 2:
                 lock.close()
 
-        destination = Destination.parse(board.sshd.destination)
-        return deploy(destination, origin=str(board.wheels), on_step=on_step).action
+        return packcall.deploy(board.sshd.destination, from_=board.wheels, progress=on_step).action
 
     with open(board.root / "lock", "w") as lock, ThreadPoolExecutor() as pool:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -10,9 +10,9 @@ import packcall
 from modelgen import tiny
 from packcall import rpc
 from packcall._bench import benchmark
-from packcall._job import Job, ModelFile
-from packcall._result import Benchmark, Plan
+from packcall._job import Job, Workload
 from packcall.ffi._local import LOCAL
+from packcall.results._benchmark import Benchmark
 from packcall.runtime._measure import _sensors
 from packcall.runtime._measure._conditions import (
     READING,
@@ -34,8 +34,8 @@ def read():
 
 
 def time_model(dev=None, **options):
-    loaded = Job(ModelFile(tiny.affine())).load(dev or packcall.cpu(0))
-    return benchmark(loaded, Plan(runs=20), **options)
+    loaded = Workload(Job(tiny.affine(), runs=20)).load(dev or packcall.cpu(0))
+    return benchmark(loaded, **options)
 
 
 def assert_warns(found, expected):
@@ -53,7 +53,7 @@ def test_a_result_has_the_boards_conditions_before_and_after(machine):
     machine.pi()
     machine.pci_tpu()
     with rpc.local_session() as session:
-        result = time_model(session.cpu(0), on_progress=heat_up)
+        result = time_model(session.cpu(0), progress=heat_up)
     conditions = result.conditions
     assert conditions.cpu == "Cortex-A72"
     assert conditions.board_model == "Raspberry Pi 4 Model B Rev 1.4"
@@ -194,13 +194,15 @@ def test_a_hot_tpu_matters_only_to_a_model_on_it(machine):
 
 def test_a_real_rival_for_the_core_is_noticed():
     spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
-    loaded = Job(ModelFile(tiny.affine((1000, 1000)))).load(packcall.cpu(0))
+    loaded = Workload(Job(tiny.affine((1000, 1000)), runs=10**6, max_secs=0.3)).load(
+        packcall.cpu(0)
+    )
     os.sched_setaffinity(0, CPUS[:1])
     try:
         with subprocess.Popen(spin, stdout=subprocess.PIPE) as rival:
             try:
                 rival.stdout.readline()
-                result = benchmark(loaded, Plan(runs=10**6, max_secs=0.3))
+                result = benchmark(loaded)
             finally:
                 rival.kill()
     finally:

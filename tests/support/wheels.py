@@ -8,7 +8,8 @@ def main(prog_name):
     if sys.argv[1] == "--version":
         print("packcall", VERSION)
     elif sys.argv[1] == "doctor":
-        print(json.dumps({"healthy": HEALTHY}) if "--json" in sys.argv else "Examined.")
+        found = [{"status": "ok", "summary": "Examined."}]
+        print(json.dumps({"board": "b", "target": "cpu", "healthy": HEALTHY, "findings": found}))
         sys.exit(not HEALTHY)
     else:
         exec(BEFORE_SERVING)

@@ -66,7 +66,7 @@ def _apply(root: Path, request: dict[str, Any]) -> dict[str, Any] | None:
             service.prune_credentials()
 
         tell(step="Running doctor")
-        doctor = _doctor(release, request["doctor_options"], service.settings or {})
+        doctor = _doctor(release, service.settings or {})
     return {"action": action, "release": str(release), "service": outcome, "doctor": doctor}
 
 
@@ -74,11 +74,11 @@ def _action(root: Path, found: Path | None) -> str:
     return "install" if not found else "keep" if found == linked(root, "current") else "switch"
 
 
-def _doctor(release: Path, options: list[str], settings: dict[str, Any]) -> dict[str, Any]:
+def _doctor(release: Path, settings: dict[str, Any]) -> dict[str, Any]:
     secret = {"PACKCALL_CREDENTIALS": settings["credentials"]} if "credentials" in settings else {}
     try:
         done = subprocess.run(
-            [str(release / "bin" / "packcall"), "doctor", *options],
+            [str(release / "bin" / "packcall"), "doctor", "--json"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

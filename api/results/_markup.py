@@ -5,7 +5,9 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
-from packcall.cli._text import printable
+from packcall._text import printable
+
+DOCTYPE = "<!doctype html>"
 
 _LONGEST = 2_000
 
@@ -43,20 +45,26 @@ def left_out(how_many: int, what: str) -> Html:
     return note(f"Left out: {how_many:,} more {what}.") if how_many > 0 else Html()
 
 
-def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Html:
-    """As on the terminal: empty columns are left out, and a title's leading > aligns it right."""
+def table(titles: Sequence[str], rows: Sequence[Sequence[str]], *, inline: bool = False) -> Html:
+    """As on the terminal: empty columns are left out, and a title's leading > aligns it right.
+
+    An `inline` table carries its own alignment, for a page that lacks our style sheet.
+    """
     used = [i for i in range(len(titles)) if any(i < len(row) and row[i] for row in rows)]
 
     def line(cell: str, texts: Sequence[str]) -> Html:
         padded = [*texts, *[""] * (len(titles) - len(texts))]
-        return tag("tr", *(tag(cell, padded[i], class_=kind(i, padded[i])) for i in used))
+        return tag("tr", *(tag(cell, padded[i], **look(i, padded[i])) for i in used))
 
-    def kind(column: int, text: str) -> str:
-        if titles[column].startswith(">"):
-            return "n"
-        return "long" if len(text) > 24 and not isinstance(text, Html) else ""
+    def look(column: int, text: str) -> dict[str, str]:
+        right = titles[column].startswith(">")
+        if inline:
+            return {"style": f"text-align: {'right' if right else 'left'}"}
+        long = len(text) > 24 and not isinstance(text, Html)
+        return {"class_": "n" if right else "long" if long else ""}
 
-    head = tag("thead", line("th", [title.lstrip(">") for title in titles]))
+    names = [title.lstrip(">") for title in titles]
+    head = tag("thead", line("th", names)) if any(names) else Html()
     body = tag("tbody", join((line("td", row) for row in rows), "\n"))
     return tag("div", tag("table", head, body), class_="scroll", tabindex="0")
 

@@ -1,17 +1,18 @@
-"""A sweep's TOML file. Its keys are the command's options, and those options read their values."""
+"""A sweep's TOML file, whose keys are the keywords of `sweep`."""
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import glob
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import click
+from packcall._arguments import UsageError, usage
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,32 +21,26 @@ else:
 
 _PATHS = "model", "input", "results", "csv", "report", "credentials"
 _WHOLE = "threads", "runs", "warmup", "priority", "retries"
-_SECONDS = "max-secs", "max-wait", "session-timeout"
-_TABLES = "input", "shape", "delegate-option"  # Those whose flag takes NAME=VALUE.
-_PLURALS = "model", "input", "board", "target", "shape", "delegate-option"
+_NUMBERS = "max_secs", "max_wait", "session_timeout", "mean", "std"
+_SWITCHES = "each_board", "retry_failed", "profile", "wait_for_key", "json"
+_TABLES = "input", "shape", "delegate_option"  # Their flags take NAME=VALUE.
+_PLURALS = "model", "input", "board", "target", "shape", "delegate_option"
+_LISTS = *_PLURALS, "on", "threads", "mean", "std"
 _SYNONYMS = {"thread": "threads", "key": "on", "keys": "on"}
 _ADVICE = "Text goes in straight quotes, and a \\ only in single ones: models = ['a.tflite']"
 
 
-def read_settings(path: str, context: click.Context) -> Iterator[tuple[str, Any]]:
-    """Yield each parameter's name and value."""
-    params = {
-        each.opts[0].removeprefix("--") if isinstance(each, click.Option) else "model": each
-        for each in context.command.params
-    }
+def read_settings(path: str, keywords: Collection[str]) -> dict[str, Any]:
+    """Return the values by keyword, with "model" for the models. Paths start from the file."""
+    settings: dict[str, Any] = {}
     spelt: dict[str, str] = {}
     for written, value in _load(path).items():
-        key = _key(path, written, list(params))
+        key = _key(path, written, ["model", *keywords])
         if spelt.setdefault(key, written) != written:
-            raise click.UsageError(f"{path}: {spelt[key]!r} and {written!r} are one setting")
-        param = params[key]
-        try:
-            texts = _texts(key, param, value, os.path.dirname(path))
-            yield param.name or "", param.process_value(context, texts)
-        except (click.BadParameter, ValueError) as error:
-            raise click.UsageError(
-                f"{path}: {written}: {getattr(error, 'message', error)}"
-            ) from None
+            raise UsageError(f"{path}: {spelt[key]!r} and {written!r} are one setting")
+        with usage(f"{path}: {written}"):
+            settings[key] = _value(key, value, os.path.dirname(path))
+    return settings
 
 
 def _load(path: str) -> dict[str, Any]:
@@ -53,38 +48,37 @@ def _load(path: str) -> dict[str, Any]:
         text = Path(path).read_text("utf-8-sig")
         document: dict[str, Any] = tomllib.loads(text)
     except UnicodeError:
-        raise click.UsageError(f"{path} is not UTF-8 text, as TOML must be. Save it so.") from None
+        raise UsageError(f"{path} is not UTF-8 text, as TOML must be. Save it so.") from None
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(at[1]) - 1][:100] if at else ""  # Its repr shows odd spaces.
         shown = f": {line!r}" if line else ""
-        raise click.UsageError(f"{path} is not TOML: {error}{shown}. {_ADVICE}") from None
+        raise UsageError(f"{path} is not TOML: {error}{shown}. {_ADVICE}") from None
     if list(document) == ["sweep"] and isinstance(document["sweep"], dict):
         return document["sweep"]
     return document
 
 
 def _key(path: str, written: str, known: list[str]) -> str:
-    key = written.strip().lower().replace("_", "-")
+    key = written.strip().lower().replace("-", "_")
     key = key[:-1] if key.endswith("s") and key[:-1] in _PLURALS else _SYNONYMS.get(key, key)
     if key in known:
         return key
-    names = [(each + "s" * (each in _PLURALS)).replace("-", "_") for each in known]
+    names = [each + "s" * (each in _PLURALS) for each in known]
     close = difflib.get_close_matches(written.lower(), names, 1)
     hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(names)}."
-    raise click.UsageError(f"{path}: unknown key {written!r}. {hint}")
+    raise UsageError(f"{path}: unknown key {written!r}. {hint}")
 
 
-def _texts(key: str, param: click.Parameter, value: Any, folder: str) -> Any:
-    """The value as it would be given on the command line."""
-    if isinstance(param, click.Option) and param.is_flag:
+def _value(key: str, value: Any, folder: str) -> Any:
+    if key in _SWITCHES:
         if not isinstance(value, bool):
             raise ValueError(f"expected true or false, without quotes, not {value!r}")
         return value
-    if not (param.multiple or param.nargs == -1):
-        return _text(key, value, folder)
+    if key not in _LISTS:
+        return _item(key, value, folder)
     if key in _TABLES and isinstance(value, dict):
-        return [f"{name}={_text(key, each, folder)}" for name, each in value.items()]
+        return [f"{name}={_item(key, each, folder)}" for name, each in value.items()]
     values = value if isinstance(value, list) else [value]
     if not values and key not in _TABLES:
         raise ValueError("the list is empty")
@@ -92,26 +86,31 @@ def _texts(key: str, param: click.Parameter, value: Any, folder: str) -> Any:
         values = [values]
     if key == "input":
         return [_input(each, folder) for each in values]
-    texts = [_text(key, each, folder) for each in values]
-    if key == "model":
-        return [match for text in texts for match in _matches(text, folder)]
-    return texts
+    items = [_item(key, each, folder) for each in values]
+    return (
+        [match for each in items for match in _matches(each, folder)] if key == "model" else items
+    )
 
 
-def _text(key: str, value: Any, folder: str) -> str:
+def _item(key: str, value: Any, folder: str) -> Any:
+    kind = (
+        "a whole number" if key in _WHOLE else "a number" if key in _NUMBERS else "text in quotes"
+    )
     if isinstance(value, str):
-        library = key == "delegate" and value.startswith(("./", "../"))
-        return _path(value, folder) if key in _PATHS or library else value.strip()
-    if key == "shape" and isinstance(value, list):
+        if key in _PATHS or (key == "delegate" and value.startswith(("./", "../"))):
+            return _path(value, folder)
+        if key == "threads" or key not in (*_WHOLE, *_NUMBERS):
+            return value.strip()
+        with contextlib.suppress(ValueError):
+            return int(value) if key in _WHOLE else float(value)
+    elif key == "shape" and isinstance(value, list):
         return ",".join(map(str, value))
-    if key == "delegate-option" and isinstance(value, (int, float)):
+    elif key == "delegate_option" and isinstance(value, (int, float)):
         return str(value)
-    if type(value) in ((int, float) if key in _SECONDS else (int,) if key in _WHOLE else ()):
-        return str(value)
-    kind = "a whole number" if key in _WHOLE else "seconds" if key in _SECONDS else "text in quotes"
+    elif type(value) in ((int, float) if key in _NUMBERS else (int,) if key in _WHOLE else ()):
+        return value
     nested: dict[type, str] = {dict: "a table", list: "a list"}
-    found = nested.get(type(value), str(value).lower())
-    raise ValueError(f"expected {kind}, not {found}")
+    raise ValueError(f"expected {kind}, not {nested.get(type(value), str(value).lower())}")
 
 
 def _path(text: str, folder: str) -> str:
@@ -122,7 +121,7 @@ def _path(text: str, folder: str) -> str:
 
 
 def _input(value: Any, folder: str) -> str:
-    path = _text("input", value, folder)
+    path: str = _item("input", value, folder)
     name, equals, rest = value.partition("=")
     return f"{name}={_path(rest, folder)}" if equals and not os.path.exists(path) else path
 

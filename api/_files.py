@@ -1,0 +1,90 @@
+"""The files that a verb is given: telling them apart, and checking those that it is to write."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from packcall._arguments import StrPath, UsageError
+from packcall.ffi import Error
+
+
+class SaveError(OSError):
+    """The work is done, and only a copy of its `result` could not be written."""
+
+    result: object
+
+
+@contextlib.contextmanager
+def saving(result: object, path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, Error) as error:
+        cause = getattr(error, "strerror", None) or error
+        failure = SaveError(f"the work is done, but {path} could not be written: {cause}")
+        failure.result = result
+        raise failure from error
+
+
+def writable(flag: str, name: StrPath, others: object = (), replaced: bool = True) -> str:
+    """Return the path, or refuse what would fail after the work or destroy one of `others`.
+
+    A file that is to be `replaced`, and not added to, needs room for a draft beside it.
+    """
+    text = os.fspath(name)
+    if not text or text.startswith("-"):
+        raise UsageError(f"{flag} {text!r} is not a file's name")
+    path = os.path.expanduser(text)
+    if any(_is_same(path, other) for other in _paths_in(others)):
+        raise UsageError(f"{flag} would overwrite {text}, which is another of this command's files")
+    target = Path(os.path.realpath(path))
+    if text.endswith(os.sep) or (target.exists() and not target.is_file()):
+        raise UsageError(f"{flag} {text!r} is a folder or a device. Name a file.")
+    if not target.parent.is_dir():
+        raise UsageError(f"{flag} {text!r}: there is no folder {os.path.dirname(path)}")
+    try:
+        if target.exists():
+            target.open("ab").close()
+        if replaced or not target.exists():
+            tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise UsageError(f"{flag}: cannot write {text!r}: {error.strerror}") from None
+    return path
+
+
+def start_of(path: str, size: int) -> bytes:
+    """A file's first bytes, by which it may be known. One that does not exist has none."""
+    if not os.path.isfile(path):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(size)
+
+
+def _paths_in(value: object) -> Iterator[str]:
+    """All that might be a path among a verb's arguments, the end of NAME=FILE included."""
+    if isinstance(value, (str, os.PathLike)):
+        text = os.fsdecode(value)
+        yield from filter(None, (text, text.partition("=")[2], text.rpartition("=")[2]))
+    elif isinstance(value, (tuple, list, Mapping)):
+        items: Iterable[object] = value.values() if isinstance(value, Mapping) else value
+        for item in items:
+            yield from _paths_in(item)
+
+
+def _is_same(one: str, other: str) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:  # A results file may not be there yet.
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+def distinct_names(paths: Sequence[str]) -> list[str]:
+    """Name each file by as little of the end of its path as tells it from the others."""
+    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    uses = Counter(each[-length:] for each in set(parts) for length in range(1, len(each) + 1))
+    ends = ((each[-length:] for length in range(1, len(each) + 1)) for each in parts)
+    return [os.path.join(*next(end for end in tails if uses[end] == 1)) for tails in ends]

@@ -1,0 +1,26 @@
+"""What the verbs return.
+
+Each `Result` has the fields of its command's JSON, and `to_dict()` gives that document. `repr`
+sums it up, and `print` or a notebook shows it as the command does.
+"""
+
+from packcall.results._benchmark import Benchmark, Failure
+from packcall.results._comparison import OutputComparison, TimingComparison
+from packcall.results._document import Result
+from packcall.results._inspection import Inspection
+from packcall.results._run import Run
+from packcall.results._setup import Deployment, Diagnosis
+from packcall.results._sweep import Sweep
+
+__all__ = [
+    "Benchmark",
+    "Deployment",
+    "Diagnosis",
+    "Failure",
+    "Inspection",
+    "OutputComparison",
+    "Result",
+    "Run",
+    "Sweep",
+    "TimingComparison",
+]

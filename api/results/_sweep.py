@@ -1,0 +1,253 @@
+"""The rows of a sweep, as a sequence, a table and a CSV file."""
+
+from __future__ import annotations
+
+import csv
+import os
+import re
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Union, overload
+
+import msgspec
+
+from packcall._text import count, milliseconds, printable
+from packcall.results._benchmark import Benchmark, Failure, Row
+from packcall.results._document import SCHEMA_VERSION, Result
+from packcall.results._file import decode, read_results
+from packcall.runtime._atomic import replacing
+from packcall.runtime._measure._timing import Latency
+
+if TYPE_CHECKING:
+    from packcall.results._screen import Screen
+
+_COLUMNS = [
+    *("cell", "model", "on", "board", "target", "threads", "status"),
+    *(f"{name}_ms" for name in Latency.__struct_fields__),
+    *("runs", "load_ms", "first_run_ms", "peak_rss_mb", "engine", "machine", "started"),
+    *("sha256", "warnings", "error_type", "error"),
+]
+# Where a spreadsheet may start a cell, with whichever separator, and see a formula.
+_FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_VALUE = re.compile(r"\s*(\d+([.,/:-]\d+){0,2}(e[+-]?\d+)?%?|true|false)\s*", re.IGNORECASE)
+
+
+class RowStore:
+    """Rows in a temporary file, so that memory does not grow with their samples."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._end = 0
+        weakref.finalize(self, self._file.close)
+
+    def put(self, row: Row) -> slice:
+        start, rest = self._end, memoryview(msgspec.json.encode(row))
+        while rest:
+            written = os.pwrite(self._file.fileno(), rest, self._end)
+            self._end, rest = self._end + written, rest[written:]
+        return slice(start, self._end)
+
+    def get(self, span: slice) -> Row:
+        return decode(os.pread(self._file.fileno(), span.stop - span.start, span.start), "a row")
+
+
+class Sweep(Result, Sequence[Row]):
+    """What `packcall.sweep` and `packcall.load_results` give: a `Benchmark` or `Failure` a cell.
+
+    A row is read afresh each time that it is asked for.
+
+    Attributes:
+        ran, resumed: How many cells were timed now, and how many were already in the file.
+        failed: How many rows are failures.
+    """
+
+    def __init__(self, rows: Iterable[Row], ran: int = 0) -> None:
+        self._store = RowStore()
+        self._spans: list[slice] = []
+        self.failed = 0
+        for row in rows:
+            self._spans.append(self._store.put(row))
+            self.failed += isinstance(row, Failure)
+        self.ran, self.resumed = ran, len(self) - ran
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        if isinstance(index, slice):
+            return list(map(self._store.get, self._spans[index]))
+        return self._store.get(self._spans[index])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sweep, (list(self), self.ran)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self._counts(), "results": [row.to_dict() for row in self]}
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the table for a spreadsheet. An old file is replaced only by a whole one."""
+        # Excel takes a file for UTF-8 only if it starts with the byte-order mark.
+        with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+            writer = csv.DictWriter(file, [*_COLUMNS, "settings"])
+            writer.writeheader()
+            for row, (_, telling) in zip(self, self._names()):
+                fields = {**_fields(row), "settings": telling}
+                writer.writerow({name: _as_text(value) for name, value in fields.items()})
+
+    def _json(self) -> Iterator[bytes]:
+        yield msgspec.json.encode(self._counts())[:-1] + b',"results":['
+        for position, row in enumerate(self):
+            yield b"," * bool(position) + msgspec.json.encode(row)
+        yield b"]}"
+
+    def _counts(self) -> dict[str, int]:
+        counts = {"ran": self.ran, "resumed": self.resumed, "failed": self.failed}
+        return {"schema_version": SCHEMA_VERSION, "cells": len(self), **counts}
+
+    def _names(self) -> list[tuple[RowName, str]]:
+        """Each row's name, and the settings that tell it from others of that name."""
+        described = [(RowName.of(row), settings_of(row)) for row in self]
+        return list(zip((name for name, _ in described), telling_apart(described)))
+
+    def _summary(self) -> str:
+        return f"of {count(len(self), 'cell')}" + f", {self.failed} failed" * bool(self.failed)
+
+    def _show(self, screen: Screen) -> None:
+        lines: list[tuple[str, str, Sequence[str]]] = []
+        notes: dict[str, int] = {}
+        digests: dict[str, set[str]] = defaultdict(set)
+        for row, (name, telling) in zip(self, self._names()):
+            if isinstance(row, Failure):
+                figures, said = ["failed", "", "", ""], [str(row.error)]
+            else:
+                times = row.latency_ms.median, row.latency_ms.p90, row.load_ms
+                figures = [*map(milliseconds, times), f"{row.peak_rss_mb:.0f} MiB"]
+                said = row.warnings
+            marks = ",".join(str(notes.setdefault(each, len(notes) + 1)) for each in said)
+            where = name.on, name.board, name.target, str(name.threads), telling
+            digests[name.model].add(row.model.sha256)
+            lines.append((name.model, row.model.sha256[:8], (*where, *figures, marks)))
+        titles = "model", "sha256", "on", "board", "target", ">threads", "settings"
+        screen.table(
+            (*titles, ">median", ">p90", ">load", ">memory", "notes"),
+            ((model, digest * (len(digests[model]) > 1), *rest) for model, digest, rest in lines),
+        )
+        if notes:
+            screen.line()
+            screen.fields([(str(number), note) for note, number in notes.items()])
+
+
+#: A results file, one row, or several.
+Results = Union[str, "os.PathLike[str]", Row, Iterable[Row]]
+
+
+def load_results(results: Results) -> Sweep:
+    """Read what `sweep` or `bench --json` stored: the results, then the cells that only failed."""
+    if isinstance(results, Sweep):
+        return results
+    if isinstance(results, (str, os.PathLike)):
+        return Sweep(read_results(results))
+    return Sweep(map(_checked, [results] if isinstance(results, Result) else results))
+
+
+def _checked(row: object) -> Row:
+    if not isinstance(row, (Benchmark, Failure)):
+        raise TypeError(f"a row is a Benchmark or a Failure, not a {type(row).__name__}")
+    return row
+
+
+class RowName(NamedTuple):
+    """The axes of a sweep."""
+
+    model: str
+    on: str
+    board: str
+    target: str
+    threads: int
+
+    @classmethod
+    def of(cls, row: Row) -> RowName:
+        if isinstance(row, Failure):
+            board = row.board_name or row.cell.board or ""
+            return cls(row.model.name, row.cell.on, board, row.cell.target, row.cell.threads)
+        on, target = (row.cell.on, row.cell.target) if row.cell else ("", "cpu")
+        if target == "cpu" and row.placement:  # A delegate's time must not pass for the CPU's.
+            target = row.placement.target
+        return cls(row.model.name, on, row.board.name, target, row.threads)
+
+    def __str__(self) -> str:
+        parts = self.model, self.board or self.on, self.target, count(self.threads, "thread")
+        return ", ".join(filter(None, parts))
+
+
+def settings_of(row: Row) -> dict[str, str]:
+    """What else may tell two rows apart, in words. A failure records none of it."""
+    if isinstance(row, Failure):
+        return {}
+    placed = row.placement
+    return {
+        "engine": row.engine,
+        "signature": row.signature or "no signature",
+        "shapes": " ".join("x".join(map(str, each.shape)) for each in row.inputs),
+        "delegate": " ".join([placed.library, *map("=".join, sorted(placed.options.items()))])
+        if placed
+        else "no delegate",
+        "inputs": " ".join(os.path.basename(each.source.split(", ")[0]) for each in row.inputs),
+        **{key: f"{key} {value}" for key, value in msgspec.to_builtins(row.plan).items()},
+    }
+
+
+def telling_apart(rows: Sequence[tuple[Hashable, Mapping[str, str]]]) -> list[str]:
+    """For each name and its settings, those in which the rows of that name differ."""
+    seen: dict[tuple[Hashable, str], set[str | None]] = defaultdict(set)
+    keys = {key: None for _, settings in rows for key in settings}
+    for name, settings in rows:
+        for key in keys if settings else ():
+            seen[name, key].add(settings.get(key))
+    return [
+        ", ".join(text for key, text in settings.items() if len(seen[name, key]) > 1)
+        for name, settings in rows
+    ]
+
+
+def _fields(row: Row) -> dict[str, object]:
+    name = RowName.of(row)
+    fields: dict[str, object] = {
+        "cell": row.cell and row.cell.id,
+        "model": row.model.name,
+        "on": name.on,
+        "board": name.board,
+        "target": name.target,
+        "threads": name.threads,
+        "sha256": row.model.sha256,
+    }
+    if isinstance(row, Failure):
+        cause = {"error_type": row.error.type, "error": " ".join(row.error.message.splitlines())}
+        return {**fields, "status": "failed", **cause}
+    return {
+        **fields,
+        "status": "ok",
+        **{f"{key}_ms": ms for key, ms in msgspec.structs.asdict(row.latency_ms).items()},
+        "runs": len(row.samples_ms),
+        "load_ms": row.load_ms,
+        "first_run_ms": row.first_run_ms,
+        "peak_rss_mb": row.peak_rss_mb,
+        "engine": row.engine,
+        "machine": row.board.machine,
+        "started": row.started,
+        "warnings": " ".join(row.warnings),
+    }
+
+
+def _as_text(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from taking a name for a formula, a number or a date."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if _VALUE.fullmatch(text) else _FORMULA.sub(r"\1'", text)

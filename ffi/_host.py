@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from packcall.ffi._function import Function
@@ -32,8 +32,13 @@ class Host(abc.ABC):
         """Return `function` in a form whose tensor results arrive in this process."""
         return function
 
-    def map(self, function: Function, calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
-        """Yield `function(*args)` for each of `calls`, in order. A remote host may work ahead."""
+    def map(
+        self, function: Function, calls: Iterable[Sequence[Any]], ready: Callable[[], bool]
+    ) -> Iterator[Any]:
+        """Yield `function(*args)` for each of `calls`, in order.
+
+        While `ready()`, a remote host may take the next call before the last result is yielded.
+        """
         return itertools.starmap(function, calls)
 
     def cached(self, data: bytes) -> object:

@@ -11,7 +11,7 @@ from typing import Any
 from packcall.rpc import _adapters
 from packcall.rpc._adapters import HandshakeHandler
 from packcall.rpc._errors import RPCError
-from packcall.rpc._service import log
+from packcall.rpc._log import log
 from packcall.rpc._wire._channel import tune
 from packcall.rpc._wire._codec import (
     HANDSHAKE_TIMEOUT,

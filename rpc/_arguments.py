@@ -9,7 +9,7 @@ from typing import Union
 
 StrPath = Union[str, "os.PathLike[str]"]
 
-MAX_SECONDS = 1e6  # About 11 days. `poll` overflows not far above this.
+MAX_SECONDS = 1e6  # This is about 11 days. `poll` overflows not far above this.
 
 
 def check_host(host: str) -> str:

@@ -11,12 +11,13 @@ import os
 import secrets
 import ssl
 import subprocess
+import sys
 
 from packcall.rpc._arguments import StrPath
 from packcall.rpc._errors import AuthenticationError, RPCError
 
-_NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` has no name for.
-_CONFIG = b"[req]\ndistinguished_name = name\n[name]\n"  # So that the system's does not matter.
+_NO_CHECK_TIME = 0x200000  # `ssl` has no name for OpenSSL's X509_V_FLAG_NO_CHECK_TIME.
+_CONFIG = b"[req]\ndistinguished_name = name\n[name]\n"  # This replaces the system's.
 _MAKE = (
     "openssl req -x509 -config /dev/stdin -nodes -days 36500 -keyout /dev/stdout "
     "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -pkeyopt ec_param_enc:named_curve"
@@ -45,6 +46,12 @@ def find(credentials: StrPath | None) -> str | None:
 
 
 def tls_context(path: str, *, server: bool) -> ssl.SSLContext:
+    if not ssl.HAS_TLSv1_3:
+        raise AuthenticationError(
+            f"credentials need TLS 1.3, which this Python ({sys.executable}) lacks, as it was "
+            f"built with {ssl.OPENSSL_VERSION}. Use one with OpenSSL 1.1.1 or later, such as "
+            "python.org's, or reach the board with --on ssh://USER@HOST"
+        )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False

@@ -1,4 +1,4 @@
-"""What a server and a tracker share: a port, an event loop on a thread, and a log."""
+"""What a server and a tracker share: a port, and an event loop on a thread."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
-import logging
 import os
 import socket
 import threading
@@ -16,10 +15,9 @@ from typing import Protocol, TypeVar
 from packcall.rpc import _credentials
 from packcall.rpc._arguments import StrPath, check_host, check_port
 from packcall.rpc._errors import RPCError
+from packcall.rpc._log import log
 from packcall.rpc._text import join_address
 from packcall.rpc._wire._channel import keep_from_children
-
-log = logging.getLogger("packcall.rpc")
 
 _Self = TypeVar("_Self", bound="Listening")
 

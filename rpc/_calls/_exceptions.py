@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import errno
 import traceback
 from typing import Any
 
@@ -21,6 +22,14 @@ from packcall.rpc._wire._messages import Raise
 
 _MAX_TEXT = 64 * 1024
 _ORIGINAL = "_packcall_original"
+_SHORTAGES: dict[int | None, str] = {
+    errno.ENOMEM: "ran out of memory",
+    errno.ENOSPC: "ran out of disk space",
+    errno.EDQUOT: "reached its disk quota",
+    errno.EFBIG: "reached its limit on a file's size (ulimit -f)",
+    errno.EMFILE: "reached its limit on open files (ulimit -n)",
+    errno.ENFILE: "reached the system's limit on open files",
+}
 
 # A callback's KeyboardInterrupt must pass the board's `except Exception`, as it would a local one.
 _FOR_BOARD: dict[str, type[BaseException]] = {
@@ -62,7 +71,7 @@ def describe(error: BaseException, peer: Endpoint) -> tuple[Raise, list[Any]]:
     return Raise([], [], [], known.__name__, summary, trace), [original, *arguments]
 
 
-def rebuild(message: Raise, values: list[Any], peer: Endpoint) -> BaseException:
+def rebuild(message: Raise, values: list[Any], peer: Endpoint, call: str) -> BaseException:
     if not values:
         raise ProtocolError("the peer sent an exception with no values")
     original, *arguments = values
@@ -72,9 +81,23 @@ def rebuild(message: Raise, values: list[Any], peer: Endpoint) -> BaseException:
     error: BaseException = RemoteError(message.summary)
     with contextlib.suppress(KeyError, TypeError, ValueError):
         error = types[message.type_name](*arguments)
+    if peer.talks_to_board and isinstance(error, Exception):
+        error = located(error, f"the worker on {peer.name}", f'in "{call}"')
     error.__cause__ = RemoteTraceback(f"raised on {peer.name}\n{message.traceback.rstrip()}")
     if original is not None:
         vars(error)[_ORIGINAL] = original
+    return error
+
+
+def located(error: Exception, side: str, doing: str) -> Exception:
+    """If `error` is for a lack of something, return its like that says where, and doing what."""
+    if isinstance(error, MemoryError):
+        return MemoryError(
+            f"{side} ran out of memory {doing}" + (f": {error}" if str(error) else "")
+        )
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        text = f"{error.strerror}: {side} {_SHORTAGES[error.errno]} {doing}"
+        return OSError(error.errno, text, *filter(None, [error.filename]))
     return error
 
 

@@ -57,7 +57,7 @@ class Exports:
                 entry.references -= 1
                 if not entry.references:
                     del self._entries[handle], self._handles[_identity(entry.value)]
-            del entry  # Outside the lock, since a destructor may be slow.
+            del entry  # This is outside the lock, since a destructor may be slow.
 
     def clear(self) -> None:
         with self._lock:
@@ -93,13 +93,13 @@ if TYPE_CHECKING:
 class Endpoint(abc.ABC):
     """The other end of a session, as far as its proxies and the values sent to it need to know."""
 
-    #: Whether the other end is the board, so that this one is the client.
+    #: This is true if the other end is the board, so that this one is the client.
     talks_to_board: bool
 
     def __init__(self, name: str, released: deque[int]) -> None:
         self.name = name
         self.exports: Exports = Exports()
-        #: Handles of the other end's that this one has dropped, and not yet said so.
+        #: This end has dropped these handles of the other's, and has yet to say so.
         self.released = released
 
     @property

@@ -10,16 +10,18 @@ during an exchange, such as KeyboardInterrupt, leaves it at an unknown point, an
 from __future__ import annotations
 
 import abc
+import contextlib
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from packcall.ffi._errors import raise_as_it_is
 from packcall.rpc._calls import _exceptions
+from packcall.rpc._calls._exceptions import located
 from packcall.rpc._calls._handles import Endpoint, drain
 from packcall.rpc._calls._values import PLAIN, Packer, Unpacker
 from packcall.rpc._errors import ProtocolError, RPCError
@@ -28,7 +30,10 @@ from packcall.rpc._wire._codec import CALLS
 from packcall.rpc._wire._messages import FETCH, PIPELINED, Call, CallMessage, Raise, Return
 from packcall.rpc._wire._payload import PIECE, Inflow, Outflow, Progress, reporting
 
-#: A call's name, its arguments, and when it was sent.
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+#: This holds a call's name, its arguments, and when it was sent.
 Activity = tuple[str, Sequence[Any], float]
 
 
@@ -42,22 +47,23 @@ class Failure:
 
 
 class CallChannel(Channel):
+    """A call connection, and where its exchange stands."""
+
     def __init__(self, sock: socket.socket) -> None:
         super().__init__(sock)
-        #: The unanswered calls, either nested or pipelined. The outermost or oldest is first.
+        #: These calls, nested or pipelined, are unanswered. The outermost or oldest is first.
         self.calls: deque[Activity] = deque()
-        #: For each unanswered pipelined call, the queue that its outcome goes to.
+        #: Each unanswered pipelined call has here the queue that its outcome goes to.
         self.pipelined: deque[deque[Any]] = deque()
-        #: Whether a message is part-way across, or awaited, rather than a function running.
+        #: This is true while a message is awaited or part-way across, but not while code runs.
         self.busy = False
-        #: Proxies named by the last replies. Dropped sooner, their release could overtake those.
+        #: The last replies named these proxies, whose release must not overtake them.
         self.lent: list[Any] = []
         #: A pipeline's results may be collected by another thread than the channel's own.
         self.lock = threading.RLock()
+        #: If the worker could not afford the connection, this is its answer to every call on it.
+        self.refusal: Raise | None = None
 
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 MAX_NESTING = 64
 _MAX_RELEASED = 100_000
@@ -91,37 +97,40 @@ class Peer(Endpoint):
 
     def call(self, target: int | str, name: str, args: Sequence[Any], flags: int = 0) -> Any:
         channel = self.thread.channel
-        if channel is None or channel.busy:
+        if channel is None or channel.busy or channel.refusal:
             with self.channel():
                 return self.call(target, name, args, flags)
-        if channel.calls and len(channel.calls) - len(channel.pipelined) >= MAX_NESTING:
+        if channel.pipelined:
+            self._collect_all(channel)
+            return self.call(target, name, args, flags)
+        if len(channel.calls) >= MAX_NESTING:
             raise RecursionError(f"remote calls and callbacks are nested {MAX_NESTING} deep")
         head, packer = self._pack(Call(_NONE, target, args, flags))  # type: ignore[arg-type]
         with channel.lock:
             try:
                 channel.busy = True
-                while channel.pipelined:
-                    self.collect(channel)
                 channel.calls.append((name, args, monotonic()))
                 if packer is None:
-                    channel.socket.sendall(head)
+                    channel.write(head)
                 else:
                     channel.send(head, self._payload(packer))
-                message, size = _read(channel.stream)
+                message, size = _read(channel)
                 while type(message) is Call:
                     self.answer(channel, message, size)
-                    message, size = _read(channel.stream)
-                outcome = self._read_outcome(channel, message, size, packer)
+                    message, size = _read(channel)
+                outcome = self._read_outcome(channel, message, size, name, packer)
                 channel.calls.pop()
                 channel.busy = False
             except BaseException as error:
                 self.fail(channel, error)
         if type(outcome) is not Failure:
             return outcome
+        if channel.refusal:
+            channel.close()
         try:
             raise_as_it_is(outcome.error)
         finally:
-            del outcome  # Or the error and this frame would keep each other, and the arguments.
+            del outcome  # The error and this frame would otherwise keep each other alive.
 
     def pack_pipelined(
         self, target: int, args: Sequence[Any], flags: int
@@ -131,13 +140,30 @@ class Peer(Endpoint):
 
     def collect(self, channel: CallChannel) -> None:
         """Receive the outcome of the oldest pipelined call."""
-        message, size = _read(channel.stream)
-        channel.pipelined[0].append(self._read_outcome(channel, message, size, None))
+        message, size = (channel.refusal, 0) if channel.refusal else _read(channel)
+        name, _, _ = channel.calls[-len(channel.pipelined)]
+        channel.pipelined[0].append(self._read_outcome(channel, message, size, name, None))
+        del channel.calls[-len(channel.pipelined)]
         channel.pipelined.popleft()
-        channel.calls.popleft()
+
+    @contextlib.contextmanager
+    def exchange(self, channel: CallChannel) -> Iterator[None]:
+        """Hold `channel` while pipelined calls are sent or collected."""
+        with channel.lock:
+            try:
+                channel.busy = True
+                yield
+                channel.busy = False
+            except BaseException as error:
+                self.fail(channel, error)
+
+    def _collect_all(self, channel: CallChannel) -> None:
+        with self.exchange(channel):
+            while channel.pipelined:
+                self.collect(channel)
 
     def _read_outcome(
-        self, channel: CallChannel, reply: CallMessage, size: int, call: Packer | None
+        self, channel: CallChannel, reply: CallMessage, size: int, name: str, call: Packer | None
     ) -> Any:
         if isinstance(reply, Call):
             raise ProtocolError("the peer made a call where a reply was due")
@@ -147,7 +173,7 @@ class Peer(Endpoint):
             self.exports.release(reply.released)
         values: list[Any] = reply.values
         if size or len(values) != 1 or type(values[0]) not in PLAIN:
-            payload = Inflow(channel.stream, size, self._report if size > PIECE else None)
+            payload = Inflow(channel, size, self._report if size > PIECE else None)
             for position in reply.changed:
                 if call is None or position >= len(call.writable):
                     raise ProtocolError("the peer changed an array that it was not sent")
@@ -155,9 +181,13 @@ class Peer(Endpoint):
             unpacker = Unpacker(self, payload)
             values = unpacker.read(values)
             if unpacker.error:
-                return Failure(unpacker.error)
+                side = "this machine" if self.talks_to_board else "the board"
+                doing = f'receiving {size:,} bytes from "{name}" on {self.name}'
+                return Failure(located(unpacker.error, side, doing))
         if type(reply) is Raise:
-            return Failure(_exceptions.rebuild(reply, values, self))
+            if reply.closing:
+                channel.refusal = reply
+            return Failure(_exceptions.rebuild(reply, values, self, name))
         if len(values) != 1:
             raise ProtocolError(f"the peer sent {len(values)} results for one call")
         return values[0]
@@ -168,7 +198,7 @@ class Peer(Endpoint):
         """Answer calls on this thread until the channel fails."""
         self.thread.channel = channel
         while True:
-            message, size = _read(channel.stream)
+            message, size = _read(channel)
             self.answer(channel, message, size)
 
     def answer(self, channel: CallChannel, call: CallMessage, size: int) -> None:
@@ -186,9 +216,11 @@ class Peer(Endpoint):
         args: list[Any] = call.values
         unpacker = None
         if size or not _all_plain(map(type, args)):
-            unpacker = Unpacker(self, Inflow(channel.stream, size), call)
+            unpacker = Unpacker(self, Inflow(channel, size), call)
             args = unpacker.read(args)
             if unpacker.error:
+                if isinstance(unpacker.error, MemoryError):
+                    unpacker.error = MemoryError(f"it was sent {size:,} bytes")
                 self._reply(channel, Failure(unpacker.error), {}, 0)
                 return
         channel.busy = bool(pipelined) or isinstance(target, str)  # More input may be on its way.
@@ -199,7 +231,7 @@ class Peer(Endpoint):
                 raise
             outcome = Failure(error)
         channel.busy = True
-        del function, args  # So that this reply can release the handles among them.
+        del function, args  # This reply can then release the handles among them.
         while channel.pipelined:
             self.collect(channel)
         try:
@@ -232,7 +264,7 @@ class Peer(Endpoint):
             except Exception as error:
                 return self._reply(channel, Failure(error), changed, flags)
         if packer is None:
-            channel.socket.sendall(head)
+            channel.write(head)
         else:
             channel.lent += packer.borrowed
             channel.send(head, packer.payload())
@@ -247,7 +279,7 @@ class Peer(Endpoint):
             try:
                 return _encode(message), None
             except (OverflowError, ValueError):
-                pass  # Not so plain after all: a huge int, a long string, or a lone surrogate.
+                pass  # A huge int, a long string or a lone surrogate needs the packer.
         packer = Packer(self, message, bool(fetch))
         try:
             if changed:

@@ -6,9 +6,8 @@ it next collects their outcomes first, so the consumer may make other calls, or 
 
 from __future__ import annotations
 
-import contextlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
@@ -20,8 +19,13 @@ from packcall.rpc._wire._channel import Buffer
 MAX_IN_FLIGHT = 8
 
 
-def pipeline(peer: Peer, function: RemoteFunction, calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
-    """Yield each call's result. An error is raised in its turn, even one from `calls` itself."""
+def pipeline(
+    peer: Peer, function: RemoteFunction, calls: Iterable[Sequence[Any]], ready: Callable[[], bool]
+) -> Iterator[Any]:
+    """Yield each call's result. An error is raised in its turn, even one from `calls` itself.
+
+    Unless `ready()`, the next call is not taken from `calls` while a result is outstanding.
+    """
     pending = _PendingCalls(peer, function)
     source = iter(calls)
     while True:
@@ -33,8 +37,9 @@ def pipeline(peer: Peer, function: RemoteFunction, calls: Iterable[Sequence[Any]
             if isinstance(error, StopIteration):
                 return
             raise
-        # Results that are here go out first: the next frame may be a camera's, and a while coming.
-        while pending.size == MAX_IN_FLIGHT or pending.has_result():
+        while (
+            pending.size == MAX_IN_FLIGHT or pending.has_result() or (pending.size and not ready())
+        ):
             yield pending.take()
 
 
@@ -56,7 +61,7 @@ class _PendingCalls:
                 self._collect()  # The iterator has moved to another thread.
             self._channel = channel
             head, payload = self._peer.pack_pipelined(function._handle, args, function._flags)
-            with self._exchange():
+            with self._peer.exchange(channel):
                 channel.send(head, payload, self._write)
                 # The function is kept along with its arguments, until the worker has used them.
                 channel.calls.append((function.name, (*args, function), monotonic()))
@@ -71,11 +76,13 @@ class _PendingCalls:
             self._collect()
         self.size -= 1
         if type(self._outcomes[0]) is Failure:
+            if self._channel.refusal:
+                self._channel.close()
             raise_as_it_is(self._outcomes.popleft().error)
         return self._outcomes.popleft()
 
     def _collect(self) -> None:
-        with self._exchange():
+        with self._peer.exchange(self._channel):
             if self._channel.pipelined:
                 self._peer.collect(self._channel)
 
@@ -86,14 +93,3 @@ class _PendingCalls:
         if not self._channel.pipelined:
             raise EOFError("the connection closed")
         self._peer.collect(self._channel)
-
-    @contextlib.contextmanager
-    def _exchange(self) -> Iterator[None]:
-        channel = self._channel
-        with channel.lock:
-            try:
-                channel.busy = True
-                yield
-                channel.busy = False
-            except BaseException as error:
-                self._peer.fail(channel, error)

@@ -39,7 +39,7 @@ from packcall.rpc._wire._payload import Inflow, Outflow
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_ALIGNMENT = 64  # As `packcall.empty` gives, and compiled kernels assume.
+_ALIGNMENT = 64  # `packcall.empty` gives this, and compiled kernels assume it.
 
 
 @functools.cache
@@ -94,9 +94,9 @@ class Packer:
     def __init__(self, peer: Endpoint, message: wire.CallMessage, fetch: bool) -> None:
         self.tokens: list[wire.Token] = []
         self.size = 0
-        #: The arrays that the receiver may change.
+        #: The receiver may change these arrays.
         self.writable: list[NDArray[Any]] = []
-        #: The receiver's own objects, which must not be released before it has read the message.
+        #: These objects of the receiver's must not be released before it has read the message.
         self.borrowed: list[Proxy] = []
         self._peer = peer
         self._fetch = fetch
@@ -261,13 +261,14 @@ _PACK: dict[type, Callable[[Packer, Any], None]] = {
 
 #: Values of these types are their own tokens.
 PLAIN = frozenset((type(None), bool, int, float, str))
+_HANDLES = wire.FunctionHandle, wire.ModuleHandle, wire.ObjectHandle, wire.TensorHandle
 
 
 class Unpacker:
     """Reads one message.
 
     A ProtocolError ends the session. What a sound message can cause, such as a MemoryError, is kept
-    in `error` instead, and the rest of the payload is skipped so that the connection stays usable.
+    in `error` instead, and the rest is skipped and its handles released, so the session goes on.
     """
 
     def __init__(self, peer: Endpoint, payload: Inflow, request: wire.Call | None = None) -> None:
@@ -284,7 +285,10 @@ class Unpacker:
         try:
             values = [self._value(token) for token in self._tokens]
         except (MemoryError, ImportError, TypeError, ValueError) as error:
-            self.error = error
+            self.error = error.with_traceback(None)  # Its frames hold the proxies made so far.
+            self._peer.released.extend(
+                token.handle for token in self._tokens if isinstance(token, _HANDLES)
+            )
             self._payload.skip_rest()
             return []
         if self._payload.remaining and not self._streaming:
@@ -331,7 +335,7 @@ class Unpacker:
             return array
         if token.writable:
             self._writable.append((array, fingerprint(array)))
-        # A client's callbacks are called directly, so it falls to us to give them tensors.
+        # A client's callbacks are called directly, so their tensors are made here.
         return through_ffi(array) if self._peer.talks_to_board else array
 
     def _stream(self, _: wire.Stream) -> Inflow:
@@ -344,7 +348,11 @@ class Unpacker:
         return Device(token.kind, token.index, _host=self._peer.board)
 
     def _tensor(self, token: wire.TensorHandle) -> RemoteTensor:
-        dtype, device = checked_dtype(token.dtype), self._device(token.device)
+        try:
+            dtype, device = checked_dtype(token.dtype), self._device(token.device)
+        except ValueError:
+            self._peer.released.append(token.handle)
+            raise
         return RemoteTensor(self._peer, token.handle, token.shape, dtype, device)
 
 

@@ -29,7 +29,7 @@ class BoardPeer(Peer, Host):
         self.control = control
         self.cache_size = control.welcome.cache_size
         self._own_functions: dict[str, int] = {}
-        weakref.finalize(self, control.abort, RPCError(f"the session with {self.name} is closed"))
+        weakref.finalize(self, control.drop)
         this = weakref.ref(self)
 
         def forget() -> None:
@@ -64,9 +64,11 @@ class BoardPeer(Peer, Host):
         assert isinstance(function, RemoteFunction)
         return BorrowedFunction(self, function._handle, function.name, FETCH, function)
 
-    def map(self, function: Function, calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
+    def map(
+        self, function: Function, calls: Iterable[Sequence[Any]], ready: Callable[[], bool]
+    ) -> Iterator[Any]:
         assert isinstance(function, RemoteFunction)
-        return pipeline(self, function, calls)
+        return pipeline(self, function, calls, ready)
 
     def cached(self, data: bytes) -> object:
         if not 0 < len(data) <= self.cache_size:
@@ -78,7 +80,7 @@ class BoardPeer(Peer, Host):
     def channel(self) -> Iterator[CallChannel]:
         self.control.check()
         thread = self.thread
-        own = thread.channel
+        own = None if thread.channel and thread.channel.refusal else thread.channel
         if own is None or own.busy:  # It is busy under a signal handler, or a finaliser.
             thread.channel = self.control.open_channel(Role.CALL)
         assert thread.channel
@@ -129,7 +131,9 @@ def _serve_callbacks(control: Control, reference: weakref.ref[BoardPeer]) -> Non
             return
         try:
             while True:
-                request = CALLS.read(channel.stream)
+                request = CALLS.read(channel)
+                if getattr(request[0], "closing", False):  # The board's thread gets the error.
+                    return
                 if (peer := reference()) is None:
                     return
                 peer.thread.channel = channel

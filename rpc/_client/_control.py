@@ -1,4 +1,4 @@
-"""The client's end of the control connection: heartbeats, and the session's fate.
+"""The client's end of the control connection: heartbeats, and how the session ends.
 
 A session ends once. Its first cause is kept and raised by every later call, and ending shuts down
 every socket of the session, so no thread goes on waiting. Nothing here refers strongly to the
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import errno
+import itertools
 import os
 import socket
 import threading
@@ -18,9 +19,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from packcall.rpc._calls._exceptions import located
 from packcall.rpc._calls._handles import RemoteFunction, drain
 from packcall.rpc._calls._peer import CallChannel
 from packcall.rpc._client._dialer import Dialer
+from packcall.rpc._client._recovery import StallDetector, abandon, abandoned
 from packcall.rpc._errors import (
     BoardBusyError,
     ConnectionLostError,
@@ -44,7 +49,7 @@ from packcall.rpc._wire._messages import (
 )
 from packcall.runtime._machine import explain_crash
 
-_TIMEOUT = 10.0  # How long to wait for the supervisor's verdict, which may never come.
+_TIMEOUT = 10.0  # The supervisor's report of the cause may never come, so the wait has a limit.
 
 
 class Listener(NamedTuple):
@@ -64,11 +69,15 @@ class Control:
         self._timeout = hello.heartbeat_timeout
         self._ended = threading.Event()
         self._sockets: list[weakref.ref[socket.socket]] = []
-        self._channels: list[weakref.ref[CallChannel]] = []
+        self._channels: dict[int, weakref.ref[CallChannel]] = {}
+        self._numbers = itertools.count()
+        self._opening: set[int] = set()  # These connections are still in their handshake.
+        self._stalls = StallDetector(self._timeout)
+        self._server_knows = False  # This is set if the server need not be told of the end.
         self._socket = dialer.open_control()
         self._link = TimedLink(self._socket, CONTROL, self._timeout)
         try:
-            self._link.send(hello)
+            self._link.send(replace(hello, abandoned=abandoned(dialer.address)))
             self.welcome = self._receive_welcome()
         except BaseException:
             self._socket.close()
@@ -86,13 +95,21 @@ class Control:
 
     def open_channel(self, role: Role) -> CallChannel:
         self.check()
+        number, channels = next(self._numbers), self._channels
+        self._opening.add(number)
         try:
-            channel = CallChannel(self._dialer.open_call(role, self.welcome, self._track))
+            sent = number if self.welcome.recovers else None
+            channel = CallChannel(self._dialer.open_call(role, sent, self.welcome, self._track))
         except BaseException as error:
-            if getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE):
-                self.fail(error)
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                raise located(
+                    error, "this machine", f"connecting a thread to {self.name}"
+                ) from None
+            self.fail(error)
             raise
-        self._channels.append(weakref.ref(channel, self._channels.remove))
+        finally:
+            self._opening.remove(number)
+        channels[number] = weakref.ref(channel, lambda _: channels.pop(number))
         return channel
 
     def fail(self, error: BaseException) -> None:
@@ -119,6 +136,11 @@ class Control:
         self.causes.append(cause)
         for sock in self._socket, *_alive(self._sockets):
             shut_down(sock)
+
+    def drop(self) -> None:
+        """End a session that nothing refers to. Its connections are taken to be sound."""
+        self._server_knows = self._server_knows or not self.causes
+        self.abort(RPCError(f"the session with {self.name} is closed"))
 
     def close(self) -> None:
         """End the session, and wait until the board is free or known to be unreachable."""
@@ -147,13 +169,15 @@ class Control:
             while True:
                 message = self._receive()
                 if isinstance(message, Beat):
-                    self._beat()
+                    self._answer(message)
                     listener.released(message.released)
                 elif isinstance(message, WantCallbackConnection):
                     listener.callback_wanted()
                 else:
                     raise ProtocolError(f"{self.name} sent an unexpected {type(message).__name__}")
         except RPCError as cause:
+            if self.welcome.recovers and self._dialer.is_tcp and not self._server_knows:
+                abandon(self._dialer, self.welcome.ticket)
             self.abort(copy.copy(cause))
         finally:
             self.abort(RPCError(f"the session with {self.name} has ended"))
@@ -161,9 +185,24 @@ class Control:
             listener.ended()
             self._ended.set()
 
-    def _beat(self) -> None:
+    def _answer(self, beat: Beat) -> None:
+        if beat.waits:  # This is the worker's answer to probes.
+            if self._stalls.is_stalled(self._waits(), beat.waits):
+                raise self._lost(
+                    f"a call's connection carried nothing for {self._timeout:g} s "
+                    "(heartbeat_timeout) while both ends waited on it, though heartbeats went on"
+                )
+            return
+        probes = (
+            self._stalls.probes(self._waits()) if self._timeout and self.welcome.recovers else []
+        )
         for _ in range(1 + len(self.released) // MAX_RELEASED_IN_BEAT):
-            self._link.send(Beat(drain(self.released, MAX_RELEASED_IN_BEAT)))
+            self._link.send(Beat(drain(self.released, MAX_RELEASED_IN_BEAT), probes))
+
+    def _waits(self) -> dict[int, int]:
+        opened = ((number, reference()) for number, reference in self._channels.copy().items())
+        waits = {number: channel.waits for number, channel in opened if channel}
+        return {**dict.fromkeys(self._opening.copy(), 1), **waits}
 
     def _receive(self) -> ControlMessage:
         """Return the next message. The end of the session is raised."""
@@ -172,6 +211,7 @@ class Control:
         except (EOFError, OSError) as error:
             raise self._lost(str(error)) from None
         if isinstance(message, Ended):
+            self._server_knows = True
             raise explain(message, self.name, self._activity())
         return message
 
@@ -182,7 +222,7 @@ class Control:
         )
 
     def _activity(self) -> str:
-        return activity(_alive(self._channels))
+        return activity(_alive([*self._channels.copy().values()]))
 
     def _end_in_child(self) -> None:
         """End the session in a forked child, leaving the parent's as it is."""
@@ -220,7 +260,8 @@ def explain(ended: Ended, board: str, during: str) -> RPCError:
     if ended.cause == "busy":
         return BoardBusyError(f"{board} is busy: {detail}. Try again when it is free.")
     if ended.cause == "crashed":
-        message = f"the worker on {board} {detail}{during}. The board is free again."
+        state = "is still clearing up after it" if ended.clearing else "is free again"
+        message = f"the worker on {board} {detail}{during}. The board {state}."
         if cause := explain_crash(ended.output, ended.signal):
             message += f" {cause}"
         if output := last_lines(ended.output):
@@ -228,6 +269,8 @@ def explain(ended: Ended, board: str, during: str) -> RPCError:
         return WorkerCrashedError(message, ended.signal, ended.output)
     if ended.cause in _WHO_SET_IT:
         advice = _WHO_SET_IT[ended.cause]
+        if ended.clearing:
+            advice += " Its worker has yet to die, and the board is busy until then."
         return SessionTimeoutError(f"the session with {board} {detail}{during}. {advice}")
     message = f"{board} ended the session{during}: {detail}."
     if ended.cause == "silent":

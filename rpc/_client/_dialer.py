@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import socket
 from collections.abc import Callable, Iterator
 
@@ -10,7 +11,7 @@ from packcall.rpc._adapters import tvm
 from packcall.rpc._errors import ConnectionLostError, ProtocolError
 from packcall.rpc._text import join_address
 from packcall.rpc._wire._channel import keep_from_children, receive_exactly, tune
-from packcall.rpc._wire._codec import PREAMBLE, Preamble, Role
+from packcall.rpc._wire._codec import CONNECTION_NUMBER, NUMBERED, PREAMBLE, Preamble, Role
 from packcall.rpc._wire._handshake import ClientHandshake, refuse_self_connection
 from packcall.rpc._wire._messages import Welcome
 
@@ -18,8 +19,8 @@ from packcall.rpc._wire._messages import Welcome
 class Dialer:
     """`dial` gives a new connected socket, however the listener is reached.
 
-    `role` is CONTROL if that should be a server, or TRACKER. If `may_be_foreign`, a listener that
-    hangs up on the preamble is asked whether it is TVM's.
+    `role` is CONTROL if that should be a server, or TRACKER. `is_tcp` says that the listener may
+    be anything, such as TVM's, and that it outlives a connection that is lost.
     """
 
     def __init__(
@@ -28,11 +29,11 @@ class Dialer:
         dial: Callable[[], socket.socket],
         credentials: str | None = None,
         role: Role = Role.CONTROL,
-        may_be_foreign: bool = False,
+        is_tcp: bool = False,
     ) -> None:
         self.address = address
         self._dial = dial
-        self._may_be_foreign = may_be_foreign
+        self.is_tcp = is_tcp
         self._handshake = ClientHandshake(role, credentials, address, "this client")
         self._wanted, self._tls = self._handshake.wanted, self._handshake.tls
 
@@ -46,8 +47,11 @@ class Dialer:
         try:
             sock = keep_from_children(self._dial())
         except OSError as error:
+            advice = self._wanted.if_absent
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                advice = "That limit is this machine's: raise it (ulimit -n)."
             raise ConnectionLostError(
-                f"cannot reach {self.address}: {error.strerror or error}. {self._wanted.if_absent}"
+                f"cannot reach {self.address}: {error.strerror or error}. {advice}"
             ) from None
         with contextlib.ExitStack() as cleanup:
             track(cleanup.enter_context(sock))
@@ -61,22 +65,29 @@ class Dialer:
         return sock
 
     def open_call(
-        self, role: Role, welcome: Welcome, track: Callable[[socket.socket], None]
+        self,
+        role: Role,
+        number: int | None,
+        welcome: Welcome,
+        track: Callable[[socket.socket], None],
     ) -> socket.socket:
         """This has no time limit: `track` gets the socket, to shut down if the board is lost."""
+        code, ticket = int(role), welcome.ticket
+        if number is not None:
+            code, ticket = code | NUMBERED, ticket + CONNECTION_NUMBER.pack(number)
         with contextlib.ExitStack() as cleanup:
             sock = cleanup.enter_context(self._dial())
             sock.setblocking(True)
-            preamble = Preamble(role, self._tls is not None, welcome.route).pack()
+            preamble = Preamble(code, self._tls is not None, welcome.route).pack()
             if self._tls:
                 sock.sendall(preamble)
                 sock = self._tls.wrap_socket(sock, do_handshake_on_connect=False)
                 track(cleanup.enter_context(sock))
                 sock.do_handshake()
-                sock.sendall(welcome.ticket)
+                sock.sendall(ticket)
             else:
                 track(sock)
-                sock.sendall(preamble + welcome.ticket)
+                sock.sendall(preamble + ticket)
             cleanup.pop_all()
         return sock
 
@@ -100,7 +111,7 @@ class Dialer:
             return Preamble.unpack(receive_exactly(sock, PREAMBLE.size))
         except (EOFError, OSError, ProtocolError) as error:
             hung_up = isinstance(error, (EOFError, ConnectionError))
-            if hung_up and self._may_be_foreign and (found := tvm().recognise(dial_again)):
+            if hung_up and self.is_tcp and (found := tvm().recognise(dial_again)):
                 raise ProtocolError(f"{self.address} is {found}") from None
             reason = str(error)
             if isinstance(error, socket.timeout):
@@ -133,4 +144,4 @@ def over_tcp(
             target = socket.getnameinfo(sock.getpeername(), numeric)[0], port
         return sock
 
-    return Dialer(join_address(host, port), dial, credentials, role, may_be_foreign=True)
+    return Dialer(join_address(host, port), dial, credentials, role, is_tcp=True)

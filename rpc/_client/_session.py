@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import getpass
 import hashlib
 import io
@@ -10,11 +11,12 @@ import socket
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from packcall.ffi import Device, Function, Module
 from packcall.rpc import _credentials
 from packcall.rpc._arguments import StrPath, check_file_name, check_host, check_port, check_seconds
+from packcall.rpc._calls._exceptions import located
 from packcall.rpc._client._board_peer import BoardPeer
 from packcall.rpc._client._control import Control
 from packcall.rpc._client._dialer import Dialer, over_tcp
@@ -94,7 +96,7 @@ class Session:
 
     def load_module(self, name: str) -> Module:
         """Load a library or a model from the session's folder."""
-        module: Module = self._peer.ask("load_module", check_file_name(name))
+        module: Module = _ask(self._peer, "load_module", check_file_name(name))
         return module
 
     def listdir(self) -> list[str]:
@@ -172,7 +174,9 @@ def _upload_file(peer: BoardPeer, name: str, file: BinaryIO) -> None:
     if stat.S_ISREG(status.st_mode) and status.st_size > PIECE:
         _upload(peer, name, file, status.st_size)
     else:  # Pipes, and the kernel's files, do not know their size.
-        _upload_bytes(peer, name, file.read())
+        with _locally(f"reading {name!r} for {peer.name}"):
+            data = file.read()
+        _upload_bytes(peer, name, data)
 
 
 def _upload_bytes(peer: BoardPeer, name: str, data: bytes) -> None:
@@ -182,8 +186,9 @@ def _upload_bytes(peer: BoardPeer, name: str, data: bytes) -> None:
 def _download(peer: BoardPeer, name: str) -> bytes:
     received = io.BytesIO()
     while True:
-        piece, size = peer.ask("download", name, received.tell())
-        received.write(piece)
+        piece, size = _ask(peer, "download", name, received.tell())
+        with _locally(f"downloading {name!r} ({size:,} bytes) from {peer.name}"):
+            received.write(piece)
         if peer.progress and size > PIECE:
             peer.progress(received.tell(), size)
         if len(piece) < PIECE or received.tell() >= size:
@@ -197,9 +202,22 @@ def _upload(peer: BoardPeer, name: str, file: BinaryIO, size: int) -> None:
         for piece in _pieces(file, size, name):
             hasher.update(piece)
         digest = hasher.hexdigest()
-        if peer.ask("restore", name, digest):
+        if _ask(peer, "restore", name, digest):
             return
-    peer.ask("upload", name, digest, Outflow(size, _pieces(file, size, name)))
+    _ask(peer, "upload", name, digest, Outflow(size, _pieces(file, size, name)))
+
+
+def _ask(peer: BoardPeer, service: str, name: str, *args: object) -> Any:
+    """Call a service on a file, under a label that makes any failure name the file."""
+    return peer.call(service, f"{service} {printable(name)}", (name, *args))
+
+
+@contextlib.contextmanager
+def _locally(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise located(error, "this machine", doing) from None
 
 
 def _pieces(file: BinaryIO, size: int, name: str) -> Iterator[bytes]:

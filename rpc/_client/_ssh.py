@@ -10,8 +10,8 @@ from typing import NamedTuple
 from packcall.rpc._errors import ConnectionLostError, RPCError
 from packcall.rpc._text import last_lines
 
-INSTALL_DIR = ".local/share/packcall"  # Under the board user's home.
-SSH_FAILED = 255  # ssh's own exit status, as against the command's.
+INSTALL_DIR = ".local/share/packcall"  # This is under the board user's home.
+SSH_FAILED = 255  # This exit status is ssh's own, and not the command's.
 
 # Neither the user nor the host may start with a dash, which a ProxyCommand would take for a flag.
 _DESTINATION = re.compile(
@@ -30,7 +30,7 @@ _OPTIONS = [
 
 class Destination(NamedTuple):
     user: str | None
-    host: str  # Or an alias from the user's configuration.
+    host: str  # This may be an alias from the user's configuration.
     port: int | None
 
     @classmethod

@@ -146,16 +146,16 @@ class Call:
         return ProtocolError(f"{self._name} sent an unexpected {type(message).__name__}")
 
 
-MAX_AVOIDED = 128  # So that a request fits in a frame.
+MAX_AVOIDED = 128  # A request with this many still fits in a frame.
 
 _REPORT_EVERY = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _LEAST_WAIT = (
     0.25  # Even a timeout of 0 allows a board that was just closed to say that it is free.
 )
-_JOIN_TIMEOUT = 0.1  # How long a caller that leaves waits for the thread to give everything back.
-_AVOID_AFTER, _GIVE_UP_AFTER = 2, 3  # Grants of one board that could not be used.
-_REREGISTER_TIME = 3.0  # After an outage, how long the boards may take to register again.
+_JOIN_TIMEOUT = 0.1  # A caller that leaves waits this long for the thread to give everything back.
+_AVOID_AFTER, _GIVE_UP_AFTER = 2, 3  # These count one board's grants that could not be used.
+_REREGISTER_TIME = 3.0  # After an outage, the boards may take this long to register again.
 _SLOW_HANDSHAKE = 0.5  # A tracker that takes longer may have been cut off, and lost its boards.
 
 
@@ -175,7 +175,7 @@ class Waiter:
         self._last_outage = -math.inf
         self._failures: Counter[str] = Counter()
         self._board_trouble = ""
-        # Shared by the two threads.
+        # The two threads share the rest.
         self._socket: socket.socket | None = None
         self._status = QueueStatus(request.key), self._started
         self._outcome: Session | BaseException | None = None

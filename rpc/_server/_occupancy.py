@@ -14,13 +14,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from packcall.rpc._errors import ProtocolError
+from packcall.rpc._log import log
 from packcall.rpc._server._process import WorkerProcess
-from packcall.rpc._service import log
 from packcall.rpc._text import printable
 from packcall.rpc._wire._codec import TOKEN_SIZE, beat_interval
 from packcall.rpc._wire._lab_messages import MAX_HOLDER, Reserve, Status
 from packcall.rpc._wire._link import ControlLink
 from packcall.rpc._wire._messages import Beat, Close, Ended, Hello
+
+_REPORT_AFTER = 0.5  # A worker that is stuck in a driver may take any time to die.
 
 
 class Limits(NamedTuple):
@@ -48,21 +50,36 @@ class Lease:
             return f"it is still clearing up after {self.holder}"
         return f"{self.holder} has held it for {time.monotonic() - self.since:.0f} s"
 
+    def abandon(self, ticket: bytes) -> None:
+        """End the session if `ticket` is its own, which only its client knows."""
+        if self.worker and secrets.compare_digest(self.worker.ticket, ticket):
+            self.end(Ended("closed", "the client lost its connections, and said so on a new one"))
+
     def end(self, ended: Ended) -> None:
         if not self.ending.done():
             self.ending.set_result(ended)
 
     async def serve(self, worker: WorkerProcess) -> None:
-        """Return once the session has ended and nothing is left of its worker."""
+        """Return once the session has ended, and its worker is gone or is slow to go."""
         self.worker = worker
-        worker.gone.add_done_callback(lambda gone: self.end(gone.result()))
-        jobs = self._follow_worker(worker), self._follow_client(worker), self._expire()
-        tasks = [asyncio.ensure_future(job) for job in (*jobs, self._beat())]
-        await self.ending
-        await worker.stop()
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        worker.died.add_done_callback(lambda died: self.end(died.result()))
+        jobs = (
+            self._follow_worker(worker),
+            self._follow_client(worker),
+            self._expire(),
+            self._beat(),
+        )
+        tasks = [asyncio.ensure_future(job) for job in jobs]
+        try:
+            await asyncio.shield(self.ending)
+            stopped = asyncio.ensure_future(worker.stop())
+            # A client that closed waits for the board to be free. Any other waits for the cause.
+            closed = self.ending.result().cause == "closed"
+            await asyncio.wait([stopped], timeout=None if closed else _REPORT_AFTER)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     async def _follow_worker(self, worker: WorkerProcess) -> None:
         with contextlib.suppress(EOFError, OSError, ProtocolError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -11,28 +12,21 @@ import secrets
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 
-from packcall.ffi import backend
-from packcall.rpc._service import log
+from packcall.rpc._log import log
 from packcall.rpc._text import printable
 from packcall.rpc._wire._channel import keep_from_children
 from packcall.rpc._wire._codec import CONTROL, TOKEN_SIZE
+from packcall.rpc._wire._handshake import read_exactly
 from packcall.rpc._wire._link import ControlLink, Link
 from packcall.rpc._wire._messages import Ended
 from packcall.rpc._worker._fork_server import NUMBER, kill_group, remove_folder
 from packcall.rpc._worker._worker import Setup
+from packcall.runtime import _child
 
 _KEPT_OUTPUT = 4096
 _PIPE_CAPACITY = 1 << 16
-# Unlike multiprocessing, this never imports the user's script, which so needs no __main__ guard.
-_BOOT = """\
-import sys
-sys.path[:] = sys.argv[2:]
-from packcall.rpc._worker._fork_server import main
-main(int(sys.argv[1]))
-"""
 
 
 class ForkServer:
@@ -50,7 +44,7 @@ class ForkServer:
         )
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             pairs = [socket.socketpair() for _ in range(3)]
-            reading, writing = os.pipe()  # Not a socket, which /dev/stderr could not open.
+            reading, writing = os.pipe()  # /dev/stderr could not open a socket.
             ours.callback(os.close, reading)
             theirs.callback(os.close, writing)
             lifeline, link, handoff = (
@@ -78,10 +72,10 @@ class ForkServer:
         self.close()
         ours, theirs = socket.socketpair()
         with theirs:
-            path = map(os.path.abspath, sys.path)
-            process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), *path],
-                env={**os.environ, "PACKCALL_BACKEND": backend},
+            # Unlike multiprocessing, this never imports the user's script, which needs no guard.
+            process = _child.start(
+                "packcall.rpc._worker._fork_server:main",
+                theirs.fileno(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -112,7 +106,9 @@ class WorkerProcess:
         handoff.setblocking(False)
         os.set_blocking(pipe, False)
         self._loop.add_reader(pipe, self._read_output)
-        #: Says how the process died, once it has, and its children and its folder are gone.
+        #: This says how the process died, as soon as it has.
+        self.died: asyncio.Future[Ended] = self._loop.create_future()
+        #: This is done once its children and its folder are gone too.
         self.gone = asyncio.ensure_future(self._follow(fork_server, setup.folder))
 
     async def adopt(self, connection: socket.socket, role: int) -> None:
@@ -121,7 +117,9 @@ class WorkerProcess:
             try:
                 socket.send_fds(self._handoff, [bytes([role])], [connection.fileno()])
                 return
-            except BlockingIOError:
+            except OSError as error:  # The kernel bounds the descriptors that are on their way.
+                if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):
+                    raise
                 await asyncio.sleep(0.01)
 
     async def stop(self) -> None:
@@ -129,26 +127,38 @@ class WorkerProcess:
             self._lifeline.shutdown(socket.SHUT_WR)
         await asyncio.shield(self.gone)
 
-    async def _follow(self, fork_server: ForkServer, folder: str) -> Ended:
-        reported = b""
-        with contextlib.suppress(ConnectionError):
-            while part := await self._loop.sock_recv(self._lifeline, 2 * NUMBER.size):
-                reported += part
-        numbers = [number for (number,) in NUMBER.iter_unpack(reported)]
-        if len(numbers) < 2:  # The fork server died, and the kernel killed its worker.
+    async def _follow(self, fork_server: ForkServer, folder: str) -> None:
+        pid = None
+        try:
+            pid = await self._read_number()
+            self._report_death(await self._read_number())
+            await self._read_number()
+        except (
+            ConnectionError,
+            EOFError,
+        ):  # The fork server died, and the kernel killed its worker.
             fork_server.close()
-            for pid in numbers:
+            if pid is None:
+                self.died.set_result(Ended("crashed", "could not be started"))
+            else:
                 kill_group(pid)
             remove_folder(folder)
-            numbers.append(-signal.SIGKILL)
+            if not self.died.done():
+                self._report_death(-signal.SIGKILL)
         self._read_output()
         self._loop.remove_reader(self._pipe)
         os.close(self._pipe)
         for connection in self._lifeline, self._handoff, self.link:
             connection.close()
-        if not reported:
-            return Ended("crashed", "could not be started")
-        return _exit_report(numbers[1], self._output.decode(errors="replace"))
+
+    async def _read_number(self) -> int:
+        number: int = NUMBER.unpack(await read_exactly(self._lifeline, NUMBER.size))[0]
+        return number
+
+    def _report_death(self, status: int) -> None:
+        self._read_output()
+        number, output = -status if status < 0 else None, self._output.decode(errors="replace")
+        self.died.set_result(Ended("crashed", _child.ending(status), number, output))
 
     def _read_output(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -156,16 +166,7 @@ class WorkerProcess:
             if not data:
                 self._loop.remove_reader(self._pipe)
             self._output = (self._output + data)[-_KEPT_OUTPUT:]
-            # One record for all of it: one for each line of a flood would stall the heartbeat.
+            # All of it is one record, as one for each line of a flood would stall the heartbeat.
             if log.isEnabledFor(logging.INFO) and data.strip():
                 lines = data.decode(errors="replace").strip("\n").splitlines()
                 log.info("worker: %s", "\n    worker: ".join(map(printable, lines)))
-
-
-def _exit_report(status: int, output: str) -> Ended:
-    if status >= 0:
-        return Ended("crashed", f"exited with status {status}", None, output)
-    name = f"signal {-status}"
-    with contextlib.suppress(ValueError):
-        name = signal.Signals(-status).name
-    return Ended("crashed", f"died of {name}", -status, output)

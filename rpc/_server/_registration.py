@@ -21,8 +21,9 @@ from msgspec.structs import replace
 from packcall.rpc._adapters import ForeignRegistration, tvm
 from packcall.rpc._arguments import check_host, check_key, check_port, split_address
 from packcall.rpc._errors import AuthenticationError, ConnectionLostError, ProtocolError, RPCError
+from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Occupancy
-from packcall.rpc._service import is_loopback, log
+from packcall.rpc._service import is_loopback
 from packcall.rpc._text import join_address, printable
 from packcall.rpc._wire._channel import keep_from_children, tune
 from packcall.rpc._wire._codec import FROM_TRACKER, TO_TRACKER, TOKEN_SIZE, Role
@@ -50,7 +51,7 @@ class RegistrationConfig(NamedTuple):
     port: int
     family: socket.AddressFamily
     is_custom: bool  # The user gave the address, and may have a tunnel that we cannot see.
-    protocols: tuple[str, ...] = (NATIVE,)  # Those in which it serves clients.
+    protocols: tuple[str, ...] = (NATIVE,)  # The board serves clients in these.
 
     def why_unreachable(self, tracker_host: str) -> str | None:
         """Why the clients of a tracker at this numeric address could not reach the board."""
@@ -125,11 +126,15 @@ def _is_wildcard(host: str) -> bool:
         return False
 
 
-_TIMEOUT = 3.0  # For each step of registering. A new attempt beats waiting on TCP's back-off.
+_TIMEOUT = 3.0  # Each step has this long, as a new attempt is quicker than TCP's back-off.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # The tracker's grace period must outlast the longest.
 _OUTAGES = asyncio.TimeoutError, EOFError, OSError, RPCError
 
 _TrackerLink = Link[FromTracker, ToTracker]
+
+
+class _DuplicateError(RPCError):
+    """A live server has this one's name and address."""
 
 
 class Registration:
@@ -169,9 +174,10 @@ class Registration:
                         await self._serve(link, facts, first)
                     else:
                         await link.serve(lambda: self._announce(first))
-            except (AuthenticationError, ProtocolError) as error:
+            except (AuthenticationError, ProtocolError, _DuplicateError) as error:
                 if not first.done():
-                    raise type(error)(f"cannot join {self._tracker}: {error}") from None
+                    kind = RPCError if isinstance(error, _DuplicateError) else type(error)
+                    raise kind(f"cannot join {self._tracker}: {error}") from None
                 pause = self._log_failure(error, pause)
             except _OUTAGES as error:
                 pause = self._log_failure(error, pause)
@@ -237,7 +243,8 @@ class Registration:
                 timeout = message.heartbeat_timeout
                 self._announce(first, message.warning)
             elif isinstance(message, Ended):
-                raise ConnectionLostError(printable(message.detail).removesuffix("."))
+                kind = _DuplicateError if message.cause == "duplicate" else ConnectionLostError
+                raise kind(printable(message.detail).removesuffix("."))
             else:
                 raise ProtocolError(f"it sent an unexpected {type(message).__name__}")
 

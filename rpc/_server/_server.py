@@ -12,10 +12,11 @@ from packcall.rpc._adapters import tvm
 from packcall.rpc._arguments import StrPath, check_seconds, check_size
 from packcall.rpc._client._dialer import Dialer
 from packcall.rpc._client._session import Session, open_session
+from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Limits
 from packcall.rpc._server._registration import registration_config
 from packcall.rpc._server._supervisor import Supervisor
-from packcall.rpc._service import Listening, LoopThread, find_credentials, listen, log
+from packcall.rpc._service import Listening, LoopThread, find_credentials, listen
 from packcall.rpc._text import encodable
 from packcall.rpc._wire._lab_messages import MAX_NAME, NATIVE
 from packcall.rpc._worker._worker import Setup

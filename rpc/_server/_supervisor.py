@@ -16,23 +16,26 @@ import secrets
 import socket
 import time
 
+from msgspec.structs import replace
+
 from packcall.rpc._acceptor import Acceptor, Tasks
 from packcall.rpc._credentials import tls_context
 from packcall.rpc._errors import ProtocolError, RPCError
+from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Lease, Limits, Occupancy
 from packcall.rpc._server._process import ForkServer, WorkerProcess
 from packcall.rpc._server._registration import Registration, RegistrationConfig
-from packcall.rpc._service import log
 from packcall.rpc._text import last_lines, printable
-from packcall.rpc._wire._codec import CONTROL, Preamble, Role, beat_interval
+from packcall.rpc._wire._codec import CONTROL, NUMBERED, Preamble, Role, beat_interval
 from packcall.rpc._wire._handshake import exchange_preambles
 from packcall.rpc._wire._lab_messages import Facts
 from packcall.rpc._wire._link import ControlLink, Link
-from packcall.rpc._wire._messages import Beat, Capabilities, Ended, Hello, Welcome
+from packcall.rpc._wire._messages import Abandon, Beat, Capabilities, Ended, Hello, Welcome
 from packcall.rpc._worker._worker import Setup
 
 _GRACE = 0.2  # A client may hang up and call again at once, and be heard in the other order.
 _CLEANUP_WAIT = 5.0  # A worker that is stuck in a driver may take any time to die.
+_STOPPED = Ended("stopped", "the server was shut down")
 
 
 class Supervisor:
@@ -61,7 +64,8 @@ class Supervisor:
         report = None
         with contextlib.suppress(EOFError, OSError):
             report = await probe.link.receive()
-        ended = await asyncio.shield(probe.gone)
+        await asyncio.shield(probe.gone)
+        ended = probe.died.result()
         if not isinstance(report, Capabilities):
             raise RPCError(f"a worker {ended.detail} while starting:\n{last_lines(ended.output)}")
         self._capabilities = report
@@ -75,9 +79,9 @@ class Supervisor:
     async def stop(self) -> None:
         self._listening = False
         if self._registration:
-            await self._registration.stop()  # First, so that the board is never shown as free.
+            await self._registration.stop()  # This is first, so the board is never shown as free.
         while lease := self._occupancy.lease:
-            lease.end(Ended("stopped", "the server was shut down"))
+            lease.end(_STOPPED)
             await lease.released.wait()
         await self._tasks.cancel()
         if self._spare:
@@ -90,7 +94,7 @@ class Supervisor:
             client = await Link.accept(sock.dup(), CONTROL, CONTROL, self._tls)
             await self._take_hello(client, origin)
             return
-        if theirs.role not in (Role.CALL, Role.CALLBACK):
+        if theirs.role & ~NUMBERED not in (Role.CALL, Role.CALLBACK):
             raise ProtocolError(f"it has the unknown role {theirs.role}")
         lease = self._occupancy.lease
         if not (lease and lease.worker and secrets.compare_digest(lease.route, theirs.route)):
@@ -101,8 +105,14 @@ class Supervisor:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(client.close)
             hello = await client.receive()
+            if isinstance(hello, Abandon):
+                self._abandon(hello.ticket)
+                await client.finish(Ended("closed"))
+                return
             if not isinstance(hello, Hello):
                 raise ProtocolError(f"it began with {type(hello).__name__}, not Hello")
+            for ticket in hello.abandoned:
+                self._abandon(ticket)
             await self._await_release(client, beat_interval(hello.heartbeat_timeout))
             if refusal := self._occupancy.refusal(hello.grant):
                 await client.finish(Ended("busy", refusal))
@@ -112,6 +122,10 @@ class Supervisor:
             self._occupancy.take(lease)
             self._tasks.spawn(self._hold(lease, client))
             cleanup.pop_all()
+
+    def _abandon(self, ticket: bytes) -> None:
+        if lease := self._occupancy.lease:
+            lease.abandon(ticket)
 
     async def _await_release(self, client: ControlLink, interval: float) -> None:
         """Wait a while for a session that is ending, without seeming silent to the next client."""
@@ -127,34 +141,50 @@ class Supervisor:
                     client.send(Beat())
 
     async def _hold(self, lease: Lease, client: ControlLink) -> None:
-        log.info("session opened by %s", lease.holder)
+        """Whatever goes wrong here, the client is told, and the board is freed."""
+        worker = None
         try:
+            log.info("session opened by %s", lease.holder)
             worker = await self._take_worker()
-        except OSError as error:
-            lease.end(Ended("crashed", f"could not be started ({error})"))
-        else:
-            client.send(
-                Welcome(
-                    self._name, lease.route, worker.ticket, self._cache_size, self._capabilities
-                )
-            )
+            facts = self._cache_size, self._capabilities
+            client.send(Welcome(self._name, lease.route, worker.ticket, *facts, recovers=True))
             await lease.serve(worker)
-        ended = lease.ending.result()
+        except Exception as error:
+            if worker:
+                lease.end(Ended("failed", f"its server failed with {error!r}"[:1024]))
+            else:
+                lease.end(Ended("crashed", f"could not be started ({error})"))
+        finally:
+            try:
+                await self._conclude(lease, client, worker)
+            finally:
+                self._occupancy.release(lease)
+
+    async def _conclude(
+        self, lease: Lease, client: ControlLink, worker: WorkerProcess | None
+    ) -> None:
+        lease.end(_STOPPED)  # It has ended already, unless the task was cancelled.
+        ended = replace(lease.ending.result(), clearing=bool(worker and not worker.gone.done()))
         log.info("session of %s ended (%s): %s", lease.holder, ended.cause, ended.detail)
         self._tasks.spawn(client.finish(ended))
+        if worker:
+            await worker.stop()
         await self._start_spare()
-        await asyncio.sleep(0)  # The last word goes out before `stop` can cancel it.
-        self._occupancy.release(lease)
+        await asyncio.sleep(0)  # The last message goes out before `stop` can cancel it.
 
     async def _take_worker(self) -> WorkerProcess:
         spare, self._spare = self._spare, None
-        return spare if spare and not spare.gone.done() else await self._fork_server.start_worker()
+        if spare and not spare.died.done():
+            return spare
+        if spare:
+            await spare.stop()
+        return await self._fork_server.start_worker()
 
     async def _start_spare(self) -> None:
         if self._listening:
             try:
                 self._spare = await self._fork_server.start_worker()
-            except OSError as error:
+            except Exception as error:  # The next session tries again, and reports the failure.
                 log.warning("cannot start a spare worker: %s", error)
 
 

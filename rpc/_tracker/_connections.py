@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import NamedTuple
 
 from packcall.rpc._errors import ProtocolError
-from packcall.rpc._service import log
+from packcall.rpc._log import log
 from packcall.rpc._text import join_address, printable
 from packcall.rpc._tracker._matchmaker import Matchmaker
 from packcall.rpc._wire._codec import beat_interval
@@ -29,13 +30,14 @@ from packcall.rpc._wire._messages import Beat, Ended
 
 TrackerLink = Link[ToTracker, FromTracker]
 
-# The host of a board that shares the tracker's machine, and listens on all of its addresses. Each
+# This is the host of a board that shares the tracker's machine and listens on all addresses. Each
 # client is given the address by which it reached the tracker.
 HERE = "0.0.0.0"
-MAX_UNSENT = 1 << 16  # Beyond what the kernel holds for a peer that does not read.
+MAX_UNSENT = 1 << 16  # This is beyond what the kernel holds for a peer that does not read.
 
 _BEAT = Beat()
-_BEATS_A_SECOND = 500  # To all callers together.
+_PROBE_TIMEOUT = 1.5  # A server that registers waits only 3 s for its answer.
+_BEATS_A_SECOND = 500  # This is for all connections together.
 _LEAST_BEATS = 4  # The heartbeat time-out lasts at least this many beats.
 
 
@@ -107,9 +109,7 @@ class Connection:
 
     def _set_pace(self) -> None:
         self._interval = self._connections.interval()
-        self._allowed_beats = max(
-            2, int(self._timeouts.heartbeat / self._interval + 1e-6)
-        )  # In beats.
+        self._allowed_beats = max(2, int(self._timeouts.heartbeat / self._interval + 1e-6))
 
     def _tick(self) -> None:
         if not self._unanswered:
@@ -138,6 +138,9 @@ class Connection:
 class BoardConnection(Connection):
     def register(self, entry: Register, origin: str, warning: str) -> None:
         self._beats_since_asked = 0
+        self._heard = asyncio.Event()
+        #: This is the instance that was last refused in this board's favour.
+        self.refused = b""
         self._link.send(Accepted(self._timeouts.heartbeat, warning))
         self._board = self._matchmaker.add_board(self, entry, origin)
         address = join_address(self._board.host, entry.port)
@@ -150,10 +153,19 @@ class BoardConnection(Connection):
     def unreserve(self, token: bytes) -> None:
         self._link.send(Unreserve(token))
 
+    async def is_alive(self) -> bool:
+        """Ask the board. One that has restarted or lost power leaves a connection that is mute."""
+        self._heard.clear()
+        self._link.send(_BEAT)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._heard.wait(), _PROBE_TIMEOUT)
+        return self._heard.is_set() and not self._ended
+
     def replace(self) -> None:
         self.end(Ended("busy", "a newer connection has the same name and address"))
 
     def _handle(self, message: ToTracker) -> None:
+        self._heard.set()
         if isinstance(message, Status):
             self._unanswered = 0
             self._matchmaker.report(self._board, message)
@@ -172,6 +184,7 @@ class BoardConnection(Connection):
         self._link.send(_BEAT)
 
     def _leave(self) -> None:
+        self._heard.set()
         self._matchmaker.remove_board(self._board)
 
 
@@ -195,7 +208,7 @@ class WaiterConnection(Connection):
             log.info("%s was refused: no board matches", self._who)
 
     def _handle(self, message: ToTracker) -> None:
-        if self._waiter.queued:  # After that, nothing earns it more time.
+        if self._waiter.queued:  # Once it has its answer, its beats no longer count.
             super()._handle(message)
 
     def _beat(self) -> None:

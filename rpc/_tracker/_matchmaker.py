@@ -19,7 +19,15 @@ import secrets
 import time
 from collections.abc import Callable
 
-from packcall.rpc._tracker._pool import Board, BoardAgent, BoardRequest, Pool, Waiter, WaiterAgent
+from packcall.rpc._tracker._pool import (
+    Board,
+    BoardAgent,
+    BoardRequest,
+    Pool,
+    Waiter,
+    WaiterAgent,
+    full_name,
+)
 from packcall.rpc._wire._codec import TOKEN_SIZE
 from packcall.rpc._wire._lab_messages import (
     NATIVE,
@@ -35,7 +43,7 @@ from packcall.rpc._wire._lab_messages import (
     Waiting,
 )
 
-MAX_HOLDINGS = 8  # How many of its boards' holders a waiter hears of.
+MAX_HOLDINGS = 8  # A waiter is told of this many of its boards' holders.
 
 
 class Matchmaker:
@@ -47,9 +55,8 @@ class Matchmaker:
         self._instances: dict[bytes, Board] = {}
         self._serials = itertools.count()
         self._in_grace = True
-        self._unmatched: dict[
-            tuple[str, BoardRequest], set[Waiter]
-        ] = {}  # Waiting only by that grace.
+        # These wait only because of the grace.
+        self._unmatched: dict[tuple[str, BoardRequest], set[Waiter]] = {}
 
     def begin_grace(self) -> None:
         self._in_grace = True
@@ -66,10 +73,12 @@ class Matchmaker:
         """It replaces an entry from the same server, or from one that had its name and address."""
         board = Board(agent, entry, entry.host or origin, self._clock())
         pool = self._pools.setdefault(entry.key, Pool())
-        stale = {each for each in pool.boards[board.full_name] if each.full_name == board.full_name}
+        stale = set(self._same_place(entry, origin))
         if entry.instance in self._instances:
             stale.add(self._instances[entry.instance])
-        pool.boards.add(board)  # First, or the gap would send waiters to boards that they avoid.
+        pool.boards.add(
+            board
+        )  # This is first, as a gap would send waiters to boards that they avoid.
         for each in stale:
             self.remove_board(each)
             each.agent.replace()
@@ -79,6 +88,22 @@ class Matchmaker:
             self._unmatched.pop((entry.key, wanted), None)
         self._place_board(board)
         return board
+
+    def rival(self, entry: Register, origin: str) -> BoardAgent | None:
+        """Return the agent of another server whose entry `add_board` would replace."""
+        others = (
+            each
+            for each in self._same_place(entry, origin)
+            if each.entry.instance != entry.instance
+        )
+        return next((each.agent for each in others), None)
+
+    def _same_place(self, entry: Register, origin: str) -> list[Board]:
+        name, pool = full_name(entry, origin), self._pools.get(entry.key)
+        return [each for each in pool.boards[name] if each.full_name == name] if pool else []
+
+    def has_key(self, key: str) -> bool:
+        return key in self._pools and bool(self._pools[key].boards[None])
 
     def report(self, board: Board, status: Status) -> None:
         if not board.listed:

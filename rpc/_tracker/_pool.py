@@ -18,10 +18,9 @@ from typing import Optional, Protocol, Union
 from packcall.rpc._text import join_address
 from packcall.rpc._wire._lab_messages import MAX_NAME, Grant, NoBoard, Register, Request
 
-Name = Optional[str]  # Of a board, or None for any.
-BoardRequest = Union[
-    Name, tuple[str, Name]
-]  # A waiter's also says which protocol the board must speak.
+Name = Optional[str]  # This names a board, or is None for any.
+# A waiter's request also says which protocol the board must speak.
+BoardRequest = Union[Name, tuple[str, Name]]
 Rank = tuple[int, float, int]  # The least is served first. No two are equal.
 
 _MAX_AGE = 1e9  # A peer may claim any age, even an infinite one.
@@ -43,6 +42,10 @@ class WaiterAgent(Protocol):
         """The wait is over. This is called at most once."""
 
 
+def full_name(entry: Register, origin: str) -> str:
+    return f"{entry.name}@{join_address(entry.host or origin, entry.port)}"[-MAX_NAME:]
+
+
 class Board:
     """It answers to its name, which others may share, and to NAME@HOST:PORT, which is its own."""
 
@@ -50,16 +53,19 @@ class Board:
         self.agent = agent
         self.entry = entry
         self.host = host
-        self.full_name = f"{entry.name}@{join_address(host, entry.port)}"[-MAX_NAME:]
+        self.full_name = full_name(entry, host)
         self.names = None, entry.name, self.full_name
         spoken = itertools.product(entry.facts.protocols, self.names)
-        self.satisfies: tuple[BoardRequest, ...] = (*self.names, *spoken)  # Those that it meets.
+        self.satisfies: tuple[BoardRequest, ...] = (
+            *self.names,
+            *spoken,
+        )  # It meets these requests.
         self.status = entry.status
         self.status_time = now
         self.listed = True
         self.stalled = False
-        self.token: bytes | None = None  # Of a reservation that it has yet to answer.
-        self.waiter: Waiter | None = None  # Whom that is for, if they still want it.
+        self.token: bytes | None = None  # It has yet to answer this reservation.
+        self.waiter: Waiter | None = None  # The reservation is for this waiter.
 
     @property
     def available(self) -> bool:
@@ -87,7 +93,7 @@ class Waiter:
         self.rank: Rank = (-request.priority, self.since, serial)
         self.queued = False
         self.reported: object = None  # This sums up the standing that it was last sent.
-        self.board: Board | None = None  # The one that has been asked to keep itself.
+        self.board: Board | None = None  # This board has been asked to keep itself.
 
     def avoids(self, board: Board) -> bool:
         return not self.avoid.isdisjoint(board.names)
@@ -144,11 +150,9 @@ class BoardIndex:
 class Pool:
     def __init__(self) -> None:
         self.boards = BoardIndex()
-        self.free = BoardIndex()  # Those that are available, the longest idle first.
+        self.free = BoardIndex()  # These are available. The longest idle is first.
         self.queue = WaiterQueue()
-        self._unpaired: dict[
-            BoardRequest, WaiterQueue
-        ] = {}  # Those in the queue for whom no board is asked.
+        self._unpaired: dict[BoardRequest, WaiterQueue] = {}  # No board is being asked for these.
 
     def label(self, board: Board) -> str:
         """The shortest name that means this board alone."""

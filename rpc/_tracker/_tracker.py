@@ -17,7 +17,8 @@ from packcall.rpc._acceptor import Acceptor, Tasks
 from packcall.rpc._adapters import tvm
 from packcall.rpc._arguments import MAX_SECONDS, StrPath, check_seconds
 from packcall.rpc._errors import ProtocolError
-from packcall.rpc._service import Listening, find_credentials, is_loopback, listen, log
+from packcall.rpc._log import log
+from packcall.rpc._service import Listening, find_credentials, is_loopback, listen
 from packcall.rpc._text import printable
 from packcall.rpc._tracker._connections import (
     HERE,
@@ -29,6 +30,7 @@ from packcall.rpc._tracker._connections import (
     TrackerLink,
     WaiterConnection,
 )
+from packcall.rpc._tracker._pool import full_name
 from packcall.rpc._wire._codec import (
     FROM_TRACKER,
     HANDSHAKE_TIMEOUT,
@@ -161,6 +163,8 @@ class TrackerService:
                 return
             if isinstance(first, Query):
                 await self._answer_query(link, here)
+            elif isinstance(first, Register) and (reason := await self._why_taken(first, origin)):
+                await link.finish(Ended("duplicate", reason))
             elif reason := self._why_full(first):
                 log.warning("refused a connection from %s: %s", origin, reason)
                 await link.finish(Ended("busy", reason))
@@ -186,6 +190,25 @@ class TrackerService:
     def _room_left(self) -> int:
         return self._room - len(self._connections) - len(self._foreign)
 
+    async def _why_taken(self, entry: Register, origin: str) -> str | None:
+        """Two live servers of one name and address would replace each other for ever."""
+        matchmaker, origin, dead = self._connections.matchmaker, _board_host(origin), None
+        while isinstance(rival := matchmaker.rival(entry, origin), BoardConnection):
+            if rival is dead:
+                break
+            if await rival.is_alive():
+                reason = printable(
+                    f"another server is registered as {full_name(entry, origin)} with the key "
+                    f"{entry.key!r}, and it still answers. Give each its own name (--name) and its "
+                    "own address (--custom-addr)"
+                )
+                if rival.refused != entry.instance:  # It may try again each second.
+                    rival.refused = entry.instance
+                    log.warning("refused a board: %s", reason)
+                return reason
+            dead = rival
+        return None
+
     def _why_full(self, first: Register | Request) -> str | None:
         """Neither kind may take all the room, or waiters could shut out the boards they await."""
         if isinstance(first, Register):
@@ -210,7 +233,7 @@ class TrackerService:
                 "others too. Listen on an address that they can reach (--host)."
             )
         connection = BoardConnection(link, who, self._connections)
-        connection.register(entry, HERE if is_loopback(origin) else origin, warning)
+        connection.register(entry, _board_host(origin), warning)
         self._follow(connection, self._connections.boards)
 
     def _take_waiter(self, link: TrackerLink, request: Request, origin: str, here: str) -> None:
@@ -228,6 +251,10 @@ class TrackerService:
 
         group.add(connection)
         self._tasks.spawn(connection.follow()).add_done_callback(forget)
+
+
+def _board_host(origin: str) -> str:
+    return HERE if is_loopback(origin) else origin
 
 
 def _names_loopback(host: str) -> bool:

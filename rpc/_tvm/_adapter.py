@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 
 from packcall.rpc._adapters import Adapter, HandshakeHandler, register
-from packcall.rpc._service import log
+from packcall.rpc._log import log
 from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm._gateway import Gateway, finish
 from packcall.rpc._tvm._registration import TvmRegistration

@@ -29,7 +29,7 @@ VERSION = b"0.8.0"  # It stayed the same when the encoding changed.
 LENGTH = struct.Struct("<Q")
 MAX_KEY = 1024
 MAX_INIT = 1 << 16
-MAX_PACKET = PIECE  # Of any frame but a call. Clients ask for this, and split their copies to fit.
+MAX_PACKET = PIECE  # This limits any frame but a call. Clients ask for it, and split their copies.
 MAX_VALUES = 1 << 16
 MAX_RANK = 64
 
@@ -373,7 +373,7 @@ def _values(values: Sequence[Any]) -> list[bytes]:
             rank = len(value.shape)
             fields = value.handle, *value.place, rank, *value.dtype, *value.shape, value.offset
             parts.append(struct.pack(f"<iQiiiBBH{rank}qQ", Tag.VIEW, *fields))
-        elif isinstance(value, str):  # As an object, since a C string would end at a NUL.
+        elif isinstance(value, str):  # It goes as an object, since a C string would end at a NUL.
             text = value.encode()
             parts += struct.pack("<iIQ", Tag.STRING, Tag.STRING, len(text)), text
         elif isinstance(value, bytes):

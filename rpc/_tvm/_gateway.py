@@ -1,7 +1,7 @@
 """Where a server meets TVM clients.
 
 Each becomes an ordinary client of the same supervisor, through a socket pair. So it has the same
-worker, limits and place in line as any other, and the supervisor knows nothing of TVM.
+worker, limits and turn at the board as any other, and the supervisor knows nothing of TVM.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from packcall.rpc._client._control import Control, explain
 from packcall.rpc._client._dialer import Dialer
 from packcall.rpc._client._session import Session
 from packcall.rpc._errors import ConnectionLostError, ProtocolError, RPCError
-from packcall.rpc._service import log
+from packcall.rpc._log import log
 from packcall.rpc._text import join_address, printable
 from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm._codec import LENGTH, MAX_PACKET, Frame, Greeting, Op, Request
@@ -39,7 +39,7 @@ class Gateway:
         self._acceptor = acceptor
         self._key = key
         self._silence = silence
-        self._clients: list[TvmConnection] = []  # Oldest first.
+        self._clients: list[TvmConnection] = []  # The oldest is first.
         acceptor.route(_codec.SESSION_MAGIC, self._handshake)
 
     def close(self) -> None:

@@ -75,8 +75,9 @@ class Objects:
     def result(self, value: Any) -> tuple[Any, ...]:
         """The values that return `value`. What TVM cannot carry stays here, to be passed back."""
         if isinstance(value, Tensor):
+            place, dtype = _place(value.device), _dtype(value.dtype)  # These may fail.
             address = self.add(value)
-            view = View(address.value, _place(value.device), _dtype(value.dtype), value.shape, 0)
+            view = View(address.value, place, dtype, value.shape, 0)
             return Tag.TENSOR.value, view, address
         if isinstance(value, Device):
             value = _place(value)

@@ -25,8 +25,8 @@ from packcall.rpc._wire._codec import TOKEN_SIZE
 from packcall.rpc._wire._lab_messages import Reserve
 
 _POLL = 1.0
-_TIMEOUT = 10.0  # For an answer, as with our own tracker's heartbeat.
-_GRANT_TIMEOUT = 5.0  # From when a poll shows that the offer was taken.
+_TIMEOUT = 10.0  # An answer may take as long as our own tracker's heartbeat.
+_GRANT_TIMEOUT = 5.0  # This runs from when a poll shows that the offer was taken.
 
 Dial = Callable[[], Awaitable[socket.socket]]
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class TvmRegistration:
         self._config = config
         self._occupancy = occupancy
         self._changed = asyncio.Event()
-        self._token: bytes | None = None  # Of the offer that stands.
+        self._token: bytes | None = None  # This is the current offer's.
         self._writer: asyncio.StreamWriter | None = None
 
     async def connect(self) -> bool:

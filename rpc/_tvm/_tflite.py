@@ -46,7 +46,7 @@ class OldRuntime(Module):
         return self._functions.get(name)
 
     def _set_num_threads(self, count: int) -> None:
-        threads = 1 if count in (-1, 0) else count  # As TFLite reads them.
+        threads = 1 if count in (-1, 0) else count  # TFLite reads them so.
         if threads == self._threads:
             return
         if self.model.stateful and self._has_run:

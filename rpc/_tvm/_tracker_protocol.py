@@ -16,7 +16,8 @@ from collections.abc import Callable
 
 from packcall.rpc._acceptor import Acceptor, Tasks
 from packcall.rpc._errors import ProtocolError
-from packcall.rpc._service import is_loopback, log
+from packcall.rpc._log import log
+from packcall.rpc._service import is_loopback
 from packcall.rpc._text import join_address, listed, printable
 from packcall.rpc._tracker._connections import HERE, Connections, Grace
 from packcall.rpc._tracker._matchmaker import Matchmaker
@@ -38,7 +39,7 @@ from packcall.rpc._wire._lab_messages import (
 MAX_CONNECTIONS = 4096
 
 _LEAST_TIMEOUT = 5.0  # A free server polls every 2 s, whatever our heartbeat is.
-_ABSENCE = 30.0  # How long a key whose TVM server has left is still taken to be no typo.
+_ABSENCE = 30.0  # A key whose TVM server has left is expected to have one again for this long.
 
 
 class TvmTrackerProtocol:
@@ -59,7 +60,7 @@ class TvmTrackerProtocol:
         self._tasks = tasks
         self._room = room
         self._connections: set[_TvmTrackerConnection] = set()
-        self._departures: dict[str, float] = {}  # When, by key. The oldest is first.
+        self._departures: dict[str, float] = {}  # These are times by key, the oldest first.
         acceptor.route(_codec.TRACKER_MAGIC, self.handshake)
 
     def __len__(self) -> int:
@@ -72,7 +73,14 @@ class TvmTrackerProtocol:
             del self._departures[next(iter(self._departures))]
 
     def expects(self, key: str) -> bool:
-        """TVM's client has no pause between its tries, so it must queue while a server restarts."""
+        """Whether a TVM client should queue though no board can serve it yet.
+
+        Scripts start a board and its client together, and the client has no pause between its
+        tries. It is refused only if the key has boards and none of them has lately spoken TVM's.
+        """
+        if not self.matchmaker.has_key(key):
+            log.info("a TVM client waits for the key %r, which no board has yet", key)
+            return True
         return time.monotonic() < self._departures.get(key, -math.inf) + _ABSENCE
 
     async def handshake(self, sock: socket.socket, origin: str) -> None:

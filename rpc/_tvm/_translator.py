@@ -157,7 +157,8 @@ def tvm_globals(session: Session, objects: Objects) -> dict[str, Callable[..., A
         if not isinstance(contents, memoryview):
             raise TypeError(f"expected the file's bytes, not {type(contents).__name__}")
         pieces = (contents[at : at + PIECE] for at in range(0, len(contents), PIECE))
-        board.ask("upload", check_file_name(name), None, Outflow(len(contents), pieces))
+        args = check_file_name(name), None, Outflow(len(contents), pieces)
+        board.call("upload", f"upload {name}", args)
 
     def listdir(path: str) -> str:
         if path not in ("", "."):

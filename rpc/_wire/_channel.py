@@ -17,30 +17,61 @@ from packcall.rpc._wire._codec import CLOSED
 
 # Below this size, copying the parts of a frame together is cheaper than another system call.
 _JOIN_BELOW = 256 * 1024
-_RECORD = 16 * 1024  # The most that TLS sends as one.
+_RECORD = 16 * 1024  # TLS sends at most this much as one record.
 # A router may forget a connection that is idle during a long call, while heartbeats use another.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 60}
 
-Buffer = Any  # Contiguous, and its `len` is its size in bytes.
+Buffer = Any  # It is contiguous, and its `len` is its size in bytes.
 
 
 class Channel:
+    """One thread uses it at a time. Any thread may shut it down, or look at `waits`."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         sock.setblocking(True)
-        self.stream: io.BufferedIOBase
+        #: This goes up as each read or write begins and ends, so it is odd during one.
+        self.waits = 0
         self._write_all: Callable[[Buffer], None] = sock.sendall
         if isinstance(sock, ssl.SSLSocket):
-            self.stream = io.BufferedReader(_Records(sock))
+            self._stream: io.BufferedIOBase = io.BufferedReader(_Records(sock))
             if hasattr(socket, "TCP_CORK") and sock.family != socket.AF_UNIX:
                 self._write_all = functools.partial(_write_corked, sock)
         else:  # Unlike `makefile`'s, this reader is all C.
-            self.stream = io.BufferedReader(io.FileIO(sock.fileno(), closefd=False))
+            self._stream = io.BufferedReader(io.FileIO(sock.fileno(), closefd=False))
+
+    def read(self, size: int) -> bytes:
+        if size > _RECORD:
+            data = io.BytesIO(bytes(size))  # Unlike a bytearray, it gives bytes with no copy.
+            with data.getbuffer() as view:
+                filled = self.readinto(view)
+            return data.getvalue()[:filled]
+        self.waits += 1
+        small = self._stream.read(size)
+        self.waits += 1
+        return small
+
+    def readinto(self, buffer: Buffer) -> int:
+        """Each arrival ends a wait, so a slow link does not look like a stalled one."""
+        filled, size = 0, len(buffer)
+        while filled < size:
+            self.waits += 1
+            count = self._stream.readinto1(buffer[filled:] if filled else buffer)
+            self.waits += 1
+            if not count:
+                break
+            filled += count
+        return filled
+
+    def write(self, data: Buffer) -> None:
+        self.waits += 1
+        self._write_all(data)
+        self.waits += 1
 
     def send(
         self, head: bytes, payload: Iterable[Buffer], write: Callable[[Buffer], None] | None = None
     ) -> None:
-        write = write or self._write_all
+        write = write or self.write
         gathered, size = [head], len(head)
         for part in payload:
             if gathered and size + len(part) >= _JOIN_BELOW:
@@ -67,11 +98,14 @@ class Channel:
                     raise
             finally:
                 self.socket.setblocking(True)
-            if wait_for(self.socket, select.POLLIN | select.POLLOUT, None) != select.POLLOUT:
+            self.waits += 1
+            events = wait_for(self.socket, select.POLLIN | select.POLLOUT, None)
+            self.waits += 1
+            if events != select.POLLOUT:
                 listen()
 
     def has_input(self) -> bool:
-        """Whether something has reached the socket. It does not see what `stream` has buffered.
+        """Whether something has reached the socket. It does not see what has been buffered.
 
         A closed channel has, so that the caller goes on to read, and learns why it was closed.
         """
@@ -79,14 +113,14 @@ class Channel:
 
     @property
     def closed(self) -> bool:
-        return self.stream.closed
+        return self._stream.closed
 
     def close(self) -> None:
-        self.stream.close()
+        self._stream.close()
         self.socket.close()
 
     def __del__(self) -> None:
-        self.socket.close()  # So a thread's channel closes when the thread ends.
+        self.socket.close()  # A thread's channel thus closes when the thread ends.
 
 
 class _Records(io.RawIOBase):

@@ -14,8 +14,7 @@ from __future__ import annotations
 
 import enum
 import struct
-from io import BufferedIOBase
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -24,11 +23,13 @@ from packcall.rpc._wire._lab_messages import FromTracker, ToTracker
 from packcall.rpc._wire._messages import CallMessage, ControlMessage
 
 VERSION = 1
-TOKEN_SIZE = 16  # Of a route, and of a ticket.
+TOKEN_SIZE = 16  # A route and a ticket each have this size.
 PREAMBLE = struct.Struct("<8sHB?16s")
 HEADER = struct.Struct("<IQ")
+NUMBERED = 0x80  # Added to a role, this says that a CONNECTION_NUMBER follows the ticket.
+CONNECTION_NUMBER = struct.Struct("<Q")
 HANDSHAKE_TIMEOUT = 10.0
-MAX_HANDSHAKES = 256  # Connections that have yet to show who they are.
+MAX_HANDSHAKES = 256  # This many connections may have yet to show who they are.
 MAX_RELEASED_IN_BEAT = 4096
 MAGIC = b"PACKCALL"
 CLOSED = "the connection closed"
@@ -45,6 +46,14 @@ Message = TypeVar("Message")
 def beat_interval(*silence_limits: float) -> float:
     """The seconds between heartbeats that suit these limits, of which 0 is none."""
     return max(0.01, min([5, *filter(None, silence_limits)]) / 5)
+
+
+class Readable(Protocol):
+    """Each method gives less than was asked only at the end of the stream."""
+
+    def read(self, size: int, /) -> bytes: ...
+
+    def readinto(self, buffer: Any, /) -> int: ...
 
 
 class Role(enum.IntEnum):
@@ -87,7 +96,7 @@ class Codec(Generic[Message]):
             raise ValueError(f"cannot send {self._describe(envelope_size, payload_size)}")
         return _pack_header(envelope_size, payload_size) + envelope
 
-    def read(self, stream: BufferedIOBase) -> tuple[Message, int]:
+    def read(self, stream: Readable) -> tuple[Message, int]:
         """Read a frame up to its payload. Return the message and the payload's size."""
         header = stream.read(_HEADER_SIZE)
         if len(header) != _HEADER_SIZE:

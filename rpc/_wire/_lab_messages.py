@@ -14,7 +14,7 @@ from msgspec import Meta, Struct, field
 from packcall.rpc._wire._messages import Beat, Count, Ended, Seconds
 
 MAX_HOLDER = 512
-NATIVE = "packcall"  # The name of this protocol, among those that a board may speak.
+NATIVE = "packcall"  # This names our protocol, among those that a board may speak.
 
 Holder = Annotated[str, Meta(max_length=MAX_HOLDER)]
 MAX_NAME = 256
@@ -37,7 +37,7 @@ class Accepted(Struct, tag=True):
     """The tracker's answer to `Register` or `Request`. From then on it sends `Beat`s."""
 
     heartbeat_timeout: Seconds
-    warning: str = ""  # For a board's log: why some clients will not be able to reach it.
+    warning: str = ""  # This tells a board's log why some clients cannot reach it.
 
 
 # A board's connection

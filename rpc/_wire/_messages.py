@@ -139,8 +139,11 @@ class Return(_Packed, tag=1):
     values: list[Token]
 
 
-class Raise(_Packed, tag=2):
-    """The values are a handle to the exception or None, then its constructor's arguments."""
+class Raise(_Packed, tag=2, omit_defaults=True):
+    """The values are a handle to the exception or None, then its constructor's arguments.
+
+    `closing` says that the worker cannot afford this connection. It has run no call from it.
+    """
 
     released: list[int]
     changed: list[Count]
@@ -148,6 +151,7 @@ class Raise(_Packed, tag=2):
     type_name: str
     summary: str
     traceback: str
+    closing: bool = False
 
 
 CallMessage = Union[Call, Return, Raise]
@@ -166,28 +170,39 @@ class Capabilities(Struct, tag=True):
     engines: list[str] = []  # Finding out takes time, so only a board with a tracker does.
 
 
-class Hello(Struct, tag=True):
+class Hello(Struct, tag=True, omit_defaults=True):
     holder: Annotated[str, Meta(max_length=256)]
     session_timeout: Seconds
     heartbeat_timeout: Seconds
-    grant: bytes = b""  # From a tracker. It opens a board that is reserved for this client.
+    grant: bytes = b""  # A tracker's grant opens a board that is reserved for this client.
+    abandoned: list[bytes] = []  # These tickets are treated as in `Abandon`.
+
+
+class Abandon(Struct, tag=True):
+    """Sent in place of `Hello`, to end a session whose own connections may be frozen."""
+
+    ticket: bytes
 
 
 class Welcome(Struct, tag=True):
     board: str
-    route: bytes  # Goes in a call connection's preamble, in the clear, to reach the worker.
-    ticket: bytes  # Follows it, inside TLS if there is any, to be served.
+    route: bytes  # This goes in a call connection's preamble, in the clear, to reach the worker.
+    ticket: bytes  # This follows it, inside TLS if there is any, to be served.
     cache_size: Count
     capabilities: Capabilities
+    recovers: bool = False  # The server takes `Abandon`, numbered connections and probes.
 
 
-class Beat(Struct, tag=True):
+class Beat(Struct, tag=True, omit_defaults=True):
     """The supervisor sends one at intervals, and the client answers, and then the worker.
 
-    Dropped handles that have no call to ride on go in the answers.
+    Dropped handles that have no call to ride on go in the answers. The client may list the numbers
+    of connections as `probes`, and the worker then gives its `Channel.waits` for each.
     """
 
     released: list[int] = []
+    probes: list[int] = []
+    waits: list[tuple[int, int]] = []
 
 
 class WantCallbackConnection(Struct, tag=True):
@@ -198,8 +213,8 @@ class Close(Struct, tag=True):
     pass
 
 
-class Ended(Struct, tag=True):
-    """The supervisor's last word. When it is sent, nothing of the session is left on the board.
+class Ended(Struct, tag=True, omit_defaults=True):
+    """The supervisor's last message. Unless `clearing`, nothing of the session is left by then.
 
     A "timeout" is the client's own limit on the session, and a "limit" is the server's. A later
     release may add to the causes in docs/protocol.md.
@@ -209,6 +224,9 @@ class Ended(Struct, tag=True):
     detail: str = ""
     signal: Optional[int] = None
     output: str = ""
+    clearing: bool = False
 
 
-ControlMessage = Union[Capabilities, Hello, Welcome, Beat, WantCallbackConnection, Close, Ended]
+ControlMessage = Union[
+    Capabilities, Hello, Abandon, Welcome, Beat, WantCallbackConnection, Close, Ended
+]

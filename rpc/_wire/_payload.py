@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from io import BufferedIOBase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from packcall.rpc._errors import ProtocolError
 from packcall.rpc._wire._channel import Buffer
-from packcall.rpc._wire._codec import CLOSED
+from packcall.rpc._wire._codec import CLOSED, Readable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 PIECE = 4 << 20
+_SKIPPED = 64 << 10  # This is small, as the reason for skipping may be a lack of memory.
 _BYTE = np.dtype("uint8")
 
 Progress = Callable[[int, int], object]
@@ -51,7 +51,7 @@ class Inflow:
 
     __slots__ = ("_progress", "_size", "_stream", "remaining")
 
-    def __init__(self, stream: BufferedIOBase, size: int, progress: Progress | None = None) -> None:
+    def __init__(self, stream: Readable, size: int, progress: Progress | None = None) -> None:
         self.remaining = self._size = size
         self._stream = stream
         self._progress = progress
@@ -86,7 +86,7 @@ class Inflow:
 
     def skip_rest(self) -> None:
         while self.remaining:
-            self.read(min(PIECE, self.remaining))
+            self.read(min(_SKIPPED, self.remaining))
 
     def _advance(self, size: int) -> None:
         self.remaining -= size

@@ -1,18 +1,17 @@
 """The process that forks workers and clears up after them.
 
 It has imported packcall and nothing else, so a worker starts in milliseconds and in the same state
-every time. It runs no user code, so it can always act: when the supervisor closes a worker's lifeline
-socket, by choice or by dying, it kills the worker and all that descends from it, and removes the
-session's folder. It has one worker at a time.
+every time. It runs no user code, so it can always act: when the supervisor closes a worker's
+lifeline socket, by choice or by dying, it kills the worker and all that descends from it, and
+removes the session's folder. It has one worker at a time.
 
-A request is a `Setup` as JSON, with four descriptors. The answer comes on the lifeline: the
-worker's process id, and later, once nothing is left of it, its exit status.
+A request is a `Setup` as JSON, with four descriptors. The answer is three numbers on the lifeline:
+the worker's process id, its exit status once it has died, and 0 once nothing is left of it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import json
 import os
@@ -22,25 +21,24 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
 from packcall.rpc._errors import AuthenticationError
 from packcall.rpc._worker._worker import Setup, server_context, work
+from packcall.runtime import _child
 
 NUMBER = struct.Struct("<i")
 
 _MAX_REQUEST = 1 << 16
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main(descriptor: int) -> None:
     for stop in _STOP_SIGNALS:  # A service manager sends these to every process at once.
         signal.signal(stop, signal.SIG_IGN)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _child.adopt_orphans()
     gc.freeze()  # A worker's collector then leaves the shared pages untouched.
     with socket.socket(fileno=descriptor) as requests:
         while True:
@@ -64,18 +62,18 @@ def _run_worker(
     for descriptor in link, handoff, output:
         os.close(descriptor)
     _send(lifeline, pid)
-    status = _wait(pid, lifeline)
+    _send(lifeline, _wait(pid, lifeline))
     kill_group(pid)
     _kill_orphans()
     remove_folder(setup.folder)
-    _send(lifeline, status)
+    _send(lifeline, 0)
     os.close(lifeline)
 
 
 def _become_worker(setup: Setup, link: int, handoff: int, output: int) -> NoReturn:
     try:
         os.setsid()
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _child.die_with_parent()
         for stop in _STOP_SIGNALS:
             signal.signal(stop, signal.SIG_DFL)
         os.dup2(output, 1)
@@ -153,8 +151,3 @@ def _kill_if_child(process: Path) -> bool:
 def _send(lifeline: int, number: int) -> None:
     with contextlib.suppress(ConnectionError):  # The supervisor is dead.
         os.write(lifeline, NUMBER.pack(number))
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))

@@ -16,6 +16,7 @@ import ssl
 import sys
 import tempfile
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -30,10 +31,13 @@ from packcall.rpc._credentials import tls_context
 from packcall.rpc._errors import ConnectionLostError, ProtocolError
 from packcall.rpc._wire._channel import is_disconnection, receive_exactly
 from packcall.rpc._wire._codec import (
+    CALLS,
+    CONNECTION_NUMBER,
     CONTROL,
     HANDSHAKE_TIMEOUT,
     MAX_HANDSHAKES,
     MAX_RELEASED_IN_BEAT,
+    NUMBERED,
     TOKEN_SIZE,
     Role,
 )
@@ -42,10 +46,14 @@ from packcall.rpc._wire._messages import (
     Capabilities,
     ControlMessage,
     Ended,
+    Raise,
     WantCallbackConnection,
 )
 from packcall.rpc._worker._services import Cache, services
 from packcall.runtime import _machine
+
+_RESERVE = 4  # So many descriptors are kept back from connections and from the session's code.
+_LINGER = 2.0
 
 
 class Setup(NamedTuple):
@@ -103,6 +111,10 @@ class _Worker:
         self._tls = server_context(setup.credentials)
         self._link = link
         self._sending = threading.Lock()
+        self._channels: weakref.WeakValueDictionary[int, CallChannel] = (
+            weakref.WeakValueDictionary()
+        )
+        self._reserve: list[int] = []
         self._handshakes = threading.Semaphore(MAX_HANDSHAKES)
         cache = Cache(Path(setup.cache_dir), setup.cache_size)
         self._client = ClientPeer(services(self._folder / "files", cache), self._send)
@@ -111,16 +123,45 @@ class _Worker:
         threading.Thread(target=self._answer_beats, daemon=True).start()
         handoff.recv(1, socket.MSG_PEEK)  # A spare worker has no folder.
         self._enter_folder()
-        while True:
-            self._handshakes.acquire()
+        self._fill_reserve()
+        while self._handshakes.acquire() and handoff.recv(1, socket.MSG_PEEK):
+            while self._reserve:
+                os.close(self._reserve.pop())
             role, descriptors, _, _ = socket.recv_fds(handoff, 1, 1)
-            if not role:
-                return
-            if not descriptors:
-                raise OSError("the worker has too many open files to take another connection")
-            sock = socket.socket(fileno=descriptors[0])
-            sock.set_inheritable(False)
-            threading.Thread(target=self._serve, args=(sock, role[0]), daemon=True).start()
+            if descriptors:
+                self._accept(socket.socket(fileno=descriptors[0]), role[0])
+            else:  # Other threads took the whole reserve just now, so the kernel closed it.
+                self._handshakes.release()
+            with contextlib.suppress(OSError):
+                self._fill_reserve()
+
+    def _fill_reserve(self) -> None:
+        """A connection can be refused with a reason only if there is a descriptor for it."""
+        while len(self._reserve) < _RESERVE:
+            self._reserve.append(os.dup(self._link.fileno()))
+
+    def _accept(self, sock: socket.socket, role: int) -> None:
+        sock.set_inheritable(False)
+        try:
+            self._fill_reserve()
+            threading.Thread(target=self._serve, args=(sock, role), daemon=True).start()
+        except OSError as error:
+            self._refuse(sock, role, error)
+        except RuntimeError:
+            self._refuse(sock, role, MemoryError("it cannot start another thread (ulimit -u, -v)"))
+
+    def _refuse(self, sock: socket.socket, role: int, error: Exception) -> None:
+        """Fail the calls of one connection, and leave the rest of the session as it is."""
+        if not (channel := self._authenticate(sock, role)):
+            return
+        if role & ~NUMBERED == Role.CALLBACK:
+            self._client.arrivals.put(error)
+        refusal = Raise([], [], [None, *error.args], type(error).__name__, str(error), "", True)
+        with contextlib.closing(channel), contextlib.suppress(OSError):
+            channel.write(CALLS.encode(refusal))
+            channel.socket.settimeout(_LINGER)
+            while channel.socket.recv(1 << 16):  # Closing on unread data would lose the answer.
+                pass
 
     def _enter_folder(self) -> None:
         for folder in self._folder, self._folder / "tmp", self._folder / "files":
@@ -129,8 +170,8 @@ class _Worker:
         os.chdir(self._folder / "files")
 
     def _serve(self, sock: socket.socket, role: int) -> None:
-        channel = self._authenticate(sock)
-        if channel and role == Role.CALLBACK:
+        channel = self._authenticate(sock, role)
+        if channel and role & ~NUMBERED == Role.CALLBACK:
             self._client.arrivals.put(channel)
         elif channel:
             try:
@@ -138,13 +179,17 @@ class _Worker:
             except Exception as error:
                 self._client.give_up(channel, error)
 
-    def _authenticate(self, sock: socket.socket) -> CallChannel | None:
+    def _authenticate(self, sock: socket.socket, role: int) -> CallChannel | None:
         try:
             sock.settimeout(HANDSHAKE_TIMEOUT)
             if self._tls:
                 sock = self._tls.wrap_socket(sock, server_side=True)
             if secrets.compare_digest(receive_exactly(sock, TOKEN_SIZE), self._ticket):
-                return CallChannel(sock)
+                if not role & NUMBERED:
+                    return CallChannel(sock)
+                (number,) = CONNECTION_NUMBER.unpack(receive_exactly(sock, CONNECTION_NUMBER.size))
+                channel = self._channels[number] = CallChannel(sock)
+                return channel
         except (EOFError, OSError):
             pass
         finally:
@@ -162,6 +207,13 @@ class _Worker:
                     self._send(Ended("garbled", str(error)))
                 if self._client.released:
                     self._send(Beat(drain(self._client.released, MAX_RELEASED_IN_BEAT)))
+                if beat.probes:
+                    self._send(Beat(waits=[(each, self._waits(each)) for each in beat.probes]))
+
+    def _waits(self, number: int) -> int:
+        """A connection that has not arrived, or has gone, counts as one that is waited on."""
+        channel = self._channels.get(number)
+        return channel.waits if channel and not channel.closed else -1
 
     def _send(self, message: ControlMessage) -> None:
         with self._sending:
@@ -176,8 +228,8 @@ class ClientPeer(Peer):
     ) -> None:
         super().__init__("the client", deque())
         self.services = services
-        #: Channels that the client has opened for callbacks from threads that serve none.
-        self.arrivals: queue.SimpleQueue[CallChannel] = queue.SimpleQueue()
+        #: The client has opened these channels for callbacks from threads that serve none.
+        self.arrivals: queue.SimpleQueue[CallChannel | Exception] = queue.SimpleQueue()
         self._idle: list[CallChannel] = []
         self._send = send
 
@@ -191,7 +243,9 @@ class ClientPeer(Peer):
             channel = self._idle.pop()
         except IndexError:
             self._send(WantCallbackConnection())
-            channel = self.arrivals.get()
+            if isinstance(arrival := self.arrivals.get(), Exception):
+                raise arrival from None
+            channel = arrival
         own, self.thread.channel = self.thread.channel, channel
         try:
             yield channel

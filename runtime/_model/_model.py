@@ -137,13 +137,26 @@ class Model:
             self._unset(*range(len(self.inputs)))
             raise
 
-    def map(self, frames: Iterable[Any]) -> Iterator[Outputs]:
-        """Yield `model(frame)` for each frame, in order. A remote model has several on the way.
+    def map(self, frames: Iterable[Any], *, ahead: bool = False) -> Iterator[Outputs]:
+        """Yield `model(frame)` for each frame, in order.
 
-        A frame of several inputs is a tuple, or a dict by index or name.
+        A frame of several inputs is a tuple, or a dict by index or name. A remote model has several
+        frames of a list, a tuple or an array on the way at once. Any other source is asked for a
+        frame only after the last result, unless `ahead` says that it neither waits nor depends on
+        the results. A stateful model never runs ahead.
         """
+        source = iter(frames)
+        stored = isinstance(frames, (Sequence, np.ndarray))
+
+        def ready() -> bool:
+            return not self.stateful and (
+                operator.length_hint(source, ahead) > 0 if stored else ahead
+            )
+
         try:
-            for tensors in self.module._host.map(self._infer, map(self._unpack_frame, frames)):
+            for tensors in self.module._host.map(
+                self._infer, map(self._unpack_frame, source), ready
+            ):
                 yield self._outputs(map(self._as_array, tensors))
         except _REFUSALS:
             self._unset(*range(len(self.inputs)))

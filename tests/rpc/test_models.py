@@ -13,6 +13,7 @@ from modelgen import tiny
 from packcall import rpc
 from packcall.rpc._calls._pipeline import MAX_IN_FLIGHT
 from packcall.runtime import tflite
+from support.boards import eventually
 
 
 def frames(count, shape=(1, 4)):
@@ -66,9 +67,26 @@ def test_map_works_a_bounded_way_ahead(remote, echo):
             yield frame
 
     worker.suspend()
-    taken.extend(itertools.islice(echo.map(endless()), 100))
+    taken.extend(itertools.islice(echo.map(endless(), ahead=True), 100))
     assert firsts(taken) == list(range(100))
     assert max(ahead) == MAX_IN_FLIGHT - 1
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.stack])
+def test_frames_that_are_ready_are_sent_without_waiting_for_results(proxy, kind):
+    shape = (1, 1000)
+    with rpc.connect("127.0.0.1", proxy.port) as remote, ThreadPoolExecutor(1) as pool:
+        model = tflite.create(tiny.identity(shape), remote.cpu(0))
+        pool.submit(model, *frames(1, shape)).result()
+        worker = psutil.Process(remote.get_function("board.getpid")())
+        worker.suspend()
+        proxy.traffic.clear()
+        results = pool.submit(firsts, model.map(kind([*frames(20, shape)])))
+        try:
+            eventually(lambda: proxy.sent() > MAX_IN_FLIGHT * 4000)
+        finally:
+            worker.resume()
+        assert results.result() == list(range(20))
 
 
 @pytest.mark.slow
@@ -77,7 +95,7 @@ def test_map_of_frames_too_large_for_the_sockets_does_not_deadlock(either):
     shape = (1, 3 << 20)
     with board.connect(**options) as remote:
         model = tflite.create(tiny.identity(shape), remote.cpu(0))
-        assert firsts(model.map(frames(10, shape))) == list(range(10))
+        assert firsts(model.map(frames(10, shape), ahead=True)) == list(range(10))
 
 
 def test_a_source_may_reuse_its_buffer(echo):
@@ -86,7 +104,7 @@ def test_a_source_may_reuse_its_buffer(echo):
         for buffer[...] in range(30):
             yield buffer
 
-    assert firsts(echo.map(camera())) == list(range(30))
+    assert firsts(echo.map(camera(), ahead=True)) == list(range(30))
 
 
 def test_an_error_comes_in_its_turn(remote, echo):
@@ -99,7 +117,7 @@ def test_an_error_comes_in_its_turn(remote, echo):
         ([*frames(3), np.zeros(2), *frames(3)], TypeError),
         ([*frames(3), np.array(["not a tensor"])], TypeError),
     ):
-        results = echo.map(source)
+        results = echo.map(source, ahead=True)
         assert firsts(itertools.islice(results, 3)) == [0, 1, 2]
         with pytest.raises(error):
             next(results)
@@ -109,13 +127,13 @@ def test_an_error_comes_in_its_turn(remote, echo):
 def test_other_calls_and_other_maps_may_come_between_frames(remote, echo):
     affine = tflite.create(tiny.affine(), remote.cpu(0))
     uploaded = (packcall.tensor(frame, remote.cpu(0)) for frame in frames(20))
-    chained = affine.map(outputs[0] for outputs in echo.map(uploaded))
+    chained = affine.map((each[0] for each in echo.map(uploaded, ahead=True)), ahead=True)
     assert firsts(echo(outputs[0]) for outputs in chained) == [2 * n + 1 for n in range(20)]
 
 
 def test_a_map_may_be_abandoned_or_move_to_another_thread(remote, echo):
-    next(echo.map(frames(100)))
-    results = echo.map(frames(30))
+    next(echo.map([*frames(100)]))
+    results = echo.map([*frames(30)])
     head = [next(results)]
     with ThreadPoolExecutor(1) as pool:
         middle = pool.submit(list, itertools.islice(results, 10)).result()
@@ -124,7 +142,7 @@ def test_a_map_may_be_abandoned_or_move_to_another_thread(remote, echo):
 
 def test_a_crash_during_a_map_is_named(remote, echo):
     worker = psutil.Process(remote.get_function("board.getpid")())
-    results = echo.map(frames(10**9))
+    results = echo.map(frames(10**9), ahead=True)
     next(results)
     worker.send_signal(signal.SIGSEGV)
     with pytest.raises(rpc.WorkerCrashedError, match="SIGSEGV"):
@@ -134,7 +152,7 @@ def test_a_crash_during_a_map_is_named(remote, echo):
 def test_a_map_names_a_crash_that_another_call_met_first(remote):
     crash, sleep = (remote.get_function(f"board.{name}") for name in ("crash", "sleep"))
     calls = [(sleep, 0.2), (crash, "abort"), *[(sleep, 0)] * 20]
-    results = remote._peer.map(remote.get_function("board.apply"), calls)
+    results = remote._peer.map(remote.get_function("board.apply"), calls, lambda: True)
     next(results)
     with pytest.raises(rpc.WorkerCrashedError):
         remote.listdir()

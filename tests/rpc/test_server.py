@@ -167,3 +167,19 @@ def test_sessions_and_crashes_leave_no_descriptor_thread_or_memory(board, count)
     eventually(lambda: board.footprint()[1] <= descriptors)
     assert board.footprint()[0] < memory + 2e6
     assert list(board.tmp.iterdir()) == []
+
+
+def test_the_tvm_adapter_is_loaded_only_when_it_is_needed(board, client):
+    code = """
+        def is_loaded():
+            return any(name.startswith("packcall.rpc._tvm") for name in sys.modules)
+
+        with rpc.Tracker(port=0) as tracker:
+            where = "127.0.0.1", tracker.port
+            with rpc.Server(port=0, tracker_addr=where, key="k", cache_size=0):
+                rpc.connect_tracker(*where).request("k").close()
+        print(is_loaded())
+        rpc.Tracker(port=0, tvm_compat=True).close()
+        print(is_loaded())
+        """
+    assert client(board, code).communicate() == ("False\nTrue\n", "")

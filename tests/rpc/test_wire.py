@@ -22,19 +22,25 @@ from support.values import DTYPES, same, values
 
 
 class Offline(Peer):
-    """One end of a session, and its line, with bytes in place of a connection."""
+    """One end of a session, and its channel, with bytes in place of a connection."""
 
     talks_to_board, board = False, LOCAL
-    line = fail = None
+    channel = fail = None
     closed, pipelined = False, ()
 
     def __init__(self, data=b"", stream=io.BytesIO):
         super().__init__("the peer", deque())
         self.services = {"count": lambda *args: len(args)}
         self.exports.add(self.services["count"])
-        self.stream, self.socket, self.lent, self.sent = stream(data), self, [], b""
+        self.stream, self.lent, self.sent = stream(data), [], b""
 
-    def sendall(self, data):
+    def read(self, size):
+        return self.stream.read(size)
+
+    def readinto(self, buffer):
+        return self.stream.readinto(buffer)
+
+    def write(self, data):
         self.sent += data
 
     def send(self, head, payload):
@@ -44,7 +50,7 @@ class Offline(Peer):
         message, size = CALLS.read(self.stream)
         if isinstance(message, wire.Call):
             return self.answer(self, message, size)
-        return self._read_outcome(self, message, size, None)
+        return self._read_outcome(self, message, size, "f", None)
 
 
 class Trickle(io.RawIOBase):
@@ -232,6 +238,6 @@ def test_a_worker_that_is_sent_an_unsound_frame_ends_the_session_and_says_why(re
     stale = wire.Call([], 1, [], 0)
     data = {"more than 64 deep": frame(nested), "handle 1, which": frame(stale)}
     remote.listdir()
-    remote._peer.thread.line.socket.sendall(data.get(words, UNSOUND[words]))
+    remote._peer.thread.channel.socket.sendall(data.get(words, UNSOUND[words]))
     with pytest.raises(rpc.ProtocolError, match=words):
         remote.listdir()

@@ -111,13 +111,18 @@ def litter():
 
 
 class Tracked:
-    pass
+    def __init__(self):
+        _tracked.add(self)
 
 
 @register
 def track():
-    _tracked.add(thing := Tracked())
-    return thing
+    return Tracked()
+
+
+@register
+def between_tracked(value):
+    return [Tracked(), value, Tracked()]
 
 
 @register

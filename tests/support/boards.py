@@ -47,10 +47,10 @@ class Board:
 
     def footprint(self):
         """The memory and descriptors of the processes that outlast a session, once it is idle."""
-        (nursery,) = self.supervisor.children()
-        eventually(lambda: any(spare.num_threads() > 1 for spare in nursery.children()))
-        eventually(lambda: nursery.status() == psutil.STATUS_SLEEPING)
-        lasting = self.supervisor, nursery
+        (fork_server,) = self.supervisor.children()
+        eventually(lambda: any(spare.num_threads() > 1 for spare in fork_server.children()))
+        eventually(lambda: fork_server.status() == psutil.STATUS_SLEEPING)
+        lasting = self.supervisor, fork_server
         memory = sum(each.memory_info().rss for each in lasting)
         return memory, sum(each.num_fds() for each in lasting)
 

@@ -12,11 +12,14 @@ class Proxy:
         #: What has been carried, in order, as (whether it was going to the server, bytes).
         self.traffic = []
         self.recording = True
-        self._target = port
+        self.bytes_per_second = None  # This limits each direction of each connection.
+        self.stalls_new = False
+        self._stalled = set()
+        self.target = port
         self._delay = round_trip / 2
         self._flowing = threading.Event()
         self._flowing.set()
-        self._connections = []
+        self.connections = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         _start(self._accept)
@@ -28,8 +31,12 @@ class Proxy:
         """Carry nothing more, and tell neither end, as when a cable is pulled."""
         self._flowing.clear()
 
+    def stall(self, which=slice(None)):
+        """Carry nothing more on these connections, for good, and tell neither end."""
+        self._stalled.update(sock for pair in self.connections[which] for sock in pair)
+
     def cut(self, which=slice(None)):
-        for pair in self._connections[which]:
+        for pair in self.connections[which]:
             for sock in pair:
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
@@ -42,15 +49,17 @@ class Proxy:
         self._listener.close()
         self.cut()
         self._flowing.set()
-        for pair in self._connections:
+        for pair in self.connections:
             for sock in pair:
                 sock.close()
 
     def _accept(self):
         while True:
             near, _ = self._listener.accept()
-            far = socket.create_connection(("127.0.0.1", self._target))
-            self._connections.append((near, far))
+            far = socket.create_connection(("127.0.0.1", self.target))
+            self.connections.append((near, far))
+            if self.stalls_new:
+                self.stall(slice(-1, None))
             for source, sink in (near, far), (far, near):
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 on_the_way = queue.SimpleQueue()
@@ -60,6 +69,8 @@ class Proxy:
     def _receive(self, source, on_the_way, upward):
         try:
             while self._flowing.wait() and (data := source.recv(1 << 20)):
+                if source in self._stalled:
+                    return
                 if self.recording:
                     self.traffic.append((upward, data))
                 on_the_way.put((time.monotonic() + self._delay, data))
@@ -71,9 +82,14 @@ class Proxy:
             if (early := due - time.monotonic()) > 0:
                 time.sleep(early)
             self._flowing.wait()
+            while self.bytes_per_second and len(data) > 1000:
+                sink.sendall(data[:1000])
+                time.sleep(1000 / self.bytes_per_second)
+                data = data[1000:]
             sink.sendall(data)
         self._flowing.wait()
-        sink.shutdown(socket.SHUT_WR)
+        if sink not in self._stalled:
+            sink.shutdown(socket.SHUT_WR)
 
 
 def _start(function, *args):

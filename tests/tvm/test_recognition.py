@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.one_binding, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def stock(tvm):
+def tvm_own(tvm):
     with socket.create_server(("127.0.0.1", 0)) as probe:  # TVM cannot be given port 0.
         first = probe.getsockname()[1]
     yield tvm(
@@ -27,8 +27,8 @@ def stock(tvm):
 
 @pytest.mark.parametrize("connect", [rpc.connect, rpc.connect_tracker])
 @pytest.mark.parametrize("kind", ["server", "tracker"])
-def test_it_is_named_and_unharmed(tvm, stock, connect, kind):
+def test_it_is_named_and_unharmed(tvm, tvm_own, connect, kind):
     with pytest.raises(rpc.ProtocolError, match=f"is an Apache TVM RPC {kind}.*--tvm-compat"):
-        connect("127.0.0.1", stock[kind])
-    tvm("tvm.rpc.connect('127.0.0.1', server).cpu(0).exist", **stock)
-    assert tvm("result = tvm.rpc.connect_tracker('127.0.0.1', tracker).summary()", **stock)
+        connect("127.0.0.1", tvm_own[kind])
+    tvm("tvm.rpc.connect('127.0.0.1', server).cpu(0).exist", **tvm_own)
+    assert tvm("result = tvm.rpc.connect_tracker('127.0.0.1', tracker).summary()", **tvm_own)

@@ -122,12 +122,12 @@ def test_a_lab_moves_one_board_at_a_time(tvm, tmp_path, board, cleanup):
         return {each.name: each.state for each in client.summary().boards}
 
     code = """
-        stock = tvm.rpc.Server(
+        tvm_own = tvm.rpc.Server(
             "127.0.0.1", first, first + 99, tracker_addr=("127.0.0.1", port), key="k", silent=True
         )
     """
     tvm(code, first=free_port(), port=lab.port)
-    cleanup.callback(tvm, "remote = None; stock.terminate()")
+    cleanup.callback(tvm, "remote = None; tvm_own.terminate()")
     eventually(lambda: states() == {"tvm": "free"})
     with pytest.raises(rpc.NoBoardError, match=r"only Apache TVM servers.*packcall server"):
         client.request("k")
@@ -160,10 +160,8 @@ def test_a_lab_moves_one_board_at_a_time(tvm, tmp_path, board, cleanup):
     assert kinds == {"both": "packcall+tvm", "new": "packcall", "tvm": "tvm"}
 
 
-def test_a_stock_client_is_told_why_there_is_no_board(tvm, ours, board):
+def test_a_tvm_client_is_told_why_there_is_no_board(tvm, ours, board):
     board(ours, "new", tvm_compat=False)
-    with pytest.raises(TvmError, match=r"no board with the key 'typo'\. Its keys are 'k'"):
-        take(tvm, ours, "typo")
     with pytest.raises(TvmError, match="--tvm-compat on 'new'"):
         take(tvm, ours)
 
@@ -209,6 +207,15 @@ def test_each_offer_is_handed_out_once(ours, peer):
     eventually(lambda: not summary(ours).boards)
     first.send(4, "k", "", 1)  # Its server is restarting, so the key is not yet unknown.
     assert first.queue() == {"free": 0, "pending": 1}
+
+
+def test_a_request_for_a_key_that_has_yet_to_register_is_queued(ours, peer, board):
+    client = peer(ours)
+    client.send(4, "k", "", 1)
+    assert client.queue() == {"free": 0, "pending": 1}
+    server = board(ours)
+    code, (host, port, _) = client.receive()
+    assert (code, host, port) == (0, HOST, server.port)
 
 
 def test_a_server_that_calls_again_replaces_itself(ours, peer):

@@ -29,8 +29,8 @@ from support.witness import SOURCE, Witness
 
 SEED = int(os.environ.get("PACKCALL_CHAOS_SEED", 6))
 BOARDS, CLIENTS, JOBS = ("a", "b", "c", "d"), 16, 300
-PATIENCE = 2  # Every heartbeat time-out.
-BRIEF, LONG = 0.4, PATIENCE + 1.5  # One is ridden out, and the other is taken for a death.
+TIMEOUT = 2  # This is every heartbeat time-out.
+BRIEF, LONG = 0.4, TIMEOUT + 1.5  # One is ridden out, and the other is taken for a death.
 FAULTS = [
     *[("kill_worker", 0)] * 3,
     *[("freeze_worker", 0)] * 2,
@@ -51,7 +51,7 @@ from support.witness import Witness
 pytestmark = pytest.mark.slow
 
 witness = Witness(*sys.argv[2:])
-lab = rpc.connect_tracker("127.0.0.1", int(sys.argv[1]), heartbeat_timeout={PATIENCE})
+lab = rpc.connect_tracker("127.0.0.1", int(sys.argv[1]), heartbeat_timeout={TIMEOUT})
 print("ready", flush=True)
 with rpc.Runner("coral", lab, wait_for_key=True, retries=4) as runner:
     names = {{
@@ -75,7 +75,7 @@ class Chaos:
 
     def start_board(self, name):
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        options = f"--tracker={self._lab.address}", "--key=coral", f"--client-timeout={PATIENCE}"
+        options = f"--tracker={self._lab.address}", "--key=coral", f"--client-timeout={TIMEOUT}"
         board = Board(folder, *options, prefix=("env", f"WITNESS_BOARD={name}"), name=name)
         self._boards[name] = self._cleanup.enter_context(board)
 
@@ -195,7 +195,7 @@ def test_every_job_is_accounted_for_whatever_fails(witness, tmp_path):
     dues = sorted(rng.sample(range(5, JOBS * 2 // 3), len(FAULTS)))
     schedule = zip(dues, rng.sample(FAULTS, len(FAULTS)), rng.choices(BOARDS, k=len(FAULTS)))
 
-    options = f"--heartbeat-timeout={PATIENCE}", f"--grant-timeout={PATIENCE}"
+    options = f"--heartbeat-timeout={TIMEOUT}", f"--grant-timeout={TIMEOUT}"
     with Lab(tmp_path, *options) as lab, contextlib.ExitStack() as cleanup:
         chaos = Chaos(tmp_path, lab, witness, cleanup)
         pool = ThreadPoolExecutor(len(FAULTS))

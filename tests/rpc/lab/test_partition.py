@@ -51,7 +51,7 @@ class Client:
 @pytest.fixture
 def site(credentials):
     """Three hosts, a tracker on the first, and the means to start more programs on any."""
-    with network.hosts(3) as (office, shelf, desk), contextlib.ExitStack() as cleanup:
+    with network.hosts(3) as (office, shelf, laptop), contextlib.ExitStack() as cleanup:
 
         def start(host, *command):
             child = subprocess.Popen(
@@ -70,14 +70,14 @@ def site(credentials):
 
         tracker = start(office, *PACKCALL, "tracker", "--host=0.0.0.0", "--heartbeat-timeout=1")
         assert tracker.stdout.readline()
-        yield SimpleNamespace(office=office, shelf=shelf, desk=desk, client=client)
+        yield SimpleNamespace(office=office, shelf=shelf, laptop=laptop, client=client)
 
 
 def test_a_partition_never_shares_a_board_and_heals_by_itself(site, credentials, tmp_path):
     flags = "--host=0.0.0.0", f"--tracker={site.office.address}:9190", "--key=coral"
     flags += f"--credentials={credentials}", "--client-timeout=2"
     with Board(tmp_path, *flags, prefix=site.shelf.prefix) as board:
-        ann, bob, watcher = site.client(site.desk), *map(site.client, [site.office] * 2)
+        ann, bob, watcher = site.client(site.laptop), *map(site.client, [site.office] * 2)
         name = f"pi4-a ({site.shelf.address}:{board.port})"
         assert ann(REQUEST) == name
         bob.begin(REQUEST)
@@ -90,7 +90,7 @@ def test_a_partition_never_shares_a_board_and_heals_by_itself(site, credentials,
         assert ann(ECHO) == 7
         assert watcher("len(lab.summary().waiters)") == 1
 
-        with site.shelf.cut_from(site.desk):
+        with site.shelf.cut_from(site.laptop):
             with within(3):
                 assert ann(ECHO) == "ConnectionLostError"
             assert bob.result() == name
@@ -110,7 +110,7 @@ def test_a_board_on_the_trackers_own_machine_is_reached_from_afar(site, credenti
     flags = "--host=0.0.0.0", "--tracker=127.0.0.1:9190", "--key=coral"
     flags += (f"--credentials={credentials}",)
     with Board(tmp_path, *flags, prefix=site.office.prefix) as board:
-        assert site.client(site.desk)(REQUEST) == f"pi4-a ({site.office.address}:{board.port})"
+        assert site.client(site.laptop)(REQUEST) == f"pi4-a ({site.office.address}:{board.port})"
 
 
 def test_a_loopback_board_of_a_public_tracker_is_warned(site, credentials, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 import subprocess
 import sys
@@ -15,9 +16,10 @@ from packcall.rpc._client._dialer import over_tcp
 from packcall.rpc._server._occupancy import Occupancy
 from packcall.rpc._server._registration import Registration, RegistrationConfig
 from packcall.rpc._wire._codec import FROM_TRACKER, PREAMBLE, TO_TRACKER, Preamble, Role
-from packcall.rpc._wire._lab_messages import Accepted, Facts, Reserve, Unreserve
+from packcall.rpc._wire._lab_messages import Accepted, Facts, Reserve, Status, Unreserve
 from packcall.rpc._wire._messages import Beat, Hello
 from support.boards import within
+from support.lab_peers import Peers
 
 pytestmark = pytest.mark.one_binding
 
@@ -213,7 +215,7 @@ def test_bad_arguments_are_refused(board, options, error, text):
 
 
 def test_a_server_is_not_taken_for_a_tracker(board):
-    with pytest.raises(rpc.ProtocolError, match="a board's server, not a tracker"):
+    with pytest.raises(rpc.ProtocolError, match="it is a server, not a tracker"):
         rpc.Server(port=0, tracker_addr=("127.0.0.1", board.port), key="coral")
 
 
@@ -222,7 +224,7 @@ def test_credentials_that_differ_from_the_trackers_stop_the_server(credentials, 
     rpc.keygen(other := tmp_path / "other.pem")
     with rpc.Tracker(port=0, credentials=credentials) as tracker:
         options = {"port": 0, "tracker_addr": ("127.0.0.1", tracker.port), "key": "coral"}
-        with pytest.raises(rpc.AuthenticationError, match="this server has no credentials"):
+        with pytest.raises(rpc.AuthenticationError, match="it needs credentials"):
             rpc.Server(**options)
         with pytest.raises(rpc.AuthenticationError, match="other credentials"):
             rpc.Server(**options, credentials=other)
@@ -235,3 +237,26 @@ def test_port_end_takes_the_first_free_port(board):
         rpc.Server(port=board.port, port_end=board.port + 1)
     with pytest.raises(ValueError, match="must be above"):
         rpc.Server(port=board.port, port_end=board.port)
+
+
+def test_a_second_live_server_of_one_name_and_address_is_refused(caplog):
+    with rpc.Tracker(port=0) as tracker:
+        options = {"key": "k", "name": "pi", "custom_addr": "127.0.0.1:9", "cache_size": 0}
+        start = functools.partial(
+            rpc.Server, port=0, tracker_addr=("127.0.0.1", tracker.port), **options
+        )
+        lab = rpc.connect_tracker("127.0.0.1", tracker.port)
+        with start() as first, rpc.connect("127.0.0.1", first.port):
+            with pytest.raises(rpc.RPCError, match=r"registered as pi@127.0.0.1:9 .* \(--name\)"):
+                start()
+            assert [each.state for each in lab.summary().boards] == ["busy"]
+            assert "not registered" not in caplog.text
+
+
+def test_a_restarted_board_replaces_its_entry_though_the_old_connection_never_closed():
+    with rpc.Tracker(port=0) as tracker, Peers(tracker.port) as peers:
+        peers.board("pi", "k", status=Status("busy"))  # It answers nothing from now on.
+        options = {"key": "k", "name": "pi", "custom_addr": "127.0.0.1:9", "cache_size": 0}
+        with rpc.Server(port=0, tracker_addr=("127.0.0.1", tracker.port), **options):
+            boards = rpc.connect_tracker("127.0.0.1", tracker.port).summary().boards
+            assert [each.state for each in boards] == ["free"]

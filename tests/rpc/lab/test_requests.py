@@ -409,14 +409,14 @@ def test_a_lease_ends_with_its_holder(tracker, user):
 @pytest.fixture
 def before_claim(monkeypatch):
     """Functions to run, one for each grant, between the grant and its use."""
-    steps, claim = [], rpc._waiter.Waiter._claim
+    steps, claim = [], rpc._client._waiter.Waiter._claim
 
     def delayed(waiter, grant):
         if steps:
             steps.pop(0)()
         return claim(waiter, grant)
 
-    monkeypatch.setattr(rpc._waiter.Waiter, "_claim", delayed)
+    monkeypatch.setattr(rpc._client._waiter.Waiter, "_claim", delayed)
     return steps
 
 
@@ -554,7 +554,7 @@ def test_a_cut_connection_is_made_again(lab, held):
         asking = Asking(rpc.connect_tracker("127.0.0.1", proxy.port), "pi")
         asking.at(1)
         proxy.cut()
-        eventually(lambda: len(proxy._connections) == 3)
+        eventually(lambda: len(proxy.connections) == 3)
         held.close()
         asking.session().close()
 

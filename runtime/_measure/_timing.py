@@ -21,7 +21,7 @@ from packcall.runtime._measure._conditions import Conditions, Watch
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from packcall.runtime import Model
+    from packcall.runtime._model import Model
 
 MAX_RUNS = 1_000_000  # Each is a sample in the result.
 

@@ -202,3 +202,13 @@ def test_a_report_takes_any_rows(remote):
     assert "Sweep of 2 cells" in Path("out.html").read_text("utf-8")
     with pytest.raises(ValueError, match="not a web page"):
         packcall.write_report(rows, "m.tflite")
+
+
+@pytest.mark.slow
+def test_the_example_chooses_a_model(real_models):
+    models = (real_models / f"mobilenet_v1_0.25_224_{each}.tflite" for each in ("float", "quant"))
+    example = Path(__file__).parents[2] / "examples" / "choose.py"
+    command = [sys.executable, example, *models, real_models / "burger.jpg"]
+    printed = subprocess.check_output(command, text=True)
+    assert "cheeseburger" in printed
+    assert printed.splitlines()[-1].startswith("Use mobilenet_v1_0.25_224_")

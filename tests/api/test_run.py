@@ -4,7 +4,6 @@ import io
 import random
 import zipfile
 
-import flatbuffers
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
@@ -12,12 +11,12 @@ from PIL import ExifTags, Image
 
 from modelgen import tiny
 from modelgen._builder import Builder
-from modelgen._schema import schema
 from packcall._data._labels import Labels, PackedLabels
 from packcall._run import describe
 from packcall.results._run import Box
 from packcall.runtime.tflite._metadata import read_metadata
 from support.jobs import in_tmp_path, load  # noqa: F401
+from support.metadata import with_metadata
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -41,40 +40,6 @@ def packed(content, **files):
         for name, text in files.items():
             archive.writestr(f"{name}.txt", text)
     return stream.getvalue()
-
-
-def with_metadata(content, mean=0.0, std=1.0, label_files=()):
-    """Add TFLITE_METADATA that normalises the first input, and names a file for each output."""
-    builder = flatbuffers.Builder()
-
-    def table(offsets, kinds=()):
-        builder.StartObject(8)
-        for slot, offset in offsets.items():
-            builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
-        for slot, kind in kinds:
-            builder.PrependUint8Slot(slot, kind, 0)
-        return builder.EndObject()
-
-    def vector(*tables):
-        builder.StartVector(4, len(tables), 4)
-        for each in reversed(tables):
-            builder.PrependUOffsetTRelative(each)
-        return builder.EndVector()
-
-    numbers = (builder.CreateNumpyVector(np.float32([each])) for each in (mean, std))
-    image = table({4: vector(table({1: table(dict(enumerate(numbers)))}, [(0, 1)]))})
-    files = [table({0: builder.CreateString(name)}, [(2, 2)]) for name in label_files]
-    outputs = [table({6: vector(file)}) for file in files]
-    builder.Finish(table({3: vector(table({2: vector(image), 3: vector(*outputs)}))}))
-
-    model = schema.ModelT.InitFromObj(schema.Model.GetRootAs(content, 0))
-    entry, buffer = schema.MetadataT(), schema.BufferT()
-    entry.name, entry.buffer = "TFLITE_METADATA", len(model.buffers)
-    buffer.data = list(builder.Output())
-    model.metadata, model.buffers = [entry], [*model.buffers, buffer]
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
 
 
 def two_heads():

@@ -18,13 +18,13 @@ import time
 
 from msgspec.structs import replace
 
-from packcall.rpc._acceptor import Acceptor, Tasks
 from packcall.rpc._credentials import tls_context
 from packcall.rpc._errors import ProtocolError, RPCError
 from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Lease, Limits, Occupancy
 from packcall.rpc._server._process import ForkServer, WorkerProcess
 from packcall.rpc._server._registration import Registration, RegistrationConfig
+from packcall.rpc._service import Acceptor, Tasks
 from packcall.rpc._text import last_lines, printable
 from packcall.rpc._wire._codec import CONTROL, NUMBERED, Preamble, Role, beat_interval
 from packcall.rpc._wire._handshake import exchange_preambles

@@ -13,12 +13,11 @@ from collections.abc import Sized
 from msgspec.structs import replace
 
 from packcall.rpc import _credentials
-from packcall.rpc._acceptor import Acceptor, Tasks
 from packcall.rpc._adapters import tvm
 from packcall.rpc._arguments import MAX_SECONDS, StrPath, check_seconds
 from packcall.rpc._errors import ProtocolError
 from packcall.rpc._log import log
-from packcall.rpc._service import Listening, find_credentials, is_loopback, listen
+from packcall.rpc._service import Acceptor, Listening, Tasks, find_credentials, is_loopback, listen
 from packcall.rpc._text import printable
 from packcall.rpc._tracker._connections import (
     HERE,

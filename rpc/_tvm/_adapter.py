@@ -15,6 +15,8 @@ from packcall.rpc._tvm._tracker_wire import PROTOCOL
 from packcall.rpc._wire._channel import receive_exactly
 from packcall.rpc._wire._codec import Role
 
+_TIMEOUT = 1.0
+
 
 def no_sessions(reason: str) -> HandshakeHandler:
     """For `tvm.rpc.connect`, which raises the reason."""
@@ -34,7 +36,6 @@ def _refusing(reason: str, last_message: bytes) -> HandshakeHandler:
     return handshake
 
 
-_TIMEOUT = 1.0
 _NO_KEY = b"client:packcall-asks-what-this-is"  # It matches no server's, so no session begins.
 _KINDS = [
     (

@@ -13,13 +13,13 @@ import select
 import socket
 import threading
 
-from packcall.rpc._acceptor import Acceptor
 from packcall.rpc._client._board_peer import BoardPeer
 from packcall.rpc._client._control import Control, explain
 from packcall.rpc._client._dialer import Dialer
 from packcall.rpc._client._session import Session
 from packcall.rpc._errors import ConnectionLostError, ProtocolError, RPCError
 from packcall.rpc._log import log
+from packcall.rpc._service import Acceptor
 from packcall.rpc._text import join_address, printable
 from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm._codec import LENGTH, MAX_PACKET, Frame, Greeting, Op, Request

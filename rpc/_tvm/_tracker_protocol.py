@@ -14,10 +14,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from packcall.rpc._acceptor import Acceptor, Tasks
 from packcall.rpc._errors import ProtocolError
 from packcall.rpc._log import log
-from packcall.rpc._service import is_loopback
+from packcall.rpc._service import Acceptor, Tasks, is_loopback
 from packcall.rpc._text import join_address, listed, printable
 from packcall.rpc._tracker._connections import HERE, Connections, Grace
 from packcall.rpc._tracker._matchmaker import Matchmaker

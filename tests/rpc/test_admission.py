@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from packcall import rpc
-from packcall.rpc import _acceptor
+from packcall.rpc import _service
 from packcall.rpc._credentials import tls_context
 from packcall.rpc._server import _supervisor
 from packcall.rpc._wire._codec import (
@@ -162,7 +162,7 @@ def test_connections_that_wait_on_a_workers_handshake_are_bounded(board, remote)
 
 
 def test_a_handshake_has_a_time_limit(monkeypatch):
-    monkeypatch.setattr(_acceptor, "HANDSHAKE_TIMEOUT", 0.1)
+    monkeypatch.setattr(_service, "HANDSHAKE_TIMEOUT", 0.1)
     with rpc.Server(port=0, cache_size=0) as server, within(1):
         assert read_to_end(dial(server)) == b""
         assert read_to_end(dial(server, OPENING)) == OPENING

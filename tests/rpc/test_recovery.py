@@ -88,7 +88,8 @@ def test_a_client_whose_connections_all_freeze_gets_its_board_back(proxy):
     rpc.connect(HOST, proxy.port).close()
 
 
-def test_so_does_one_that_asks_a_tracker_after_an_outage():
+@pytest.mark.slow
+def test_a_client_that_asks_a_tracker_after_an_outage_gets_its_board_back():
     with rpc.Tracker(port=0) as tracker, Proxy(None) as proxy:
         where = {"tracker_addr": (HOST, tracker.port), "custom_addr": f"{HOST}:{proxy.port}"}
         with rpc.Server(port=0, key="k", cache_size=0, **where) as server:
@@ -151,6 +152,7 @@ def test_a_fault_in_the_supervisor_is_named_and_frees_the_board(monkeypatch):
             assert remote.listdir() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["server", "tracker"])
 def test_a_log_that_nobody_reads_stops_neither_heartbeats_nor_exit(command):
     reading, writing = os.pipe()

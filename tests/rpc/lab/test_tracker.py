@@ -210,7 +210,7 @@ def test_a_waiter_that_never_reads_is_dropped(start, caplog, monkeypatch):
     def tune(sock):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
 
-    monkeypatch.setattr("packcall.rpc._acceptor.tune", tune)
+    monkeypatch.setattr("packcall.rpc._service.tune", tune)
     caplog.set_level(logging.INFO)
     peers = start(heartbeat_timeout=0.5)
     boards = [peers.board(f"b{n}", status=BUSY) for n in range(8)]

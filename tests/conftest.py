@@ -25,6 +25,13 @@ def pytest_report_header():
     return f"packcall: {packcall.backend} binding, from {Path(packcall.__file__).parent}"
 
 
+def pytest_collection_modifyitems(items):
+    """A time-out is there to end a hang, so it allows for a slow test on a busy machine."""
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(180))
+
+
 def forbid_skip(report):
     """CI installs all that any test needs, so there a skip is a failure."""
     if report.skipped and os.environ.get("PACKCALL_TEST_NO_SKIPS"):

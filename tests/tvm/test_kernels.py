@@ -42,7 +42,7 @@ def run_child(built, code, python=sys.executable, **environment):
         cwd=built,
         env={**os.environ, "PYTHONPATH": str(TESTS), "TVM_NUM_THREADS": "3", **environment},
         check=True,
-        timeout=40,
+        timeout=150,
     )
 
 

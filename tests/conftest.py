@@ -1,11 +1,14 @@
+import contextlib
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import packcall
+from support import fixtures
 from support.fixtures import build_library, real_models, testing_library  # noqa: F401
 
 settings.register_profile(
@@ -30,6 +33,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(180))
+
+
+def pytest_collection_finish(session):
+    """Hundreds of tests share a library, whose compiling should count against no test's time."""
+    needed = any("testing_library" in item.fixturenames for item in session.items)
+    if needed and not session.config.option.collectonly:
+        with contextlib.suppress(subprocess.CalledProcessError):  # The fixture will report it.
+            fixtures.cached_library(session.config, fixtures.TESTING_SOURCE)
 
 
 def forbid_skip(report):

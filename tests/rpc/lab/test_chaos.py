@@ -48,8 +48,6 @@ import concurrent.futures, json, sys
 from packcall import rpc
 from support.witness import Witness
 
-pytestmark = pytest.mark.slow
-
 witness = Witness(*sys.argv[2:])
 lab = rpc.connect_tracker("127.0.0.1", int(sys.argv[1]), heartbeat_timeout={TIMEOUT})
 print("ready", flush=True)
@@ -176,6 +174,7 @@ def witness(build_library, tmp_path):
     return Witness(build_library(SOURCE), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_witness_notices_a_shared_board(witness, monkeypatch):
     monkeypatch.setenv("WITNESS_BOARD", "a")
     with rpc.local_session() as first, rpc.local_session() as second:

@@ -54,6 +54,8 @@ test: test-cython test-ctypes
 test-cython test-ctypes: .venv/test/installed
 test-cython test-ctypes: BIN := .venv/test/bin
 test-cython test-ctypes: CHOSEN := $(USUAL) and not slow
+# Unless ARGS names others, the quick loop repeats on ctypes only the tests nearest to a binding.
+test-ctypes: REPEATED := -o testpaths='tests/ffi tests/runtime tests/rpc/test_calls.py'
 
 test-all: test-all-cython test-all-ctypes
 test-all-cython test-all-ctypes: .venv/all/installed .venv/tvm/installed \
@@ -71,8 +73,9 @@ test-cython test-all-cython:
 
 # Status 5 is that no test was chosen, which is no failure if ARGS names only one_binding tests.
 test-ctypes test-all-ctypes:
-	@again=; if $(HAS_CYTHON); then again=' and not one_binding and not very_slow'; fi; set -x; \
-	PACKCALL_BACKEND=ctypes $(BIN)/pytest $(PARALLEL) -m "$(CHOSEN)$$again" $(ARGS) || \
+	@again=; if $(HAS_CYTHON); then \
+	again=' and not one_binding and not very_slow'; set -- $(REPEATED); fi; set -x; \
+	PACKCALL_BACKEND=ctypes $(BIN)/pytest $(PARALLEL) -m "$(CHOSEN)$$again" "$$@" $(ARGS) || \
 	{ [ $$? = 5 ] && [ -n "$$again" ]; }
 
 lint: .venv/lint/installed

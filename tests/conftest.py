@@ -20,6 +20,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# NumPy's BLAS threads would spin for a while in each of the hundreds of processes that tests start.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -139,6 +139,7 @@ def test_an_array_is_never_cast_and_pixels_are_pointed_to_an_image():
         packcall.run(tiny.identity((1, 2, 2, 3), "int8"), np.zeros((2, 2, 3), "uint8"))
 
 
+@pytest.mark.slow
 def test_a_failed_assertion_says_why():
     Path("test_models.py").write_text(
         "import packcall\n"
@@ -195,6 +196,7 @@ def test_a_board_is_a_value():
         packcall.Board("pi:9090", priority=2)
 
 
+@pytest.mark.slow
 def test_a_report_takes_any_rows(remote):
     pytest.importorskip("matplotlib", reason="needs the report extra")
     rows = [packcall.bench(name, on=remote, runs=2) for name in ("m.tflite", "other.tflite")]

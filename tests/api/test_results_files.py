@@ -54,6 +54,7 @@ def test_any_line_end_or_none_keeps_every_row(sweep, end):
     assert len(packcall.load_results("r.jsonl")) == 3
 
 
+@pytest.mark.slow
 def test_a_row_survives_wherever_its_neighbour_was_cut(sweep):
     Path("é.tflite").write_bytes(tiny.affine())
     sweep("é.tflite")
@@ -105,6 +106,7 @@ def test_a_full_disk_keeps_the_old_csv(sweep):
     assert sorted(os.listdir()) == ["m.tflite", "r.jsonl", "t.csv"]
 
 
+@pytest.mark.slow
 def test_a_huge_file_with_no_newline_is_refused_in_little_memory(tmp_path):
     with open(tmp_path / "big", "wb") as file:
         file.truncate(5 << 30)
@@ -159,6 +161,7 @@ def test_models_of_one_name_are_told_apart_by_their_folders(sweep, remote):
     assert [found.a.model.name, found.b.model.name] == names
 
 
+@pytest.mark.slow
 def test_bench_and_sweep_call_a_board_the_same_and_their_results_pair(sweep, tmp_path):
     server = functools.partial(rpc.Server, port=0, cache_dir=tmp_path)
     with server(name="one") as one, server(name="two") as two:

@@ -112,6 +112,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_frees_the_board(spawn, cli, on):
     assert len(cli.json("bench", "m.tflite", on, "--runs=1")["samples_ms"]) == 1
 
 
+@pytest.mark.slow
 def test_a_model_may_come_through_a_pipe(spawn, on):
     process = spawn("bench", "/dev/stdin", on, "--json", stdin=subprocess.PIPE)
     process.stdin.buffer.write(tiny.affine())

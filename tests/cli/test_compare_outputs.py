@@ -224,6 +224,7 @@ def test_one_board_serves_both_sides(cli, tmp_path, monkeypatch):
             assert cli.json(*command, *options)["b"]["board"] == "only"
 
 
+@pytest.mark.slow
 def test_two_real_classifiers_agree_on_the_class(cli, real_models):
     Path("photos").mkdir()
     for name in "cat.bmp", "parrot.jpg":

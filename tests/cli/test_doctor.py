@@ -168,6 +168,7 @@ def test_a_key_that_no_board_has(doctor):
     assert "coral" in said["connection"]
 
 
+@pytest.mark.slow
 def test_each_fault_of_credentials(doctor):
     rpc.keygen("lab.pem")
     rpc.keygen("other.pem")

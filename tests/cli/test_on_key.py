@@ -63,6 +63,7 @@ def test_the_tracker_may_come_from_the_environment(cli, lab, monkeypatch, name):
     assert cli.json(*BENCH, "--on=coral")["samples_ms"]
 
 
+@pytest.mark.slow
 def test_a_log_shows_each_change_in_the_wait_and_json_stays_alone(spawn, lab, coral, held):
     process = spawn(*BENCH, *coral, "--priority=7", "--json")
     line = process.stderr.readline()
@@ -77,6 +78,7 @@ def test_a_log_shows_each_change_in_the_wait_and_json_stays_alone(spawn, lab, co
     assert process.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_wait_and_ctrl_c_leaves_the_queue(spawn, lab, coral, held):
     ours, theirs = pty.openpty()
     with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb"):

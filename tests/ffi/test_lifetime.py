@@ -19,6 +19,7 @@ def test_a_detached_thread_that_calls_after_exit_gets_an_error(in_child):
     assert in_child('lib["call_until_refused"](print, True)') == [REFUSED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "value", ["lambda: None", "np.zeros(3)", "packcall.from_dlpack(np.zeros(3))", "[object()]"]
 )

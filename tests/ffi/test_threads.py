@@ -63,6 +63,7 @@ def test_a_native_thread_keeps_its_locals_until_it_ends(in_child):
     """) == ["40 0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "holder",
     [

@@ -202,6 +202,7 @@ def other_credentials(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_keygen_writes_a_private_file_and_never_overwrites_one(tmp_path):
     command = [sys.executable, "-m", "packcall", "keygen"]
     subprocess.run(command, cwd=tmp_path, check=True, umask=0, capture_output=True)

@@ -22,6 +22,7 @@ from support.values import same, values
 BIG = np.arange(3 << 20, dtype="float32").reshape(3, 1024, 1024)
 
 
+@pytest.mark.slow
 def test_values_cross_tls_intact(secure_board, credentials):
     with secure_board.connect(credentials=credentials) as remote:
         apply = remote.get_function("board.apply")

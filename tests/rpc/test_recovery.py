@@ -139,6 +139,7 @@ def test_a_time_out_is_reported_though_the_worker_does_not_die(board):
     board.connect().close()
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_supervisor_is_named_and_frees_the_board(monkeypatch):
     async def broken(*_):
         raise KeyError("a bug")

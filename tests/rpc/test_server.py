@@ -32,6 +32,7 @@ def leaving_nothing():
     assert resources()[2] <= descriptors
 
 
+@pytest.mark.slow
 def test_a_server_in_this_process_serves_what_it_was_told_to_load(testing_library):
     with leaving_nothing():
         options = {"load_library": testing_library, "imports": "support.board_functions"}
@@ -73,6 +74,7 @@ def test_the_default_limits_are_the_stated_ones():
     assert (command["session_limit"], command["client_timeout"]) == (0, 600)
 
 
+@pytest.mark.slow
 def test_a_local_session_has_no_port_and_leaves_nothing():
     with leaving_nothing(), rpc.local_session() as local:
         assert packcall.tensor([1.5], local.cpu(0)).numpy() == 1.5

@@ -239,6 +239,7 @@ def test_port_end_takes_the_first_free_port(board):
         rpc.Server(port=board.port, port_end=board.port)
 
 
+@pytest.mark.slow
 def test_a_second_live_server_of_one_name_and_address_is_refused(caplog):
     with rpc.Tracker(port=0) as tracker:
         options = {"key": "k", "name": "pi", "custom_addr": "127.0.0.1:9", "cache_size": 0}
@@ -253,6 +254,7 @@ def test_a_second_live_server_of_one_name_and_address_is_refused(caplog):
             assert "not registered" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_restarted_board_replaces_its_entry_though_the_old_connection_never_closed():
     with rpc.Tracker(port=0) as tracker, Peers(tracker.port) as peers:
         peers.board("pi", "k", status=Status("busy"))  # It answers nothing from now on.

@@ -247,6 +247,7 @@ def test_an_unknown_key_or_board_is_refused_at_once_with_those_that_exist(tracke
             tracker.request("coral", board="solo")
 
 
+@pytest.mark.slow
 def test_a_request_may_wait_for_its_key(lab, tracker):
     asking = Asking(tracker, "new", wait_for_key=True)
     assert "no such board is registered yet" in str(asking.at(1))

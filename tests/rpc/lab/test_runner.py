@@ -140,6 +140,7 @@ def test_jobs_and_results_pickle(shelf, runner_of, witness):
         assert copy.timings.results == result.timings.results
 
 
+@pytest.mark.slow
 def test_each_job_has_its_own_outcome_and_is_run_once(shelf, runner_of, witness, executor):
     jobs = {
         rpc.WorkerCrashedError: witness.job("crash", "crash"),

@@ -318,6 +318,7 @@ def test_beyond_its_limit_it_refuses_and_says_why(peers, monkeypatch, kind):
     eventually(lambda: isinstance(peers.open(first("three")).read(), Accepted))
 
 
+@pytest.mark.slow
 def test_with_few_descriptors_waiters_and_idlers_leave_room_for_a_board():
     with command("--silent", ulimit="-n 64") as (child, peers):
         request, waiters = Request("coral", "ann", wait_for_key=True), []
@@ -332,6 +333,7 @@ def test_with_few_descriptors_waiters_and_idlers_leave_room_for_a_board():
         assert "Too many open files" not in child.stderr.read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_the_command_raises_its_limit_logs_and_stops_cleanly(stop):
     with command(ulimit="-Sn 64") as (child, peers):

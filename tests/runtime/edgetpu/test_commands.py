@@ -46,6 +46,7 @@ def test_bench_says_what_ran_on_the_tpu(cli, trusted):
     }
 
 
+@pytest.mark.slow
 def test_run_takes_a_delegate_by_a_relative_path(cli, tmp_path):
     np.save("x.npy", np.float32([[1, -2, 3, -4]]))
     with StandIn(tmp_path / "other", "-DOTHER", name="x.so") as other:

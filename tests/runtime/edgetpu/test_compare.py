@@ -12,6 +12,7 @@ from packcall.cli import main
 pytestmark = pytest.mark.one_binding
 
 
+@pytest.mark.slow
 def test_a_compiled_model_against_its_original_and_itself(trusted, model_file, tmp_path):
     model = Builder()
     graph = model.graph()

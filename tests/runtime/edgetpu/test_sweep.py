@@ -26,6 +26,7 @@ def sweep(trusted, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_each_model_runs_where_it_suits(sweep, trusted, model_file, tmp_path):
     (plain := tmp_path / "m.tflite").write_bytes(plain_model())
     (bad := tmp_path / "bad.tflite").write_text("no model")

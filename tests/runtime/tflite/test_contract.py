@@ -30,6 +30,7 @@ def test_three_steps_and_one_call_agree(load, engine, dev):
     assert model.load_ms > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_real_network_matches_the_interpreter(load, threads):
     content = mobilenet_v2(size=32)

@@ -62,6 +62,7 @@ def test_one_tensor_as_several_ports():
     assert_same(tflite.create(passing_through())(x), [-x, x, -x])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "outputs",
     [[("p", 0)], [("p", 0), ("q", 0)], [("p", 0), ("p", 1)], [("p", 0), ("q", 1), ("r", 1)]],

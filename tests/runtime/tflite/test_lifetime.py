@@ -127,6 +127,7 @@ def test_exit_while_other_threads_run_the_model(script):
     script(tiny.affine((256, 256)), code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_forked_child_can_go_on_using_a_model(script, threads):
     code = f"""
@@ -175,6 +176,7 @@ def test_ctrl_c_stops_a_measurement_and_spares_the_model(script):
     assert script(tiny.affine(), code) == "[[5.0, 5.0, 5.0, 5.0]]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.native
 def test_waiting_for_the_gil_is_never_on_the_clock(python, saved):
     code = """

@@ -15,6 +15,7 @@ def ready(content, dev, **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.native
 def test_the_profiler_sees_inside_xnnpack(dev):
     model = ready(mobilenet_v2(size=64), dev)

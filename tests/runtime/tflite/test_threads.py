@@ -19,6 +19,7 @@ def on_a_new_thread(function, *args):
         return pool.submit(function, *args).result()
 
 
+@pytest.mark.slow
 def test_eight_threads_through_cached_functions(load):
     module = load(tiny.affine((16, 16))).module
     set_input, invoke, get_output = module["set_input"], module["invoke"], module["get_output"]

@@ -23,6 +23,14 @@ MOVED: dict[str, dict[str, str]] = {
     "rpc._sweep._dask": dict.fromkeys(["_Parcel", "_run_shipped"], "_sweep._dask"),
     "rpc._tracker_call": {"Route": "rpc._client._waiter"},
     "runtime._images": {"NotAnImageError": "_data._images"},
+    "runtime.tflite._inspect": dict.fromkeys(["ModelInfo", "Signature"], "runtime._model"),
+    "runtime.tflite._placement": {"Placement": "runtime._model"},
+    "runtime.tflite._profile": dict.fromkeys(
+        ["OperatorTime", "Profile", "TypeTime"], "runtime._model"
+    ),
+    "runtime.tflite._tensors": dict.fromkeys(
+        ["Outputs", "TensorInfo", "_restore_outputs"], "runtime._model._tensors"
+    ),
 }
 
 

@@ -50,7 +50,6 @@ cdef extern from "bridge/bridge.h" nogil:
     int pc_value_own(const PCValue *value, PCValue *out)
     PCSpan pc_value_span(const PCValue *value)
     int pc_str_create(const char *data, size_t size, PCValue *out)
-    int pc_bytes_create(const void *data, size_t size, PCValue *out)
     PCError *pc_error_take()
     int pc_dispatch(const PCFunction *function, const PCValue *args, int32_t count, PCValue *out)
     int pc_core_builtins(PCValue *out)
@@ -61,6 +60,8 @@ cdef extern from "bridge/bridge.h":
     void pc_py_set_invoke(PCPyInvoke invoke)
     int pc_py_opaque(PyObject *object, PCValue *out)
     int pc_py_function(PyObject *callable, PCValue *out)
+    int pc_py_bytes(PyObject *bytes, size_t size, PCValue *out)
+    PyObject *pc_py_bytes_owner(const PCValue *value)
     int pc_py_builtins(PCValue *out)
 
 

@@ -115,7 +115,7 @@ def _pack(value: Any, keep: list[Object]) -> bytes:
     elif kind is str:
         return _pack_span(c.str_create, value.encode(errors="surrogatepass"), keep)
     elif kind is bytes:
-        return _pack_span(c.bytes_create, value, keep)
+        return _pack_span(c.py_bytes, value, keep)
     elif kind is _abi.Scalar:
         return c.UNSIGNED_VALUE.pack(value.type, 0, value.bits)
     elif issubclass(kind, Object):
@@ -172,12 +172,17 @@ def _unpack_all(items: Any, count: int) -> list[Any]:
 
 
 def _unpack_bytes(value: bytes, _: int) -> Any:
+    owner = c.py_bytes_owner(value)
+    return ctypes.cast(owner, ctypes.py_object).value if owner else _copy_span(value)
+
+
+def _copy_span(value: bytes) -> Any:
     span = c.value_span(value)
     return span.data[: span.size]
 
 
-def _unpack_str(value: bytes, bits: int) -> Any:
-    return _unpack_bytes(value, bits).decode(errors="surrogatepass")
+def _unpack_str(value: bytes, _: int) -> Any:
+    return _copy_span(value).decode(errors="surrogatepass")
 
 
 def _unpack_array(_: bytes, address: int) -> list[Any] | tuple[Any, ...]:

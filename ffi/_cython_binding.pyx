@@ -1,7 +1,7 @@
 # cython: language_level=3, auto_pickle=False, binding=False
 """The fast binding. It has the interface and the behaviour of _ctypes_binding.py."""
 
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.bytes cimport PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
@@ -227,7 +227,7 @@ cdef int pack_other(object value, PCValue *out) except -1:
     elif type(value) is str:
         check(pack_str(value, out))
     elif type(value) is bytes:
-        check(pc_bytes_create(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value), out))
+        check(pc_py_bytes(<PyObject *>value, PyBytes_GET_SIZE(value), out))
     elif isinstance(value, Object):
         out[0] = pc_object(pc_retain((<Object>value).handle))
     elif type(value) is function_type:
@@ -284,6 +284,8 @@ cdef object unpack(const PCValue *value):
         span = pc_value_span(value)
         return PyUnicode_DecodeUTF8(span.data, span.size, "surrogatepass")
     elif kind in (PC_SMALL_BYTES, PC_BYTES, PC_BYTES_VIEW):
+        if pc_py_bytes_owner(value):
+            return <object>pc_py_bytes_owner(value)
         span = pc_value_span(value)
         return PyBytes_FromStringAndSize(span.data, span.size)
     elif kind == PC_ARRAY:

@@ -12,7 +12,7 @@ from packcall.ffi import DeviceUnavailableError, backend, register_func
 from packcall.ffi._host import DeviceInfo
 from packcall.ffi._local import LOCAL
 from packcall.runtime import _formats
-from packcall.runtime._system import peak_rss_bytes, usable_cores, versions
+from packcall.runtime._system import peak_rss_bytes, reset_peak_rss, usable_cores, versions
 
 
 class Machine(NamedTuple):
@@ -73,12 +73,17 @@ def find_tpu(device: str) -> Accelerator:
 
 
 def prepare_worker(tpu_path: str | None) -> None:
-    """Hide every other TPU, if a path is given, and print what `explain_crash` looks for."""
+    """Hide every other TPU, if a path is given, and print what `explain_crash` looks for.
+
+    A worker's peak memory also starts afresh with each model, so that it leaves out what receiving
+    the file took, and what an earlier model did.
+    """
     from packcall.runtime._targets import _devices, _symptoms
 
     if tpu_path:
         _devices.serve_only(tpu_path)
     _symptoms.print_log()
+    register_func("packcall.before_loading_a_model", reset_peak_rss, override=True)
 
 
 def explain_crash(output: str, fatal_signal: int | None) -> str | None:

@@ -27,6 +27,12 @@ PC_API void pc_py_set_invoke_object(PyObject *invoke);
 PC_API int pc_py_opaque(PyObject *object, PCValue *out);
 PC_API int pc_py_function(PyObject *callable, PCValue *out);
 
+/* A copy of a `bytes` object of this size or, if it is large, a view of it. Needs the GIL. */
+PC_API int pc_py_bytes(PyObject *bytes, size_t size, PCValue *out);
+
+/* The object that such a view shows, borrowed; or NULL for any other value. */
+PC_API PyObject *pc_py_bytes_owner(const PCValue *value);
+
 /* Drops a reference to a PyObject, from any thread at any time; after exit, by leaking it. */
 PC_API void pc_py_release(void *object);
 

@@ -22,7 +22,8 @@
 typedef struct Library {
     struct Library *next;
     struct stat file;
-    void *handle;
+    pid_t loading_process;    /* 0 once the load has ended. Only then are the next three good. */
+    void *handle;             /* NULL if it failed */
     const PCAdapter *adapter; /* or NULL */
     PCError *failure;         /* what its constructors raised */
     const char *path;
@@ -99,35 +100,64 @@ static int examine(const char *path, struct stat *file, const PCAdapter **adapte
 
 const char *pc_library_being_loaded(void) { return being_loaded; }
 
-/* The dynamic loader knows a library by its path's spelling, so each new file at one path is given
- * one more leading slash. */
-static Library *load(const char *path, const struct stat *file, size_t earlier_files,
-                     const PCAdapter *adapter) {
-    Library *library = malloc(sizeof *library + earlier_files + strlen(path) + 1);
-    if (!library) {
-        pc_error_no_memory();
-        return NULL;
-    }
-    memset(library->spelling, '/', earlier_files);
-    library->path = strcpy(library->spelling + earlier_files, path);
+static void load(Library *library) {
     pc_release((PCObject *)pc_error_take_if_any());
     const char *outer = being_loaded;
     being_loaded = library->path;
     library->handle = dlopen(library->spelling, RTLD_NOW | RTLD_LOCAL);
     being_loaded = outer;
-    if (!library->handle) {
-        pc_error_raise("OSError", "cannot load %s: %s", path, dlerror());
-        free(library);
-        return NULL;
+    if (library->handle && library->adapter) library->adapter->connect(library->handle);
+    if (library->handle) library->failure = pc_error_take_if_any();
+    else pc_error_raise("OSError", "cannot load %s: %s", library->path, dlerror());
+    __atomic_store_n(&library->loading_process, 0, __ATOMIC_RELEASE);
+}
+
+/* Waits for a load that another thread has begun, and says whether it gave a handle. One that this
+ * thread is inside, or that a fork cut short, would never end. */
+static bool is_loaded(const Library *library) {
+    pid_t process;
+    while ((process = __atomic_load_n(&library->loading_process, __ATOMIC_ACQUIRE))) {
+        if (process != getpid() || being_loaded) return false;
+        usleep(200);
     }
-    if (adapter) adapter->connect(library->handle);
-    library->adapter = adapter;
-    library->file = *file;
-    library->failure = pc_error_take_if_any();
-    library->next = __atomic_load_n(&libraries, __ATOMIC_RELAXED);
-    while (!__atomic_compare_exchange_n(&libraries, &library->next, library, true, __ATOMIC_RELEASE,
-                                        __ATOMIC_RELAXED)) {}
-    return library;
+    return library->handle;
+}
+
+static bool has_failed(const Library *library) {
+    return !__atomic_load_n(&library->loading_process, __ATOMIC_ACQUIRE) && !library->handle;
+}
+
+/* A load is listed before it begins, so that no other thread can get the library from the dynamic
+ * loader without learning what its constructors raised.
+ *
+ * The loader knows a library by its path's spelling, so each file at one path is given one more
+ * leading slash. So is the first, as ctypes may have loaded an older file by the plain path. */
+static Library *find_or_load(const char *path, const struct stat *file, const PCAdapter *adapter,
+                             bool *found) {
+    for (;;) {
+        size_t slashes = 1;
+        Library *first = __atomic_load_n(&libraries, __ATOMIC_ACQUIRE), *library;
+        for (library = first; library; library = library->next) {
+            bool same =
+                library->file.st_dev == file->st_dev && library->file.st_ino == file->st_ino;
+            if ((*found = same && is_loaded(library))) return library;
+            slashes += !strcmp(library->path, path) && !has_failed(library);
+        }
+        if (!(library = malloc(sizeof *library + slashes + strlen(path) + 1))) {
+            pc_error_no_memory();
+            return NULL;
+        }
+        *library = (Library){
+            .next = first, .file = *file, .adapter = adapter, .loading_process = getpid()};
+        memset(library->spelling, '/', slashes);
+        library->path = strcpy(library->spelling + slashes, path);
+        if (__atomic_compare_exchange_n(&libraries, &first, library, false, __ATOMIC_RELEASE,
+                                        __ATOMIC_RELAXED)) {
+            load(library);
+            return library->handle ? library : NULL;
+        }
+        free(library);
+    }
 }
 
 int pc_library_open(const char *path, PCObject **out) {
@@ -137,14 +167,10 @@ int pc_library_open(const char *path, PCObject **out) {
     if (examine(path, &file, &adapter)) return -1;
     if (!realpath(path, absolute)) return refuse_path(path, errno);
 
-    size_t earlier_files = 0;
-    Library *library = __atomic_load_n(&libraries, __ATOMIC_ACQUIRE);
-    for (; library; library = library->next) {
-        if (library->file.st_dev == file.st_dev && library->file.st_ino == file.st_ino) break;
-        earlier_files += strcmp(library->path, absolute) == 0;
-    }
-    const char *when = library ? " earlier in this process" : "";
-    if (!library && !(library = load(absolute, &file, earlier_files, adapter))) return -1;
+    bool found = false;
+    Library *library = find_or_load(absolute, &file, adapter, &found);
+    if (!library) return -1;
+    const char *when = found ? " earlier in this process" : "";
 
     if (memcmp(&library->file.st_mtim, &file.st_mtim, sizeof file.st_mtim))
         return pc_error_raise("OSError",

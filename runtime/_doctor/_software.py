@@ -26,14 +26,14 @@ from packcall.runtime._measure import _sensors, _warnings
 from packcall.runtime._measure._conditions import Reading
 from packcall.runtime._system import glibc_version, versions
 from packcall.runtime.tflite._format import FORMAT
-from packcall.runtime.tflite._runtime import has_googles_pycoral
+from packcall.runtime.tflite._runtime import NEWEST_LITERT, has_googles_pycoral
 
 _OLDEST_GLIBC = 2, 27  # Of any TFLite runtime's wheel for a Python that packcall runs on.
 _FOR_NATIVE = (
     "Models run without it. For --profile, or to run models from C, install an ai-edge-litert that "
     "it works with, which may take a newer Python or system."
 )
-_GET_A_RUNTIME = "Run `pip install --force-reinstall ai-edge-litert`."
+_GET_A_RUNTIME = f"Run `pip install --force-reinstall 'ai-edge-litert<={NEWEST_LITERT}'`."
 
 
 def binding(case: Case) -> Iterator[Finding]:
@@ -68,7 +68,7 @@ def glibc(case: Case) -> Iterator[Finding]:
 def native_engine(case: Case) -> Iterator[Finding]:
     """Models run without it, and on an older board that is as it should be."""
     if not importlib.util.find_spec("ai_edge_litert"):
-        yield skipped("It needs ai-edge-litert. Without it, there is no --profile.")
+        yield skipped("Not in use, as it needs ai-edge-litert. There is no --profile without it.")
         return
     try:
         yield ok(FORMAT.engine_version("native"))

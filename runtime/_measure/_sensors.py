@@ -31,6 +31,10 @@ _PI_FLAGS = "under_voltage", "frequency_capped", "throttled", "soft_temperature_
 _PI_PAST = 16
 _VCGENCMD_SECS = 2
 _CPU_SENSOR = re.compile("cpu|soc|core|pkg|k10temp|bcm2835|imx", re.IGNORECASE)
+_OTHER_SENSOR = re.compile(
+    "bat|bms|charg|pmic|wifi|wlan|iwl|modem|nvme|ssd|disk|skin|ambient|usb|cam|disp|pch",
+    re.IGNORECASE,
+)
 _ARM_CORES = {
     0xC07: "A7", 0xD03: "A53", 0xD04: "A35", 0xD05: "A55", 0xD07: "A57", 0xD08: "A72",
     0xD09: "A73", 0xD0A: "A75", 0xD0B: "A76", 0xD41: "A78", 0xD42: "A78AE",
@@ -53,6 +57,8 @@ def setting() -> dict[str, Any]:
 def reading() -> dict[str, Any]:
     """The fields of a `Reading`. The clocks come first, as an idle core soon slows down."""
     clocks, times, word = list(_clocks()), _scheduling(), _pi_word()
+    if _is_pi():
+        _correct_pi_clocks(clocks, throttled=bool(_pi_flags(word)))
     flags = _pi_flags(word) + ["thermal_cap"] * _kernel_is_cooling()
     return {
         "clocks": clocks,
@@ -107,11 +113,20 @@ def _clocks() -> Iterator[dict[str, Any]]:
 
 
 def _temperature() -> float | None:
-    """The hottest of the CPU's sensors. Those of a battery, a disk or a radio say nothing of it."""
-    sensors = [(zone / "type", zone / "temp") for zone in find("sys/class/thermal/thermal_zone*")]
-    sensors += [(chip / "name", chip / "temp1_input") for chip in find("sys/class/hwmon/hwmon*")]
-    degrees = [thousands(value) for name, value in sensors if _CPU_SENSOR.search(text(name))]
-    return max((each for each in degrees if each is not None and -60 < each < 150), default=None)
+    """The hottest of the CPU's sensors or, if none has a familiar name, of the thermal zones.
+
+    Those of a battery, a disk or a radio say nothing of the CPU.
+    """
+    zones = [
+        (text(each / "type"), each / "temp") for each in find("sys/class/thermal/thermal_zone*")
+    ]
+    chips = [(text(each / "name"), each / "temp1_input") for each in find("sys/class/hwmon/hwmon*")]
+    familiar = [file for name, file in zones + chips if _CPU_SENSOR.search(name)]
+    possible = [file for name, file in zones if not _OTHER_SENSOR.search(name)]
+    for files in familiar, possible:
+        if degrees := [c for c in map(thousands, files) if c is not None and -60 < c < 150]:
+            return max(degrees)
+    return None
 
 
 def _kernel_is_cooling() -> bool:
@@ -135,6 +150,21 @@ def _scheduling() -> dict[str, float]:
     return {"running_ms": running / 1e6, "waiting_ms": waiting / 1e6} if running else {}
 
 
+def _is_pi() -> bool:
+    return "Raspberry Pi" in _board_model()
+
+
+def _correct_pi_clocks(clocks: list[dict[str, Any]], throttled: bool) -> None:
+    """The firmware slows the CPU without telling the kernel, which still shows what it asked for.
+
+    If the firmware cannot be asked, a throttled clock is unknown.
+    """
+    if throttled:
+        hertz = _ask_vcgencmd("measure_clock", "arm")
+        for clock in clocks:
+            clock["mhz"] = float(round(hertz / 1e6)) if hertz else None
+
+
 def _pi_flags(word: int) -> list[str]:
     return [flag for bit, flag in enumerate(_PI_FLAGS) if word >> bit & 1]
 
@@ -145,24 +175,24 @@ def _pi_word() -> int:
     The driver's file is a copy up to 2 s old, and is deprecated. Mainline kernels have only the
     alarm. That means under-voltage in the last 2 s, so it also catches a dip that is just over.
     """
-    if "Raspberry Pi" not in _board_model():
+    if not _is_pi():
         return 0
-    word = _ask_vcgencmd()
+    word = _ask_vcgencmd("get_throttled")
     for file in find("sys/devices/platform/soc*/*firmware/get_throttled"):
         word = integer(file, 16) if word is None else word
     chips = [chip for chip in find("sys/class/hwmon/hwmon*") if text(chip / "name") == "rpi_volt"]
     return (word or 0) | any(integer(chip / "in0_lcrit_alarm") for chip in chips)
 
 
-def _ask_vcgencmd() -> int | None:
+def _ask_vcgencmd(*question: str) -> int | None:
     import subprocess
 
-    command = [str(root() / "usr/bin/vcgencmd"), "get_throttled"]
+    command = [str(root() / "usr/bin/vcgencmd"), *question]
     with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
         answer = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_VCGENCMD_SECS
         )
-        return int(answer.stdout.partition(b"throttled=")[2], 16)
+        return int(answer.stdout.partition(b"=")[2], 0)
     return None
 
 

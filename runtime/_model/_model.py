@@ -6,20 +6,30 @@ Nothing here knows which engine runs the model, or in which process: it only pas
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, Union, cast
 
 import numpy as np
 
-from packcall.ffi import Device, Function, Module, Tensor, cpu
+from packcall.ffi import Device, Error, Function, ModelError, Module, Tensor, cpu
 from packcall.ffi._binding import binding
 from packcall.ffi._device import check_device
 from packcall.ffi._local import LOCAL
 from packcall.ffi._native import as_array
 from packcall.runtime._model._info import Format, ModelBytes, Placement
 from packcall.runtime._model._profile import Profile, profile
-from packcall.runtime._model._tensors import Outputs, TensorInfo, infos, outputs_class, positions
+from packcall.runtime._model._tensors import (
+    STRING,
+    Outputs,
+    TensorInfo,
+    infos,
+    outputs_class,
+    pack_strings,
+    positions,
+    unpack_strings,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -30,6 +40,7 @@ LOCAL_CPU = cpu(0)
 MAX_THREADS = 256  # core/options.c enforces it. This copy lets a caller refuse before it loads.
 Shapes = Mapping[Union[int, str], Iterable[int]]
 
+_LIFTED_LIMITS = "has type string.", "of over 16 dimensions"  # In the words of older boards.
 _REFUSALS = (TypeError, ValueError)
 
 
@@ -56,7 +67,15 @@ def load_as(
     if not target.on_cpu:
         options.update(delegate=target.delegate, delegate_options=target.options)
     create = host.get_function(f"packcall.{kind.name}.create")
-    return Model(create(host.cached(model.content), dev, options))
+    try:
+        return Model(create(host.cached(model.content), dev, options))
+    except ModelError as error:
+        if any(words in str(error) for words in _LIFTED_LIMITS):
+            raise ModelError(
+                f"{error} That comes from the older packcall on {host.name}, and this one runs "
+                "such models: run `packcall deploy` again."
+            ) from None
+        raise
 
 
 def plain_shapes(shapes: Shapes) -> dict[int | str, list[int]]:
@@ -72,6 +91,27 @@ def _call_remotely(infer: Function, inputs: tuple[Any, ...], cls: type[Outputs])
     return cls(map(np.asarray, infer(*inputs)))
 
 
+def _is_string(info: TensorInfo) -> bool:
+    return isinstance(info.dtype, str) and info.dtype == STRING
+
+
+def _packed(ports: Sequence[TensorInfo], values: Sequence[Any]) -> tuple[Any, ...]:
+    """A wrong number of values is left for the module to refuse."""
+    packed = (pack_strings(x) if _is_string(port) else x for port, x in zip(ports, values))
+    return (*packed, *values[len(ports) :])
+
+
+def _unpacked(cls: type[Outputs], tensors: Iterable[Any]) -> Outputs:
+    pairs = zip(cls._infos, tensors)
+    return cls(unpack_strings(x) if _is_string(port) else np.asarray(x) for port, x in pairs)
+
+
+def _call_with_strings(
+    ports: Sequence[TensorInfo], infer: Function, inputs: tuple[Any, ...], cls: type[Outputs]
+) -> Outputs:
+    return _unpacked(cls, infer(*_packed(ports, inputs)))
+
+
 class Model:
     """A loaded model. Each thread that uses it has its own inputs and outputs.
 
@@ -85,7 +125,6 @@ class Model:
         stateful: Whether a run may depend on the runs before it.
         engine: "native" or "interpreter".
         engine_version: The runtime behind that engine, such as "ai-edge-litert 2.4.1".
-        engine_note: Why "auto" passed over the native engine, or "".
         load_ms: How long the runtime took to prepare the model, measured where it lives.
         placement: What runs on the Edge TPU or the delegate, or None if all is on the CPU.
     """
@@ -105,7 +144,7 @@ class Model:
         self.stateful: bool = description["stateful"]
         self.engine: str = description["engine"]
         self.engine_version: str = description["engine_version"]
-        self.engine_note: str = description["engine_note"]
+        self._engine_note: str = description["engine_note"]
         self.load_ms: float = description["load_ms"]
         placement = description.get("placement")  # An older board gives none.
         self.placement: Placement | None = Placement(**placement) if placement else None
@@ -120,6 +159,16 @@ class Model:
         local = module._host is LOCAL
         self._as_array: Callable[[Any], Any] = as_array if local else np.asarray
         self._call: Callable[..., Outputs] = binding.call_for_arrays if local else _call_remotely
+        self._has_strings = any(map(_is_string, self.inputs + self.outputs))
+        if self._has_strings:
+            self._call = functools.partial(_call_with_strings, self.inputs)
+
+    @property
+    def engine_note(self) -> str:
+        """Why "auto" passed over the native engine, and whether XNNPACK was left out; or ""."""
+        with contextlib.suppress(Error):  # A run can add to it. A lost board leaves the last one.
+            self._engine_note = self.module["describe"]()["engine_note"]
+        return self._engine_note
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, each)) for each in (self.inputs, self.outputs))
@@ -154,10 +203,11 @@ class Model:
             )
 
         try:
-            for tensors in self.module._host.map(
-                self._infer, map(self._unpack_frame, source), ready
-            ):
-                yield self._outputs(map(self._as_array, tensors))
+            for tensors in self.module._host.map(self._infer, map(self._arguments, source), ready):
+                if self._has_strings:
+                    yield _unpacked(self._outputs, tensors)
+                else:
+                    yield self._outputs(map(self._as_array, tensors))
         except _REFUSALS:
             self._unset(*range(len(self.inputs)))
             raise
@@ -165,7 +215,8 @@ class Model:
     def set_input(self, index: int | str, value: NDArray[Any] | Tensor) -> None:
         """Copy in an input, by index or name. Nothing is cast, and its shape must fit."""
         try:
-            self._set_input(index, value)
+            strings = self._has_strings and self._holds_strings(self.inputs, index)
+            self._set_input(index, pack_strings(value) if strings else value)
         except _REFUSALS:
             self._unset(index)
             raise
@@ -176,13 +227,12 @@ class Model:
 
     def get_input(self, index: int | str) -> Tensor:
         """Return a copy of an input, by index or name, on the model's device."""
-        tensor: Tensor = self.module["get_input"](index)
-        return tensor
+        return self._given(self.inputs, index, self.module["get_input"](index))
 
     def get_output(self, index: int | str) -> Tensor:
         """Return a copy of an output of this thread's last run, on the model's device."""
         tensor: Tensor = self._get_output(index)
-        return tensor
+        return self._given(self.outputs, index, tensor) if self._has_strings else tensor
 
     def reset_state(self) -> None:
         """Forget earlier runs, in a model that keeps state. The inputs stay set."""
@@ -210,10 +260,20 @@ class Model:
             with contextlib.suppress(*_REFUSALS):
                 self._set_input(key, None)
 
-    def _unpack_frame(self, frame: Any) -> tuple[Any, ...]:
+    def _arguments(self, frame: Any) -> tuple[Any, ...]:
         if isinstance(frame, dict):
-            return self._in_order((), frame)
-        return frame if isinstance(frame, tuple) else (frame,)
+            frame = self._in_order((), frame)
+        values = frame if isinstance(frame, tuple) else (frame,)
+        return _packed(self.inputs, values) if self._has_strings else values
+
+    def _given(self, ports: Sequence[TensorInfo], key: int | str, tensor: Tensor) -> Tensor:
+        """No `Tensor` holds strings, so those are given as a NumPy array of bytes."""
+        value: Any = unpack_strings(tensor) if self._holds_strings(ports, key) else tensor
+        return cast(Tensor, value)
+
+    def _holds_strings(self, ports: Sequence[TensorInfo], key: int | str) -> bool:
+        position = positions(ports).get(key) if isinstance(key, str) else key
+        return any(_is_string(port) for i, port in enumerate(ports) if i == position)
 
     def _in_order(self, leading: Sequence[Any], named: Mapping[Any, Any]) -> tuple[Any, ...]:
         values = dict(enumerate(leading))

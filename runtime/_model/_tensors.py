@@ -3,11 +3,15 @@
 # Annotations are evaluated here, since these classes name a public module as their own.
 
 import functools
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+STRING = "string"
+_STRING_HEADER = 4  # The layout of strings in a tensor is in core/ports.h.
 
 
 class TensorInfo(NamedTuple):
@@ -17,7 +21,7 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     """With -1 for a size that only an input, or a run, will tell."""
     dtype: np.dtype[Any]
-    """From `inspect`, a type that NumPy lacks is its name, such as "string"."""
+    """A type that NumPy lacks is its name, such as "string"."""
     scale: float
     """`q` stands for `(q - zero_point) * scale`. It is 0.0 unless one scale serves the tensor."""
     zero_point: int
@@ -30,7 +34,10 @@ class TensorInfo(NamedTuple):
         return f"{self.signature_name or self.name!r} ({self.dtype} {list(self.shape)})"
 
     def quantize(self, values: ArrayLike) -> NDArray[Any]:
-        """Return real numbers in this tensor's type, rounded to the nearest and clipped."""
+        """Return real numbers in this tensor's type, rounded to the nearest and clipped.
+
+        A RuntimeWarning says when most of them were clipped, as unscaled pixels are.
+        """
         self._require_scale()
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":
@@ -42,6 +49,17 @@ class TensorInfo(NamedTuple):
         limits = np.iinfo(self.dtype)
         # As a float, the greatest int64 rounds up to one that does not fit.
         greatest = min(limits.max, int(np.nextafter(float(limits.max + 1), 0)))
+        # One step past the end is no mistake: 1.0 is that for many an input from -1 to 1.
+        clipped = np.count_nonzero((rounded < limits.min - 1.0) | (rounded > limits.max + 1.0))
+        if 2 * clipped > array.size:
+            low, high = self.dequantize(np.array([limits.min, limits.max], self.dtype))
+            warnings.warn(
+                f"quantize() clipped {clipped / array.size:.0%} of the values: {self} holds "
+                f"{low:g} to {high:g}, and these span {array.min():g} to {array.max():g}. Scale "
+                "them as in the model's training first.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return np.asarray(rounded.clip(float(limits.min), float(greatest)), self.dtype)
 
     def dequantize(self, values: ArrayLike) -> NDArray[np.float32]:
@@ -77,6 +95,28 @@ def positions(tensors: Sequence[TensorInfo]) -> dict[str, int]:
     return {each.name: i for i, each in backwards} | by_alias
 
 
+def pack_strings(values: Any) -> NDArray[np.uint8]:
+    """Return an array of str or bytes as the tensor that holds it. Text becomes UTF-8."""
+    array = np.asarray(values, object)
+    items = [each.encode() if isinstance(each, str) else each for each in array.flat]
+    for each in items:
+        if not isinstance(each, bytes):
+            raise TypeError(f"an input of strings takes str or bytes, not {type(each).__name__}")
+    width = max(map(len, items), default=0)
+    rows = (len(each).to_bytes(_STRING_HEADER, "little") + each.ljust(width) for each in items)
+    return np.frombuffer(bytearray().join(rows), np.uint8).reshape(
+        *array.shape, _STRING_HEADER + width
+    )
+
+
+def unpack_strings(tensor: Any) -> NDArray[np.object_]:
+    """Return the strings in such a tensor as LiteRT gives them: an array of bytes objects."""
+    packed = np.asarray(tensor)
+    rows = (row.tobytes() for row in packed.reshape(-1, packed.shape[-1]))
+    items = [row[_STRING_HEADER:][: int.from_bytes(row[:_STRING_HEADER], "little")] for row in rows]
+    return np.array(items, object).reshape(packed.shape[:-1])
+
+
 class Outputs(tuple["NDArray[Any]", ...]):
     """The outputs of one run: a tuple of NumPy arrays that can also be indexed by name."""
 
@@ -105,3 +145,7 @@ def outputs_class(tensors: tuple[TensorInfo, ...]) -> type[Outputs]:
 
 def _restore_outputs(tensors: tuple[TensorInfo, ...], arrays: tuple[NDArray[Any], ...]) -> Outputs:
     return outputs_class(tensors)(arrays)
+
+
+# Every release can import this name, today's through packcall._released.
+_restore_outputs.__module__ = "packcall.runtime.tflite._tensors"

@@ -19,7 +19,7 @@ from packcall.runtime._targets._library import Library, library
 from packcall.runtime._targets._symptoms import CLOSED, OPENED, log
 from packcall.runtime.tflite._plugin import Delegate
 from packcall.runtime.tflite._runtime import Runtime, for_tpu
-from packcall.runtime.tflite._trial import Pair, Verdict, recall, verdict_file
+from packcall.runtime.tflite._trial import BrokenTpuError, Pair, Verdict, recall, verdict_file
 
 AFTER_FORK = (
     "the delegate was opened before this process was forked, and only the parent can use it. Load "
@@ -56,7 +56,7 @@ def lock(tpu: Tpu) -> None:
 def claim(
     library: Library, runtime: Runtime, target: Target, model: bytes
 ) -> tuple[Pair, Delegate]:
-    """Take a TPU that the target allows: one that is open here, or else the first that is free."""
+    """Take a TPU that the target allows: one that is open here, or else the first that opens."""
     with mutex():
         refusals = []
         tpus = _able(library, target, matching(target.device, library))
@@ -69,10 +69,12 @@ def claim(
                 continue
             try:
                 lock(tpu)
+                return pair, _start(pair, tpu, model)
             except _lock.BusyError as error:
                 refusals.append(f"{error} Stop that process, or wait for it.")
-            else:
-                return pair, _start(pair, tpu, model)
+            except BrokenTpuError as error:
+                log.info("The Edge TPU %s failed to open, and is passed over.", tpu.name)
+                refusals.append(str(error))
         raise DeviceUnavailableError(" Also, ".join(refusals))
 
 

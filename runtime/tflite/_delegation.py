@@ -42,7 +42,7 @@ class Delegation:
             self._next_delegate = lambda: first.pop() if first else pair.open()
         self._open_ms = (time.perf_counter() - started) * 1e3
 
-    def interpreter(self, num_threads: int) -> tuple[Any, Callable[[], None]]:
+    def interpreter(self, num_threads: int, plain_kernels: bool) -> tuple[Any, Callable[[], None]]:
         """Make an `Interpreter`, and a check to call before each use of it."""
         delegate = self._next_delegate()
 
@@ -52,7 +52,8 @@ class Delegation:
 
         check()
         module = self.pair.runtime.module
-        return delegate.interpreter(module, self._model.content, num_threads), check
+        options = _runtime.interpreter_options(module, num_threads, plain_kernels)
+        return delegate.interpreter(module, self._model.content, **options), check
 
     def placement(self, interpreter: Any) -> dict[str, Any]:
         """Say what runs where, from an interpreter that is not yet allocated."""

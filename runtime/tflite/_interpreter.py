@@ -17,6 +17,7 @@ import numpy as np
 
 from packcall.ffi import ModelError, Tensor, register_func
 from packcall.runtime._model import ModelBytes
+from packcall.runtime._model._tensors import STRING, pack_strings, unpack_strings
 from packcall.runtime.tflite import _runtime
 
 if TYPE_CHECKING:
@@ -47,13 +48,13 @@ def _version() -> str:
 
 
 @register_func("packcall.tflite.interpreter.load")
-def _load(data: bytes, num_threads: int) -> Callable[[], Callable[..., Any]]:
-    def start() -> Callable[..., Any]:
+def _load(data: bytes, num_threads: int) -> Callable[[bool], Callable[..., Any]]:
+    def start(plain_kernels: bool) -> Callable[..., Any]:
         failures = _Failures()
         try:
-            interpreter = _runtime.load().module.Interpreter(
-                model_content=data, num_threads=num_threads
-            )
+            module = _runtime.load().module
+            options = _runtime.interpreter_options(module, num_threads, plain_kernels)
+            interpreter = module.Interpreter(model_content=data, **options)
         except _FAILURES as error:
             raise failures.latest(error) from None
         return functools.partial(
@@ -76,11 +77,11 @@ def _delegate(
     delegation = Delegation(ModelBytes(name, data), target)
     placement: dict[str, Any] = {}
 
-    def load(num_threads: int) -> Callable[[], Callable[..., Any]]:
-        def start() -> Callable[..., Any]:
+    def load(num_threads: int) -> Callable[[bool], Callable[..., Any]]:
+        def start(plain_kernels: bool) -> Callable[..., Any]:
             failures = _Failures(_symptoms.diagnose)
             try:
-                interpreter, check = delegation.interpreter(num_threads)
+                interpreter, check = delegation.interpreter(num_threads, plain_kernels)
             except _FAILURES as error:
                 raise failures.latest(error) from None
             found = delegation.placement(interpreter)
@@ -106,15 +107,16 @@ def _prepare(
     failures: _Failures,
     variables: Mapping[int, _Variables],
     subgraph: int,
-    inputs: Sequence[tuple[int, Tensor]],
+    inputs: Sequence[tuple[int, str, Tensor]],
     outputs: Sequence[tuple[int, str]],
     variable_ids: Sequence[int],
 ) -> tuple[list[list[int]], Callable[[bool], None], Callable[[int], NDArray[Any]]]:
-    """Return a plan. Each input is a tensor's id and its memory; each output an id and a type."""
+    """Return a plan. Each port is a tensor's id and type. An input also has its memory."""
     if check:
         check()
     graph = _Subgraph(interpreter, subgraph) if subgraph else interpreter
-    arrays = {tensor_id: np.asarray(tensor) for tensor_id, tensor in inputs}
+    arrays = {tensor_id: np.asarray(tensor) for tensor_id, _, tensor in inputs}
+    strings = {tensor_id for tensor_id, dtype, _ in inputs if dtype == STRING}
 
     def shape(tensor_id: int) -> list[int]:
         if isinstance(graph, _Subgraph):
@@ -128,7 +130,9 @@ def _prepare(
         try:
             if inputs_changed:
                 for tensor_id, array in arrays.items():
-                    if array.size:
+                    if tensor_id in strings:
+                        graph.set_tensor(tensor_id, unpack_strings(array))
+                    elif array.size:
                         graph.set_tensor(tensor_id, array)
             graph.invoke()
         except _FAILURES as error:
@@ -137,17 +141,20 @@ def _prepare(
     def read(output: int) -> NDArray[Any]:
         tensor_id, dtype = outputs[output]
         try:
-            return np.asarray(graph.get_tensor(tensor_id))
+            array = np.asarray(graph.get_tensor(tensor_id))
         except ValueError as error:
             if 0 not in shape(tensor_id):
                 raise failures.latest(error) from None
-        return np.empty(shape(tensor_id), dtype)  # It has no storage, which counts as a mistake.
+            # An empty tensor has no storage, which the runtime counts as a mistake.
+            array = np.empty(shape(tensor_id), object if dtype == STRING else dtype)
+        return pack_strings(array) if dtype == STRING else array
 
     try:
         with variables[subgraph].kept(graph, variable_ids):
             for tensor_id, array in arrays.items():
-                if list(array.shape) != shape(tensor_id):
-                    graph.resize_tensor_input(tensor_id, np.array(array.shape, np.int32))
+                wanted = array.shape[:-1] if tensor_id in strings else array.shape
+                if list(wanted) != shape(tensor_id):
+                    graph.resize_tensor_input(tensor_id, np.array(wanted, np.int32))
             graph.allocate_tensors()
     except _FAILURES as error:
         raise failures.latest(error) from None
@@ -188,7 +195,12 @@ class _Subgraph:
         return getattr(self._interpreter._interpreter, method)(*args, self._index)
 
     def shape(self, tensor_id: int) -> list[int]:
-        return list(map(int, self._call("TensorSize", tensor_id)))
+        """Before 2.12, only a tensor's value tells its shape. [-1] stands for one that has none."""
+        with contextlib.suppress(TypeError):
+            return list(map(int, self._call("TensorSize", tensor_id)))
+        with contextlib.suppress(ValueError):
+            return list(self.get_tensor(tensor_id).shape)
+        return [-1]
 
     def resize_tensor_input(self, tensor_id: int, shape: NDArray[np.int32]) -> None:
         self._call("ResizeInputTensor", tensor_id, shape, False)

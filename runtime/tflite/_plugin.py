@@ -62,12 +62,12 @@ class Delegate:
     def after_closing(self, action: Callable[[], object]) -> None:
         self._afterwards.append(action)
 
-    def interpreter(self, module: Any, model: bytes, num_threads: int) -> Any:
+    def interpreter(self, module: Any, model: bytes, **options: Any) -> Any:
         """Make an `Interpreter` of a runtime's `module`. It keeps this delegate alive."""
         made = module.Interpreter.__new__(module.Interpreter)
         # Held from outside, the delegate is never in the same garbage, which is freed in any order.
         _when_gone(made, id, self)
-        made.__init__(model_content=model, num_threads=num_threads, experimental_delegates=[self])
+        made.__init__(model_content=model, experimental_delegates=[self], **options)
         _interpreters.add(made)
         return made
 

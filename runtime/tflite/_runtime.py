@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import re
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ import numpy as np
 from packcall.ffi import ModelError
 
 PACKAGES = ("ai_edge_litert", "tflite_runtime")  # In order of preference.
+NEWEST_LITERT = "2.4.1"  # The last of the releases in core/litert.c, and pyproject.toml's bound.
+GET_LITERT = f"`pip install 'ai-edge-litert<={NEWEST_LITERT}'`"
+_NEWEST_PYTHON = 3, 14  # The last for which that release has a wheel.
 
 
 class Runtime(NamedTuple):
@@ -38,18 +42,22 @@ def load(packages: tuple[str, ...] = PACKAGES) -> Runtime:
             return _import(package)
         except ModelError as error:
             faults.append(str(error))
-    raise ModelError(
-        " ".join(faults)
-        if faults
-        else "no TFLite runtime is installed. Run `pip install ai-edge-litert`, "
-        "or `pip install tflite-runtime 'numpy<2'` on an older board."
-    )
+    raise ModelError(" ".join(faults) or f"no TFLite runtime is installed. {_how_to_install()}")
+
+
+def _how_to_install() -> str:
+    if sys.version_info[:2] <= _NEWEST_PYTHON:
+        return f"Run {GET_LITERT}, or `pip install tflite-runtime 'numpy<2'` on an older board."
+    return (
+        "ai-edge-litert {} has no wheel for Python {}.{}. Run models on a board, with --on, or "
+        "install packcall on Python {}.{}."
+    ).format(NEWEST_LITERT, *sys.version_info[:2], *_NEWEST_PYTHON)
 
 
 def _import(package: str) -> Runtime:
     if package == "tflite_runtime" and not np.__version__.startswith("1."):
         has_litert = importlib.util.find_spec("ai_edge_litert")
-        alternative = "" if has_litert else " or `pip install ai-edge-litert`"
+        alternative = "" if has_litert else f" or {GET_LITERT}"
         raise ModelError(
             f"tflite-runtime does not work with NumPy {np.__version__}. "
             f"Run `pip install 'numpy<2'`{alternative}."
@@ -84,3 +92,12 @@ def for_tpu() -> Runtime:
     if has_googles_pycoral() and importlib.util.find_spec("tflite_runtime"):
         return load(("tflite_runtime",))
     return load()
+
+
+def interpreter_options(module: Any, num_threads: int, plain_kernels: bool) -> dict[str, Any]:
+    """The keywords for an `Interpreter`. With `plain_kernels`, it leaves XNNPACK out."""
+    options = {"num_threads": num_threads}
+    if plain_kernels:
+        resolver = module.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        options["experimental_op_resolver_type"] = resolver
+    return options

@@ -38,6 +38,10 @@ _OTHER_TIMEOUT = 600  # Other delegates compile the model.
 PASSED, REFUSED, FAILED, UNUSED, UNFIT = 40, 41, 42, 43, 44
 
 
+class BrokenTpuError(DeviceUnavailableError):
+    """One TPU failed in a way that another might not."""
+
+
 class Verdict(NamedTuple):
     works: bool
     reason: str = ""  # If it does not: the cause, the remedy and the output.
@@ -125,6 +129,8 @@ class Pair(NamedTuple):
         message += f" {cause}" * bool(cause) + quoting(output)
         if cause in (_symptoms.MISMATCH, self._mismatch()):
             remember(file, Verdict(False, message, hashlib.sha256(model).hexdigest()))
+        elif cause == _symptoms.USB_FAILURE and self.tpu:
+            raise BrokenTpuError(message)
         elif failed and cause != _symptoms.USB_FAILURE:
             raise ModelError(message)
         raise DeviceUnavailableError(message)
@@ -145,7 +151,7 @@ class Pair(NamedTuple):
             return run(command(f"{__name__}:_child_main", *arguments), timeout, model)
         except subprocess.TimeoutExpired as error:
             remedy = "Unplug the TPU, or restart the board" if self.tpu else "Check its device"
-            raise DeviceUnavailableError(
+            raise (BrokenTpuError if self.tpu else DeviceUnavailableError)(
                 f"{self} hung for {timeout} s in a trial in a child process. {remedy}, and try "
                 f"again.{quoting((error.output or b'').decode(errors='replace'))}"
             ) from None
@@ -167,7 +173,7 @@ class Pair(NamedTuple):
             "a program other than packcall may have it, or it lacks power or permission. Stop "
             "that program, or plug the TPU in again. `packcall doctor` checks permissions."
         )
-        return DeviceUnavailableError(
+        return BrokenTpuError(
             f"libedgetpu cannot open the Edge TPU {self.tpu}: {cause}{quoting(output)}"
         )
 
@@ -196,7 +202,7 @@ def _run_model(delegate: Delegate, module: Any, model: bytes, fixed_shapes: bool
     """A failure is FAILED if other inputs or shapes might mend it, and otherwise UNFIT."""
     failure = UNFIT
     try:
-        interpreter = delegate.interpreter(module, model, 1)
+        interpreter = delegate.interpreter(module, model, num_threads=1)
         if not split_operators(interpreter)[0]:
             return UNUSED
         failure = UNFIT if fixed_shapes else FAILED

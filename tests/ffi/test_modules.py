@@ -1,4 +1,6 @@
+import ctypes
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -118,3 +120,24 @@ def test_registering_a_taken_name_fails_the_load(lib, tmp_path):
         packcall.load_module(library_of(source, tmp_path / "lib.so", ".cpp"))
     with pytest.raises(ValueError, match="earlier in this process"):
         packcall.load_module(tmp_path / "lib.so")
+
+
+def test_a_path_that_ctypes_loaded_gives_the_new_code(tmp_path):
+    ctypes.CDLL(library_of(ANSWER % ("packcall_export_answer", 1), tmp_path / "lib.so"))
+    path = library_of(ANSWER % ("packcall_export_answer", 2), tmp_path / "lib.so")
+    assert packcall.load_module(path)["answer"]() == 2
+
+
+def test_every_thread_learns_that_an_initialiser_failed(tmp_path):
+    source = """
+        #include <packcall/packcall.h>
+        #include <poll.h>
+        __attribute__((constructor)) static void fail(void) {
+            poll(0, 0, 200);
+            pc_error_raise("ValueError", "no device");
+        }
+    """
+    path = library_of(source, tmp_path / "lib.so")
+    with ThreadPoolExecutor(4) as pool:
+        loads = [pool.submit(packcall.load_module, path) for _ in range(4)]
+    assert [str(each.exception()).endswith("no device") for each in loads] == [True] * 4

@@ -2,6 +2,7 @@ import collections
 import ctypes
 import enum
 import functools
+import sys
 
 import numpy as np
 import pytest
@@ -123,3 +124,10 @@ def test_a_handle_cannot_be_made_empty(lib):
     for cls in map(type, (lib, lib["add"], packcall.empty(1))):
         with pytest.raises(TypeError, match="only packcall can create"):
             cls.__new__(cls)
+
+
+def test_large_bytes_cross_and_come_back_without_a_copy(lib):
+    data = bytes(1 << 20)
+    references = sys.getrefcount(data)
+    assert lib["apply"](lambda seen: seen is data, data)
+    assert sys.getrefcount(data) == references

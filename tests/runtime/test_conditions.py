@@ -251,3 +251,22 @@ def test_an_older_board_gives_a_result_without_them(tmp_path, monkeypatch):
     with server, rpc.connect("127.0.0.1", server.port) as session:
         result = time_model(session.cpu(0))
     assert (result.conditions, len(result.samples_ms)) == (None, 20)
+
+
+def test_a_throttled_pis_clock_is_the_firmwares_or_unknown(machine):
+    machine.pi()
+    machine.write(PI_4_FIRMWARE, get_throttled="50005")
+    assert read().clocks[0].mhz is None
+    script = '[ "$2" = arm ] && echo "frequency(48)=600117184" || echo throttled=0x50005'
+    machine.write("usr/bin", vcgencmd=f"#!/bin/sh\n{script}")
+    (machine.root / "usr/bin/vcgencmd").chmod(0o755)
+    assert (read().clocks[0].mhz, read().clocks[0].max_mhz) == (600, 1800)
+
+
+def test_a_zone_with_an_unfamiliar_name_serves_when_no_other_does(machine):
+    machine.zone(0, "battery", 99_000)
+    assert read().temperature_c is None
+    machine.zone(1, "main0-thermal", 55_000)
+    assert read().temperature_c == 55
+    machine.zone(2, "cpu-thermal", 50_000)
+    assert read().temperature_c == 50

@@ -46,7 +46,10 @@ class StandIn:
         (self.folder / "devices").write_text("".join(f"{t.kind} {t.path}\n" for t in tpus))
 
     def fail(self, fault):
-        """One of open, old, type, newer, garbled, idle, segfault, hang and usb; or "" for none."""
+        """One of open, old, type, newer, garbled, idle, segfault, hang and usb; or "" for none.
+
+        A device's name makes only that one fail to open.
+        """
         (self.folder / "fault").write_text(fault)
 
     def events(self, *, here):

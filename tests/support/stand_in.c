@@ -182,7 +182,7 @@ static Delegate *create(const char *device, const char **keys, const char **valu
     int at = snprintf(detail, sizeof detail, "%s", device);
     for (size_t i = 0; i < count * stride; i += stride)
         at += snprintf(detail + at, sizeof detail - at, " %s=%s", keys[i], values[i]);
-    if (fault_is("open")) return NULL;
+    if (fault_is("open") || fault_is(device)) return NULL;
     note("open", detail);
     Delegate *delegate = calloc(1, sizeof *delegate);
     *delegate = (Delegate){.prepare = claim_node, .flags = ALLOWS_DYNAMIC_TENSORS};

@@ -184,3 +184,34 @@ def custom_op(name: str = "my-op") -> bytes:
     graph = model.graph()
     graph.custom_op(name, [graph.input("x", (1, 4))], [graph.output("y", (1, 4))])
     return model.build()
+
+
+def dense(shape: Sequence[int] = (1, 1, 1, 1, 1, 1, 6)) -> bytes:
+    """y = x @ ones((6, 2)). XNNPACK claims it, and then fails on more than 6 dimensions."""
+    model = Builder()
+    graph = model.graph()
+    inputs = [graph.input("x", shape), graph.constant(np.ones((2, 6), np.float32))]
+    inputs.append(graph.constant(np.zeros(2, np.float32)))
+    y = graph.output("y", (*shape[:-1], 2))
+    graph.op("FULLY_CONNECTED", inputs, [y], "FullyConnectedOptions", keepNumDims=True)
+    return model.build()
+
+
+def pick_words() -> bytes:
+    """picked = words[indices], on strings; twice = 2 * indices"""
+    model = Builder()
+    graph = model.graph()
+    words, indices = graph.input("words", (-1,), "string"), graph.input("indices", (2,), "int32")
+    graph.op("GATHER", [words, indices], [graph.output("picked", (2,), "string")], "GatherOptions")
+    graph.op("ADD", [indices, indices], [graph.output("twice", (2,), "int32")], "AddOptions")
+    return model.build()
+
+
+def growing_cache(width: int = 4) -> bytes:
+    """present = concatenate([past, x], axis=1), as a decoder's cache, which starts with no rows"""
+    model = Builder()
+    graph = model.graph()
+    inputs = [graph.input("past", (1, -1, width)), graph.input("x", (1, 1, width))]
+    present = graph.output("present", (1, -1, width))
+    graph.op("CONCATENATION", inputs, [present], "ConcatenationOptions", axis=1)
+    return model.build()

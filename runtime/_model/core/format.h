@@ -58,6 +58,10 @@ typedef struct {
     bool (*may_lack_operators)(const File *file);
     /* What a runtime's message says that it lacks, or nothing. */
     Text (*missing_operator)(const File *file, const char *message);
+
+    /* Whether a runtime's message blames fast kernels that its plain ones can replace. */
+    bool (*blames_fast_kernels)(const char *message);
+    const char *plain_kernels_note; /* what `engine_note` says once they have */
 } Format;
 
 extern const Format format;

@@ -32,7 +32,10 @@ static int create_from(const PCValue *bytes, const char *name, const PCValue *ar
                               args[0].as_device.index);
     Options options;
     if (options_parse(count > 1 ? &args[1] : NULL, name, &options)) return -1;
-    return format.load(bytes, &options, result);
+    PCObject *hook = pc_global_get("packcall.before_loading_a_model"); /* see _machine.py */
+    int status = hook ? pc_function_call(hook, NULL, 0, &(PCValue){0}) : 0;
+    pc_release(hook);
+    return status ? -1 : format.load(bytes, &options, result);
 }
 
 PACKED(create) {

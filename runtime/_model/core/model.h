@@ -1,4 +1,4 @@
-/* A loaded model, which never changes and which every thread shares, and the engines that run one.
+/* A loaded model, which every thread shares, and the engines that run one.
  */
 #ifndef PACKCALL_MODEL_MODEL_H
 #define PACKCALL_MODEL_MODEL_H
@@ -33,6 +33,7 @@ struct Model {
     Text engine_version; /* "ai-edge-litert 2.4.1" */
     Text engine_note;    /* why this engine was not the first choice */
     double load_ms;
+    atomic_bool used_plain_kernels; /* by some state. It is all that changes after loading. */
 };
 
 /* An engine makes three things, each from the one before, which outlives it:
@@ -53,7 +54,7 @@ struct Engine {
     int (*load)(const Model *model, void **loaded);
     void (*unload)(void *loaded);
 
-    int (*start)(const Model *model, bool traced, void **runner);
+    int (*start)(const Model *model, bool traced, bool plain_kernels, void **runner);
     void (*stop)(void *runner);
 
     /* Also gives the shape of each output, as far as it is known before a run. */

@@ -193,8 +193,8 @@ METHOD(new_input) {
                               "the option `shapes`.",
                               port_text(port).chars);
     PCTensor *tensor;
-    if (engine_tensor(port->initial.dims, port->initial.rank, port->type->dtype, &tensor))
-        return -1;
+    Shape shape = held_shape(port, port->initial);
+    if (engine_tensor(shape.dims, shape.rank, port->type->dtype, &tensor)) return -1;
     return deliver(pc_object(&tensor->header), result);
 }
 
@@ -207,14 +207,17 @@ METHOD(describe) {
     }
     for (uint32_t i = 0; i < model->file.signature_count && model->file.signatures[i].key; i++)
         append(&keys, str(model->file.signatures[i].key));
-    PCValue description = RECORD(
-        FIELD("engine", str(model->engine->name)),
-        FIELD("engine_version", str(model->engine_version.chars)),
-        FIELD("engine_note", str(model->engine_note.chars)),
-        FIELD("placement", format.placement(model)), FIELD("load_ms", pc_float(model->load_ms)),
-        FIELD("stateful", pc_bool(model->file.stateful)),
-        FIELD("signature", str(self->signature->key)), FIELD("signatures", finish(&keys)),
-        FIELD("inputs", finish(&inputs)), FIELD("outputs", shared(self->outputs.as_object)));
+    Text note = model->engine_note;
+    if (model->used_plain_kernels)
+        write_text(&note, "%s%s", *note.chars ? " " : "", format.plain_kernels_note);
+    PCValue description =
+        RECORD(FIELD("engine", str(model->engine->name)),
+               FIELD("engine_version", str(model->engine_version.chars)),
+               FIELD("engine_note", str(note.chars)), FIELD("placement", format.placement(model)),
+               FIELD("load_ms", pc_float(model->load_ms)),
+               FIELD("stateful", pc_bool(model->file.stateful)),
+               FIELD("signature", str(self->signature->key)), FIELD("signatures", finish(&keys)),
+               FIELD("inputs", finish(&inputs)), FIELD("outputs", shared(self->outputs.as_object)));
     return deliver(description, result);
 }
 

@@ -15,6 +15,11 @@ Shape initial_shape(const Port *port) {
     return shape;
 }
 
+Shape held_shape(const Port *port, Shape shape) {
+    if (port->type->is_string) shape.dims[shape.rank++] = STRING_HEADER;
+    return shape;
+}
+
 bool has_shape(const PCDLTensor *tensor, const int64_t *dims, int32_t rank) {
     if (tensor->ndim != rank) return false;
     for (int32_t axis = 0; axis < rank; axis++)
@@ -49,8 +54,7 @@ static bool fits(const int64_t *declared, int32_t rank, const PCDLTensor *tensor
     if (tensor->ndim != rank) return false;
     for (int32_t axis = 0; axis < rank; axis++) {
         int64_t size = tensor->shape[axis];
-        if (declared[axis] == DYNAMIC ? size < 1 || size > INT32_MAX : size != declared[axis])
-            return false;
+        if (declared[axis] == DYNAMIC ? size > INT32_MAX : size != declared[axis]) return false;
     }
     return true;
 }
@@ -127,10 +131,11 @@ int ports_check_types(const Ports *ports, const char *model_name) {
     for (int32_t i = 0; i < ports->count; i++) {
         const Port *port = &ports->items[i];
         if (!port->type->dtype.bits)
-            return pc_error_raise("ModelError",
-                                  "%s '%s' of %s has type %s. packcall runs only models whose "
-                                  "inputs and outputs are bool or one of NumPy's numeric types.",
-                                  ports->role, port->name, model_name, port->type->name);
+            return pc_error_raise(
+                "ModelError",
+                "%s '%s' of %s has type %s. packcall runs only models whose "
+                "inputs and outputs are strings, bool or one of NumPy's numeric types.",
+                ports->role, port->name, model_name, port->type->name);
     }
     return 0;
 }
@@ -139,32 +144,84 @@ static bool has_type(const PCDLTensor *tensor, const Port *port) {
     return !memcmp(&tensor->dtype, &port->type->dtype, sizeof tensor->dtype);
 }
 
+static bool is_integer(PCDataType type) {
+    return type.kind == PC_KIND_INT || type.kind == PC_KIND_UINT;
+}
+
+/* A cast is advised only where it cannot wrap, and quantize() only for real numbers. */
+static Text type_advice(const Port *input, PCDataType given) {
+    PCDataType wanted = input->type->dtype;
+    const char *type = input->type->name;
+    bool are_pixels = given.kind == PC_KIND_UINT && given.bits == 8;
+    Text hint = {" Nothing is cast"};
+    if (are_pixels && wanted.kind == PC_KIND_INT && wanted.bits == 8)
+        write_text(&hint, ". If these are pixels, use (x.astype('int16') - 128).astype('int8'), "
+                          "which maps 0 to 255 onto the type's whole range.");
+    else if (are_pixels && (input->scale || wanted.kind == PC_KIND_FLOAT))
+        write_text(&hint,
+                   ". If these are pixels, scale them as in the model's training, often to x / "
+                   "127.5 - 1 or x / 255, and then %s.",
+                   input->scale ? "quantize() them" : "use .astype()");
+    else if (input->scale && is_integer(wanted)) {
+        double steps = (double)(UINT64_C(1) << (wanted.bits - 1)),
+               least = wanted.kind == PC_KIND_INT ? -steps : 0;
+        least -= (double)input->zero_point;
+        write_text(&hint,
+                   ": quantize() real values from %g to %g, with scale %g and zero point %" PRId64
+                   ". Values that are quantised already need only .astype('%s').",
+                   least * input->scale, (least + 2 * steps - 1) * input->scale, input->scale,
+                   input->zero_point, type);
+    } else if (is_integer(wanted) && given.kind != PC_KIND_BOOL)
+        write_text(&hint,
+                   ": use .astype('%s'), if the values are whole numbers in that type's range.",
+                   type);
+    else write_text(&hint, ": use .astype('%s').", type);
+    return hint;
+}
+
+static const PCDLTensor *accept_strings(const Port *input, const PCDLTensor *tensor) {
+    if (!tensor || tensor->device.kind != PC_CPU || !has_type(tensor, input) || !tensor->ndim ||
+        tensor->shape[tensor->ndim - 1] < STRING_HEADER) {
+        pc_error_raise(
+            "TypeError",
+            "input %s takes strings. Give an array of str or bytes to a Model, in Python.",
+            port_text(input).chars);
+        return NULL;
+    }
+    PCDLTensor strings = {.ndim = tensor->ndim - 1, .shape = tensor->shape};
+    if (fits(input->declared.dims, input->declared.rank, &strings)) return tensor;
+    pc_error_raise("ValueError", "input %s was given %s.", port_text(input).chars,
+                   typed_shape("string", strings.shape, strings.ndim).chars);
+    return NULL;
+}
+
 static void refuse_tensor(const Port *input, const PCDLTensor *tensor) {
     const Shape *declared = &input->declared;
     bool takes_batch = declared->rank && (declared->dims[0] == 1 || declared->dims[0] == DYNAMIC);
     Text hint = {""};
-    if (!has_type(tensor, input) && input->scale)
-        write_text(&hint,
-                   " Nothing is cast: quantize() it, with scale %g and zero point %" PRId64 ".",
-                   input->scale, input->zero_point);
-    else if (!has_type(tensor, input))
-        write_text(&hint, " Nothing is cast: use .astype('%s').", input->type->name);
+    if (!has_type(tensor, input)) hint = type_advice(input, tensor->dtype);
     else if (!declared->rank && !input->is_fixed)
         write_text(&hint, " If it was converted with no shape, give one with the option `shapes`.");
     else if (takes_batch && fits(declared->dims + 1, declared->rank - 1, tensor))
         write_text(&hint, " Add the batch dimension with x[None].");
-    else if (!is_known(declared)) write_text(&hint, " -1 stands for any size from 1 up.");
+    else if (!is_known(declared)) write_text(&hint, " -1 stands for any size.");
     pc_error_raise(has_type(tensor, input) ? "ValueError" : "TypeError", "input %s was given %s.%s",
                    port_text(input).chars, tensor_text(tensor).chars, hint.chars);
 }
 
+static void refuse_other(const Port *input, const PCValue *value) {
+    Text advice = {""};
+    /* A cast would wrap a Pillow image's pixels, and cut off a quantised input's fractions. */
+    if (value->type == PC_OPAQUE || input->scale) write_text(&advice, "numpy.asarray(x)");
+    else write_text(&advice, "numpy.array(x, '%s')", input->type->name);
+    pc_error_raise("TypeError", "input %s takes a NumPy array or a tensor, not %s. Use %s.",
+                   port_text(input).chars, pc_type_name(value->type), advice.chars);
+}
+
 const PCDLTensor *port_accept(const Port *input, const PCValue *value) {
     const PCDLTensor *tensor = pc_value_tensor(value);
-    if (!tensor)
-        pc_error_raise(
-            "TypeError",
-            "input %s takes a NumPy array or a tensor, not %s. Use numpy.array(x, '%s').",
-            port_text(input).chars, pc_type_name(value->type), input->type->name);
+    if (input->type->is_string) return accept_strings(input, tensor);
+    if (!tensor) refuse_other(input, value);
     else if (tensor->device.kind != PC_CPU)
         pc_error_raise("ValueError", "input %s takes a tensor on the CPU", port_text(input).chars);
     else if (!has_type(tensor, input) || !fits(input->declared.dims, input->declared.rank, tensor))
@@ -176,9 +233,13 @@ const PCDLTensor *port_accept(const Port *input, const PCValue *value) {
 int port_fix_shape(Port *input, const PCValue *value) {
     Shape shape;
     int32_t rank = input->stored.rank; /* A file cannot tell a scalar from an unknown rank. */
-    if (!parse_shape(value, 1, &shape) || (rank && shape.rank != rank))
+    bool valid = parse_shape(value, 0, &shape) && (!rank || shape.rank == rank);
+    for (int32_t axis = 0; valid && axis < shape.rank; axis++)
+        valid = shape.dims[axis] || (rank && input->declared.dims[axis] == DYNAMIC);
+    if (!valid)
         return pc_error_raise("ValueError",
-                              "the shape for input %s must be %s%d ints, each from 1 to 2147483647",
+                              "the shape for input %s must be %s%d ints, each from 1 to "
+                              "2147483647, or 0 where -1 stands",
                               port_text(input).chars, rank ? "" : "up to ", rank ? rank : MAX_RANK);
     if (input->is_fixed)
         return pc_error_raise("ValueError", "input %s is given two shapes", port_text(input).chars);

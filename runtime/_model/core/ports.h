@@ -4,16 +4,21 @@
 
 #include "values.h"
 
-enum { MAX_RANK = 16, DYNAMIC = -1 };
+enum { MAX_RANK = 32, DYNAMIC = -1 }; /* NumPy 1 has no more dimensions */
+
+/* A tensor of strings is held as uint8, with one more axis. Along it lie a string's size, as a
+ * little-endian uint32, its bytes, and padding. _tensors.py packs and unpacks it. */
+enum { STRING_HEADER = 4 };
 
 typedef struct {
     int32_t rank;
-    int64_t dims[MAX_RANK];
+    int64_t dims[MAX_RANK + 1]; /* with room for the last axis of strings */
 } Shape;
 
 typedef struct {
     const char *name;
     PCDataType dtype; /* with no bits if a tensor cannot hold it */
+    bool is_string;
 } TensorType;
 
 typedef struct {
@@ -38,6 +43,9 @@ typedef struct {
 
 /* The stored shape, less the 1 that a converter leaves for a dynamic size. A batch of 1 is kept. */
 Shape initial_shape(const Port *port);
+
+/* The shape of the tensor that holds a port's zeros, or empty strings, in `shape`. */
+Shape held_shape(const Port *port, Shape shape);
 
 bool has_shape(const PCDLTensor *tensor, const int64_t *dims, int32_t rank);
 bool is_known(const Shape *shape);

@@ -63,14 +63,43 @@ static void stop(State *state) {
         discard_plan(&state->lanes[i]);
     if (state->runner && !lost_its_threads(state)) state->model->engine->stop(state->runner);
     state->runner = NULL;
+    state->has_run = false;
 }
 
 static int start(State *state) {
     const Model *model = state->model;
     if (state->runner) return 0;
     state->forks = forks;
-    if (model->engine->start(model, state->traced, &state->runner) == 0) return 0;
+    if (model->engine->start(model, state->traced, state->plain_kernels, &state->runner) == 0)
+        return 0;
     return model_explain(model, "cannot be loaded");
+}
+
+/* After an engine's failure, stops the runner if plain kernels are worth a try, and drops the
+ * error. A runner that holds what earlier runs left is never given up. */
+static bool fall_back(State *state) {
+    PCError *error = pc_error_take();
+    if (state->plain_kernels || (state->model->file.stateful && state->has_run) ||
+        !format.blames_fast_kernels(error->message)) {
+        pc_error_restore(error);
+        return false;
+    }
+    pc_release(&error->header);
+    stop(state);
+    return state->plain_kernels = true;
+}
+
+/* The fast kernels get another chance once the plain ones have failed too: the input was at fault.
+ */
+static int settle_fallback(State *state, int status) {
+    if (!status) state->model->used_plain_kernels = true;
+    else {
+        PCError *error = pc_error_take();
+        stop(state);
+        state->plain_kernels = false;
+        pc_error_restore(error);
+    }
+    return status;
 }
 
 static int restart_after_fork(State *state) {
@@ -137,6 +166,12 @@ static int reshape(Lane *lane, int32_t input, const int64_t *dims, int32_t rank)
     PCDataType dtype = lane->signature->inputs.items[input].type->dtype;
     if (engine_tensor(dims, rank, dtype, &lane->inputs[input])) return -1;
     discard_plan(lane);
+    State *state = lane->state;
+    /* An input with no rows often defeats the fast kernels, which the next one need not pay for. */
+    if (state->plain_kernels && old && !byte_size(&old->dl) && !state->model->file.stateful) {
+        stop(state);
+        state->plain_kernels = false;
+    }
     pc_release((PCObject *)old);
     return 0;
 }
@@ -153,6 +188,7 @@ static int prepare(Lane *lane) {
     if (model->engine->prepare(lane->state->runner, signature, lane->inputs, lane->output_shapes,
                                &lane->plan) == 0)
         return 0;
+    if (fall_back(lane->state)) return settle_fallback(lane->state, prepare(lane));
     if (!model->file.stateful) { /* the runtime may be left half resized */
         PCError *error = pc_error_take();
         stop(lane->state);
@@ -171,6 +207,7 @@ static int prepare_as_described(Lane *lane, int64_t guess) {
         Shape shape = inputs->items[i].initial;
         for (int32_t axis = 0; axis < shape.rank; axis++)
             if (shape.dims[axis] == DYNAMIC) shape.dims[axis] = guess;
+        shape = held_shape(&inputs->items[i], shape);
         if (reshape(lane, i, shape.dims, shape.rank)) return -1;
     }
     return prepare(lane);
@@ -201,7 +238,9 @@ int lane_warm_up(Lane *lane, PCValue *outputs) {
 static int run(Lane *lane) {
     const Model *model = lane->state->model;
     if (model->engine->run(lane->plan, lane->inputs_changed))
-        return model_explain(model, "failed to run");
+        return fall_back(lane->state) ? settle_fallback(lane->state, prepare(lane) ? -1 : run(lane))
+                                      : model_explain(model, "failed to run");
+    lane->state->has_run = true;
     lane->inputs_changed = false;
     return 0;
 }

@@ -21,8 +21,10 @@ typedef struct State {
     Model *model;
     atomic_flag busy;
     bool traced;
-    unsigned forks; /* that the process had been through when the runner was started */
-    void *runner;   /* NULL until it is needed */
+    bool plain_kernels; /* the fast ones have failed */
+    bool has_run;       /* since the runner was started */
+    unsigned forks;     /* that the process had been through when the runner was started */
+    void *runner;       /* NULL until it is needed */
     Lane lanes[];
 } State;
 

@@ -1,6 +1,6 @@
-/* No engine sees bytes that tflite_read has not accepted, because tflite-runtime trusts a model and
- * crashes on a truncated one. The check covers the file's structure and the indices in it; whether
- * the operators make sense is for the engine to say. Slots and codes are those of LiteRT's schema.
+/* No engine sees bytes that tflite_read has not accepted, because the runtimes trust much of a
+ * model. The check covers the file's structure, the indices in it, and what holds for every tensor
+ * and operator; the rest is for each kernel to check. Slots and codes are those of LiteRT's schema.
  */
 #include "file.h"
 
@@ -17,12 +17,17 @@ enum { GRAPH_TENSORS, GRAPH_INPUTS, GRAPH_OUTPUTS, GRAPH_OPERATORS, GRAPH_NAME }
 enum { TENSOR_SHAPE, TENSOR_TYPE, TENSOR_BUFFER, TENSOR_NAME, TENSOR_QUANTIZATION };
 enum { TENSOR_IS_VARIABLE = 5, TENSOR_SPARSITY, TENSOR_DECLARED_SHAPE };
 enum { QUANTIZATION_MIN, QUANTIZATION_MAX, QUANTIZATION_SCALE, QUANTIZATION_ZERO_POINT };
+enum { QUANTIZATION_AXIS = 6 };
+enum { SPARSITY_ORDER, SPARSITY_BLOCKS, SPARSITY_AXES };
+enum { AXIS_SEGMENTS = 3, AXIS_INDICES = 5 }; /* unions, whose type is in the slot before */
 enum { OP_CODE, OP_INPUTS, OP_OUTPUTS, OP_OPTIONS = 4, OP_CUSTOM_OPTIONS, OP_INTERMEDIATES = 8 };
 enum { OP_CUSTOM_OFFSET = 9, OP_CUSTOM_SIZE, OP_LATER_OPTIONS = 12 };
 enum { SIGNATURE_INPUTS, SIGNATURE_OUTPUTS, SIGNATURE_KEY, SIGNATURE_GRAPH = 4 };
 enum { ENTRY_NAME, ENTRY_INDEX }; /* of metadata, and of a signature's inputs and outputs */
 
 enum { TOPK_V2 = 48, SLICE = 65, SHAPE = 77, RANK = 110 };
+enum { CALL = 31, IF = 118, WHILE = 119, CALL_ONCE = 129, FIRST_STABLEHLO = 162 };
+enum { HASHTABLE = 136, HASHTABLE_IMPORT = 138, VAR_HANDLE = 142 };
 enum { READ_VARIABLE = 143, ASSIGN_VARIABLE = 144 };
 enum { OMITTED = -1 };
 enum { MAX_LISTED = 4096 }; /* signatures, inputs, outputs, operator codes or metadata */
@@ -37,7 +42,7 @@ typedef struct {
 /* Room for an item for each element of `*vector`, which is emptied if there is none. */
 static void *room_for(Reader *reader, Vector *vector, size_t size) {
     if (vector->count > MAX_LISTED)
-        fb_fail(&reader->buffer, "has more than 4096 signatures, inputs or outputs");
+        fb_exceed(&reader->buffer, "has more than 4096 signatures, inputs or outputs");
     void *items = reader->buffer.fault ? NULL : allocate(vector->count, size);
     if (items) return items;
     reader->out_of_memory |= !reader->buffer.fault;
@@ -51,15 +56,73 @@ static void *room_for(Reader *reader, Vector *vector, size_t size) {
 
 /* ---- Graphs ---------------------------------------------------------------------------------- */
 
-static bool has_data(Reader *reader, Table buffer) {
+static const TensorType *tensor_type(unsigned code) {
+    static const TensorType unknown = {.name = "unknown"};
+    static const TensorType types[] = {
+        {"float32", {PC_KIND_FLOAT, 32, 1}, false},
+        {"float16", {PC_KIND_FLOAT, 16, 1}, false},
+        {"int32", {PC_KIND_INT, 32, 1}, false},
+        {"uint8", {PC_KIND_UINT, 8, 1}, false},
+        {"int64", {PC_KIND_INT, 64, 1}, false},
+        {"string", {PC_KIND_UINT, 8, 1}, true},
+        {"bool", {PC_KIND_BOOL, 8, 1}, false},
+        {"int16", {PC_KIND_INT, 16, 1}, false},
+        {"complex64", {PC_KIND_COMPLEX, 64, 1}, false},
+        {"int8", {PC_KIND_INT, 8, 1}, false},
+        {"float64", {PC_KIND_FLOAT, 64, 1}, false},
+        {"complex128", {PC_KIND_COMPLEX, 128, 1}, false},
+        {"uint64", {PC_KIND_UINT, 64, 1}, false},
+        {.name = "resource"},
+        {.name = "variant"},
+        {"uint32", {PC_KIND_UINT, 32, 1}, false},
+        {"uint16", {PC_KIND_UINT, 16, 1}, false},
+        {.name = "int4"},
+        {.name = "bfloat16"},
+        {.name = "int2"},
+        {.name = "uint4"},
+        {.name = "float8_e4m3fn"},
+        {.name = "float8_e5m2"},
+    };
+    return code < COUNT(types) ? &types[code] : &unknown;
+}
+
+/* In bytes. */
+static uint64_t data_size(Reader *reader, Table buffer) {
     uint64_t size = fb_number(buffer, BUFFER_SIZE, 8); /* of data kept after the FlatBuffer */
     fb_check_range(&reader->buffer, fb_number(buffer, BUFFER_OFFSET, 8), size);
-    return fb_vector(buffer, BUFFER_DATA, 1).count || size;
+    uint32_t within = fb_vector(buffer, BUFFER_DATA, 1).count;
+    return within ? within : size;
 }
 
 static bool is_constant(Reader *reader, Table tensor) {
     int64_t buffer = (int64_t)fb_number(tensor, TENSOR_BUFFER, 4);
-    return buffer && has_data(reader, fb_table_at(reader->buffers, buffer));
+    return buffer && data_size(reader, fb_table_at(reader->buffers, buffer));
+}
+
+/* A kernel goes by the shape, and would read past data that is shorter. */
+static void check_size(Reader *reader, Table tensor) {
+    const TensorType *type = tensor_type((unsigned)fb_number(tensor, TENSOR_TYPE, 1));
+    if (!is_constant(reader, tensor) || !type->dtype.bits || type->is_string) return;
+    if (fb_table(tensor, TENSOR_SPARSITY).start) return;
+    Vector dims = fb_vector(tensor, TENSOR_SHAPE, 4);
+    double wanted = type->dtype.bits / 8;
+    EACH(i, dims) wanted *= (double)fb_int_at(dims, i);
+    Table buffer = fb_table_at(reader->buffers, (int64_t)fb_number(tensor, TENSOR_BUFFER, 4));
+    if (wanted <= 0 || wanted > (double)data_size(reader, buffer))
+        fb_fail(&reader->buffer, "has weights that do not fit their shape");
+}
+
+static void check_sparsity(Table sparsity) {
+    static const unsigned widths[] = {0, 4, 2, 1}; /* by the union's type */
+    fb_vector(sparsity, SPARSITY_ORDER, 4);
+    fb_vector(sparsity, SPARSITY_BLOCKS, 4);
+    Vector axes = fb_tables(sparsity, SPARSITY_AXES);
+    EACH(i, axes) {
+        Table axis = fb_table_at(axes, i);
+        for (unsigned slot = AXIS_SEGMENTS; slot <= AXIS_INDICES; slot += 2)
+            fb_vector(fb_table(axis, slot), 0,
+                      widths[fb_number(axis, slot - 1, 1) % COUNT(widths)]);
+    }
 }
 
 static void read_tensor(Reader *reader, Table tensor) {
@@ -68,13 +131,17 @@ static void read_tensor(Reader *reader, Table tensor) {
     if (rank > file->details->greatest_rank) file->details->greatest_rank = rank;
     if (fb_number(tensor, TENSOR_IS_VARIABLE, 1))
         file->stateful = file->details->variable_tensors = true;
-    is_constant(reader, tensor);
+    check_size(reader, tensor);
     fb_vector(tensor, TENSOR_NAME, 1);
     fb_vector(tensor, TENSOR_DECLARED_SHAPE, 4);
-    fb_table(tensor, TENSOR_SPARSITY);
+    check_sparsity(fb_table(tensor, TENSOR_SPARSITY));
     Table quantization = fb_table(tensor, TENSOR_QUANTIZATION);
     for (unsigned slot = QUANTIZATION_MIN; slot <= QUANTIZATION_ZERO_POINT; slot++)
         fb_vector(quantization, slot, slot == QUANTIZATION_ZERO_POINT ? 8 : 4);
+    /* Old converters gave a bias the axis of its weights, which the runtime puts up with. */
+    if (fb_vector(quantization, QUANTIZATION_SCALE, 4).count > 1 && rank > 1 &&
+        fb_number(quantization, QUANTIZATION_AXIS, 4) >= rank)
+        fb_fail(&reader->buffer, "has scales for an axis that their tensor lacks");
 }
 
 static void check_tensor_ids(Vector ids, Vector tensors, bool may_omit) {
@@ -84,11 +151,41 @@ static void check_tensor_ids(Vector ids, Vector tensors, bool may_omit) {
     }
 }
 
+/* These are the tables of BuiltinOptions that hold more than numbers. */
+static void check_options(Table op) {
+    enum { CONCAT_EMBEDDINGS = 3, RESHAPE = 17, SQUEEZE = 30, HANDLE = 111, BUCKETIZE = 115 };
+    Table options = fb_table(op, OP_OPTIONS);
+    uint64_t type = fb_number(op, OP_OPTIONS - 1, 1);
+    if (type == RESHAPE || type == SQUEEZE || type == BUCKETIZE) fb_vector(options, 0, 4);
+    for (unsigned slot = 0; slot < 2; slot++) {
+        if (type == HANDLE) fb_text(options, slot);
+        if (type == CONCAT_EMBEDDINGS) fb_vector(options, slot + 1, 4);
+    }
+}
+
+static bool lacks_first(Vector ids) { return !ids.count || fb_int_at(ids, 0) == OMITTED; }
+
+/* Kernels take their first input and output without looking, and write to every output. */
+static void check_operands(Reader *reader, Table op, int32_t code, Vector tensors) {
+    if (code == CUSTOM_OP || code == CALL || code == IF || code == WHILE || code == CALL_ONCE ||
+        code >= FIRST_STABLEHLO)
+        return;
+    Vector inputs = fb_vector(op, OP_INPUTS, 4), outputs = fb_vector(op, OP_OUTPUTS, 4);
+    if ((lacks_first(inputs) && code != VAR_HANDLE && code != HASHTABLE) ||
+        (lacks_first(outputs) && code != ASSIGN_VARIABLE && code != HASHTABLE_IMPORT))
+        fb_fail(&reader->buffer, "has an operator that lacks an input or an output");
+    EACH(i, outputs) {
+        int64_t id = fb_int_at(outputs, i);
+        if (id != OMITTED && is_constant(reader, fb_table_at(tensors, id)))
+            fb_fail(&reader->buffer, "has an operator that writes to its weights");
+    }
+}
+
 static void read_operator(Reader *reader, Table op, Vector tensors) {
     check_tensor_ids(fb_vector(op, OP_INPUTS, 4), tensors, true);
     check_tensor_ids(fb_vector(op, OP_OUTPUTS, 4), tensors, true);
     check_tensor_ids(fb_vector(op, OP_INTERMEDIATES, 4), tensors, true);
-    fb_table(op, OP_OPTIONS);
+    check_options(op);
     fb_table(op, OP_LATER_OPTIONS);
     fb_vector(op, OP_CUSTOM_OPTIONS, 1);
     uint64_t custom_offset = fb_number(op, OP_CUSTOM_OFFSET, 8);
@@ -100,6 +197,7 @@ static void read_operator(Reader *reader, Table op, Vector tensors) {
     File *file = reader->file;
     Operator *kind = &file->details->operators[index];
     kind->uses++;
+    check_operands(reader, op, kind->code, tensors);
     file->stateful |= kind->code == ASSIGN_VARIABLE;
     file->details->draws_random_numbers |= is_random(kind->code);
 }
@@ -189,39 +287,10 @@ static void find_sizing(Reader *reader, Table graph) {
 
 /* ---- Signatures ------------------------------------------------------------------------------ */
 
-static const TensorType *tensor_type(unsigned code) {
-    static const TensorType unknown = {.name = "unknown"};
-    static const TensorType types[] = {
-        {"float32", {PC_KIND_FLOAT, 32, 1}},
-        {"float16", {PC_KIND_FLOAT, 16, 1}},
-        {"int32", {PC_KIND_INT, 32, 1}},
-        {"uint8", {PC_KIND_UINT, 8, 1}},
-        {"int64", {PC_KIND_INT, 64, 1}},
-        {.name = "string"},
-        {"bool", {PC_KIND_BOOL, 8, 1}},
-        {"int16", {PC_KIND_INT, 16, 1}},
-        {"complex64", {PC_KIND_COMPLEX, 64, 1}},
-        {"int8", {PC_KIND_INT, 8, 1}},
-        {"float64", {PC_KIND_FLOAT, 64, 1}},
-        {"complex128", {PC_KIND_COMPLEX, 128, 1}},
-        {"uint64", {PC_KIND_UINT, 64, 1}},
-        {.name = "resource"},
-        {.name = "variant"},
-        {"uint32", {PC_KIND_UINT, 32, 1}},
-        {"uint16", {PC_KIND_UINT, 16, 1}},
-        {.name = "int4"},
-        {.name = "bfloat16"},
-        {.name = "int2"},
-        {.name = "uint4"},
-        {.name = "float8_e4m3fn"},
-        {.name = "float8_e5m2"},
-    };
-    return code < COUNT(types) ? &types[code] : &unknown;
-}
-
 static Shape read_shape(Vector dims, int64_t least) {
     Shape shape = {0};
-    if (dims.count > MAX_RANK) fb_fail(dims.buffer, "has an input or output of over 16 dimensions");
+    if (dims.count > MAX_RANK)
+        fb_exceed(dims.buffer, "has an input or output of over 32 dimensions");
     EACH(i, dims) {
         shape.dims[shape.rank] = fb_int_at(dims, i);
         if (shape.dims[shape.rank++] < least) fb_fail(dims.buffer, "has a negative dimension");
@@ -329,7 +398,7 @@ static void read_model(Reader *reader, Table model) {
     file->details->description = fb_text(model, MODEL_DESCRIPTION);
 
     reader->buffers = fb_tables(model, MODEL_BUFFERS);
-    EACH(i, reader->buffers) has_data(reader, fb_table_at(reader->buffers, i));
+    EACH(i, reader->buffers) data_size(reader, fb_table_at(reader->buffers, i));
 
     reader->codes = fb_tables(model, MODEL_CODES);
     file->details->operators = room_for(reader, &reader->codes, sizeof *file->details->operators);
@@ -372,6 +441,9 @@ int tflite_read(const char *name, File *file) {
     file->sized_before_run = file->details->sizing == SIZED_BEFORE_RUN;
     if (reader.out_of_memory) return -1;
     if (!reader.buffer.fault) return 0;
+    if (reader.buffer.over_limit)
+        return pc_error_raise("ModelError", "%s %s, which is past packcall's limit.", name,
+                              reader.buffer.fault);
     return pc_error_raise(
         "ModelError", "%s (%zu bytes) is truncated or damaged: it %s. Copy or download it again.",
         name, file->span.size, reader.buffer.fault);

@@ -4,10 +4,15 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "FlatBuffers are little-endian");
 
-enum { WORK_PER_BYTE = 16 };
+enum { WORK_PER_BYTE = 16, MAX_SLOTS = 32 /* no table of the schema has more */ };
 
 void fb_fail(Buffer *buffer, const char *fault) {
     if (!buffer->fault) buffer->fault = fault;
+}
+
+void fb_exceed(Buffer *buffer, const char *limit) {
+    buffer->over_limit |= !buffer->fault;
+    fb_fail(buffer, limit);
 }
 
 bool fb_check_range(Buffer *buffer, uint64_t start, uint64_t size) {
@@ -34,7 +39,13 @@ static Table table_at(Buffer *buffer, uint64_t start) {
     uint64_t vtable = start - (uint64_t)(int32_t)read_at(buffer, start, 4);
     unsigned entries = (unsigned)read_at(buffer, vtable, 2) / 2;
     fb_check_range(buffer, vtable, 2 * entries);
-    fb_check_range(buffer, start, read_at(buffer, vtable + 2, 2));
+    uint64_t size = read_at(buffer, vtable + 2, 2);
+    fb_check_range(buffer, start, size);
+    for (unsigned i = 2; i < entries && i < 2 + MAX_SLOTS && !buffer->fault; i++) {
+        uint16_t offset; /* This also covers the fields that only the runtime reads. */
+        memcpy(&offset, buffer->bytes.data + vtable + 2 * i, sizeof offset);
+        if (offset) fb_check_range(buffer, start + offset, 1);
+    }
     return (Table){buffer, start, vtable, entries > 2 ? entries - 2 : 0};
 }
 

@@ -15,6 +15,7 @@ typedef struct {
     PCSpan bytes;
     uint64_t work;
     const char *fault; /* completes "the file ..." */
+    bool over_limit;   /* the fault is a limit of packcall's, and the file may be whole */
 } Buffer;
 
 typedef struct {
@@ -30,6 +31,7 @@ typedef struct {
 } Vector;
 
 void fb_fail(Buffer *buffer, const char *fault);
+void fb_exceed(Buffer *buffer, const char *limit);
 bool fb_check_range(Buffer *buffer, uint64_t start, uint64_t size);
 
 Table fb_root(Buffer *buffer);

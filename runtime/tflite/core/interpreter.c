@@ -89,16 +89,18 @@ static int load(const Model *model, void **loaded) {
     return status;
 }
 
-static int start(const Model *model, bool traced, void **runner) {
+static int start(const Model *model, bool traced, bool plain_kernels, void **runner) {
     (void)traced;
-    return call(model->loaded, collect(PC_ARRAY, NULL, 0), PC_FUNCTION, runner);
+    return call(model->loaded, TUPLE(pc_bool(plain_kernels)), PC_FUNCTION, runner);
 }
 
 static int prepare(void *runner, const Signature *signature, PCTensor *const *tensors,
                    Shape *output_shapes, void **plan) {
     List inputs = {0}, outputs = {0};
-    for (int32_t i = 0; i < signature->inputs.count; i++)
-        append(&inputs, TUPLE(pc_int(signature->inputs.items[i].id), shared(tensors[i])));
+    for (int32_t i = 0; i < signature->inputs.count; i++) {
+        const Port *port = &signature->inputs.items[i];
+        append(&inputs, TUPLE(pc_int(port->id), str(port->type->name), shared(tensors[i])));
+    }
     for (int32_t i = 0; i < signature->outputs.count; i++) {
         const Port *port = &signature->outputs.items[i];
         append(&outputs, TUPLE(pc_int(port->id), str(port->type->name)));

@@ -87,8 +87,10 @@ static bool check_version(const char *library, LiteRt *api, Text *reason) {
         if (!strcmp(api->version, tested_versions[i])) return true;
         write_text(&tested, "%s%s", i ? ", " : "", tested_versions[i]);
     }
-    write_text(reason, "it works with ai-edge-litert %s, and this is %s", tested.chars,
-               api->version);
+    write_text(reason,
+               "it works with ai-edge-litert %s, and this is %s. Run `pip install "
+               "ai-edge-litert==%s`, on Python 3.10 or later",
+               tested.chars, api->version, tested_versions[COUNT(tested_versions) - 1]);
     return false;
 }
 

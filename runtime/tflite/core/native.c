@@ -48,6 +48,12 @@ static bool are_distinct(const Ports *ports, const Ports *others) {
     return true;
 }
 
+static bool has_strings(const Ports *ports) {
+    for (int32_t i = 0; i < ports->count; i++)
+        if (ports->items[i].type->is_string) return true;
+    return false;
+}
+
 static bool has_complex128(const Ports *ports) {
     for (int32_t i = 0; i < ports->count; i++)
         if (ports->items[i].type->dtype.bits > 64) return true;
@@ -73,6 +79,7 @@ static const char *obstacle(const File *file) {
     for (uint32_t i = 0; i < file->signature_count; i++) {
         const Ports *inputs = &file->signatures[i].inputs, *outputs = &file->signatures[i].outputs;
         if (has_new_rank(inputs)) return "the file does not give an input's rank";
+        if (has_strings(inputs) || has_strings(outputs)) return "it takes or gives strings";
         if (has_complex128(inputs) || has_complex128(outputs))
             return "it takes or gives complex128";
         if (!are_distinct(inputs, inputs) || !are_distinct(outputs, outputs) ||
@@ -118,9 +125,10 @@ static int add_options(void *options, const char *id, const char *toml) {
     return status ? status : litert.AddOpaqueOptions(options, opaque);
 }
 
-static int compile(const Model *model, bool traced, void **compiled) {
+static int compile(const Model *model, bool traced, bool plain_kernels, void **compiled) {
     Text cpu = {""}, runtime = {"error_reporter_mode = 2\n"}; /* which keeps messages for us */
     write_text(&cpu, "num_threads = %d\n", model->num_threads);
+    if (plain_kernels) write_text(&cpu, "kernel_mode = \"builtin\"\n");
     if (traced) write_text(&runtime, "enable_profiling = true\n");
 
     void *options;
@@ -147,10 +155,10 @@ static void stop(void *self) {
     free(runner);
 }
 
-static int start(const Model *model, bool traced, void **out) {
+static int start(const Model *model, bool traced, bool plain_kernels, void **out) {
     Runner *runner = allocate(1, sizeof *runner);
     if (!runner) return -1;
-    int status = compile(model, traced, &runner->compiled);
+    int status = compile(model, traced, plain_kernels, &runner->compiled);
     if (!status && traced)
         status = litert.CompiledModelGetProfiler(runner->compiled, &runner->profiler);
     if (status) stop(runner);

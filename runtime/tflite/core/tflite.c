@@ -100,6 +100,8 @@ static Text missing_operator(const File *file, const char *message) {
     return (Text){""};
 }
 
+static bool blames_xnnpack(const char *message) { return strcasestr(message, "XNNPack"); }
+
 const Format format = {
     .name = "tflite",
     .title = "TFLite",
@@ -113,4 +115,7 @@ const Format format = {
     .placement = delegation_placement,
     .may_lack_operators = may_lack_operators,
     .missing_operator = missing_operator,
+    .blames_fast_kernels = blames_xnnpack,
+    .plain_kernels_note = "XNNPACK failed on this model, so it runs without XNNPACK, on TFLite's "
+                          "built-in kernels, which are often slower.",
 };

@@ -220,3 +220,13 @@ def test_googles_pycoral_brings_its_runtime(tmp_path, monkeypatch, module, chose
 def test_importing_loads_no_library():
     code = "import packcall.rpc; print(open('/proc/self/maps').read())"
     assert b"libedgetpu" not in subprocess.check_output([sys.executable, "-c", code], timeout=30)
+
+
+def test_a_tpu_that_fails_to_open_is_passed_over(load, trusted):
+    trusted.plug("2-1", "2-2")
+    trusted.fail("open")
+    with pytest.raises(DeviceUnavailableError, match=r"cannot open .* usb:0 .* Also, .* usb:1"):
+        load()
+    trusted.fail("2-1")
+    assert load().placement.target == "edge_tpu:usb:1"
+    assert _lock.holder(tpus_of(trusted)[0]) is None

@@ -58,7 +58,7 @@ def test_complex128(dev):
     assert_same(tflite.create(tiny.identity((2, 5), "complex128"), dev)(x), [x])
 
 
-@pytest.mark.parametrize("dtype", ["string", "int4", "resource"])
+@pytest.mark.parametrize("dtype", ["int4", "resource"])
 def test_other_types_are_refused_at_load(load, dtype):
     with pytest.raises(ModelError, match=f"input 'x' of the model has type {dtype}"):
         load(tiny.identity((2,), dtype))
@@ -199,7 +199,9 @@ def test_a_wrong_input_is_refused_with_what_was_expected(load, value, error, mes
 
 def test_real_numbers_are_not_quantised_unasked(load):
     model = load(tiny.identity((1, 4), "uint8", scale=0.5, zero_point=10))
-    with pytest.raises(TypeError, match=r"quantize\(\) it, with scale 0.5 and zero point 10"):
+    with pytest.raises(
+        TypeError, match=r"quantize\(\) .* -5 to 122.5, with scale 0.5 and zero point 10"
+    ):
         model(X)
     (y,) = model(model.inputs[0].quantize(X))
     assert_same([model.outputs[0].dequantize(y)], [X])

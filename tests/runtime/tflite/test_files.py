@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -97,7 +98,7 @@ def negating(source):
     ("source", "message"),
     [
         (lambda graph: Tensor(99, (1,), "float32", 0), "a tensor, operator or buffer that it"),
-        (lambda graph: graph.input("x", (1,) * 17), "over 16 dimensions"),
+        (lambda graph: graph.input("x", (1,) * 33), "over 32 dimensions, which is past packcall"),
         (lambda graph: graph.input(b"\xff", (1,)), "a name that is not text"),
         (lambda graph: graph.input(b"\xed\xa0\x80", (1,)), "a name that is not text"),
         (lambda graph: [graph.input("x", (1,)) for _ in range(4097)].pop(), "more than 4096"),
@@ -108,3 +109,32 @@ def negating(source):
 def test_a_model_beyond_the_limits(source, message):
     with pytest.raises(ModelError, match=message):
         tflite.create(negating(source))
+
+
+def reshaped(graph, shape):
+    weights = graph.constant(np.ones(2, np.float32))
+    graph._graph.tensors[weights.id].shape = shape
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("operands", "message"),
+    [
+        (lambda graph, x, y: ([reshaped(graph, [3])], [y]), "weights that do not fit their shape"),
+        (lambda graph, x, y: ([reshaped(graph, [0])], [y]), "weights that do not fit their shape"),
+        (lambda graph, x, y: ([x], [reshaped(graph, [2])]), "writes to its weights"),
+        (lambda graph, x, y: ([x], []), "lacks an input or an output"),
+        (lambda graph, x, y: ([x._replace(id=-1)], [y]), "lacks an input or an output"),
+    ],
+    ids=["short", "empty", "overwritten", "no output", "no input"],
+)
+def test_what_kernels_take_on_trust_is_checked_first(operands, message):
+    builder = Builder()
+    graph = builder.graph()
+    graph.op("NEG", *operands(graph, graph.input("x", (2,)), graph.output("y", (2,))))
+    with pytest.raises(ModelError, match=f"damaged: it has .*{message}"):
+        tflite.inspect(builder.build())
+
+
+def test_no_real_model_is_called_damaged(real_models):
+    assert all(tflite.inspect(path).operators for path in real_models.glob("*.tflite"))

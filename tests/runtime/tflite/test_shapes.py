@@ -34,9 +34,9 @@ def test_a_dynamic_height_has_no_size_of_its_own(load):
         assert_same(model(x), [2 * x + 1])
 
     takes()
-    for shape in (1, 2, 2, 4), (1, 0, 2, 3):
-        with pytest.raises(ValueError, match="-1 stands for any size from 1 up"):
-            model(noise(shape))
+    with pytest.raises(ValueError, match="-1 stands for any size"):
+        model(noise((1, 2, 2, 4)))
+    assert model(noise((1, 0, 2, 3)))[0].shape == (1, 0, 2, 3)
 
 
 @pytest.mark.parametrize("declared", [(1, -1, 3), (1, 2, 3)])

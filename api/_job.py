@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from packcall import _arguments, runtime
 from packcall._arguments import StrPath, integer, take, usage
 from packcall._board import Place, is_private
+from packcall._data._arrays import holds_strings
 from packcall._data._inputs import Given, Input, any_raw, check_files, load_inputs, random_inputs
 from packcall._data._labels import Labels, PackedLabels
 from packcall.ffi import Device
@@ -166,7 +167,8 @@ class Workload:
             # files would be refused here.
             sized = [info._replace(shape=tuple(map(abs, info.shape))) for info in infos]
             sure = sized == list(infos) or not any_raw(self.job.inputs)
-            if sure and not any(-1 in info.shape[1:] for info in infos):
+            known = all(holds_strings(x) or not isinstance(x.dtype, str) for x in infos)
+            if sure and known and not any(-1 in info.shape[1:] for info in infos):
                 self._inputs_for(sized)
         return self
 

@@ -44,15 +44,18 @@ def load(
     shapes: Shapes | None = None,
     delegate: str | os.PathLike[str] | None = None,
     delegate_options: Mapping[str, object] | None = None,
+    xnnpack: bool = True,
 ) -> Model:
     """Load a model of any format on `dev`, which may be remote. Its content tells the format.
 
     A path names a file on this machine. The keywords are the commands' flags, and mean what those
-    of `tflite.create` do.
+    of `tflite.create` do. Without `xnnpack`, a TFLite model runs on the built-in kernels.
     """
     model = read(path_or_bytes)
     where = parse(target, delegate, delegate_options)
-    return load_as(format_of(model.content), model, dev, where, threads, engine, signature, shapes)
+    added = {} if xnnpack else {"xnnpack": False}
+    kind = format_of(model.content)
+    return load_as(kind, model, dev, where, threads, engine, signature, shapes, **added)
 
 
 def working_engines() -> list[str]:

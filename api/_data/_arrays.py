@@ -15,11 +15,16 @@ import numpy as np
 from numpy.lib import format as npy
 
 from packcall.runtime._atomic import replacing
+from packcall.runtime._model._tensors import STRING
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from packcall.runtime import TensorInfo
+
+
+def holds_strings(info: TensorInfo) -> bool:
+    return str(info.dtype) == STRING
 
 
 def size_in_bytes(info: TensorInfo) -> int:
@@ -43,6 +48,8 @@ def read_npy(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
     except Exception as error:  # NumPy lets the errors of Python's own parser through.
         raise ValueError("it is not an array written by numpy.save") from error
     _batched(shape, dtype, info)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects. Save the strings as str or bytes.")
     stream.seek(0)
     try:
         array: NDArray[Any] = npy.read_array(stream, allow_pickle=False)
@@ -54,7 +61,7 @@ def read_npy(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
 def fitted(array: NDArray[Any], info: TensorInfo) -> NDArray[Any]:
     """Return the array as the input takes it, with no value changed."""
     shape = _batched(array.shape, array.dtype, info)
-    return np.ascontiguousarray(array, info.dtype).reshape(shape)
+    return np.ascontiguousarray(array, object if holds_strings(info) else info.dtype).reshape(shape)
 
 
 def _batched(shape: tuple[int, ...], dtype: np.dtype[Any], info: TensorInfo) -> tuple[int, ...]:
@@ -62,7 +69,8 @@ def _batched(shape: tuple[int, ...], dtype: np.dtype[Any], info: TensorInfo) -> 
     batched = (1, *shape) if len(shape) < len(info.shape) else shape
     sizes = enumerate(zip(batched, info.shape))
     takes = all(size == wanted or axis in info.dynamic_axes for axis, (size, wanted) in sizes)
-    if dtype.newbyteorder("=") == info.dtype and len(batched) == len(info.shape) and takes:
+    typed = dtype.kind in "OSU" if holds_strings(info) else dtype.newbyteorder("=") == info.dtype
+    if typed and len(batched) == len(info.shape) and takes:
         return batched
     pixels = dtype == np.uint8 and len(shape) >= 3
     raise ValueError(
@@ -87,5 +95,5 @@ def save_outputs(
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for key, array in zip(keys, arrays):
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+                np.save(member, array.astype(bytes) if array.dtype.hasobject else array)
     return keys

@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, Union
 import numpy as np
 from numpy.lib import format as npy
 
-from packcall._data._arrays import fitted, read_npy, read_raw, size_in_bytes
+from packcall._data._arrays import fitted, holds_strings, read_npy, read_raw, size_in_bytes
 from packcall._data._images import NotAnImageError, from_image, is_image, read_image
 from packcall.runtime import TensorInfo
 from packcall.runtime._measure._timing import random_array
@@ -101,6 +101,10 @@ def random_inputs(infos: Sequence[TensorInfo], seed: int = 0) -> list[Input]:
     inputs = []
     for info in infos:
         _require_sizes(info)
+        if holds_strings(info):
+            words = rng.integers(ord("a"), ord("z"), (*info.shape, 8), np.uint8).view("S8")
+            inputs.append(Input(fitted(words[..., 0], info), f"random words, seed {seed}"))
+            continue
         array = random_array(rng, info.shape, info.dtype, bool(info.scale))
         note = ", at the stored size of its dynamic first axis" * bool(info.dynamic_axes)
         inputs.append(Input(array, f"random, seed {seed}{note}", warning=_idle_warning(info)))
@@ -192,7 +196,7 @@ def _position(key: object, infos: Sequence[TensorInfo]) -> int:
 def _from_memory(
     value: Any, info: TensorInfo, asked: Normalization | None, stated: Normalization | None
 ) -> Input:
-    if is_image(value):
+    if is_image(value) and not holds_strings(info):
         _require_sizes(info)
         picture = from_image(value, info, asked, stated)
         return Input(picture.array, picture.note, picture.size, picture.warning)
@@ -234,6 +238,9 @@ def _read_file(
         stream = file if file.seekable() else _drain(file)
         if suffix == ".npy" or start.startswith(npy.MAGIC_PREFIX):
             return Input(read_npy(stream, info), path)
+        if holds_strings(info):  # The model parses it, whether it is text or an encoded image.
+            whole = np.array(_drain(stream).read(), object).reshape([1] * len(info.shape))
+            return Input(fitted(whole, info), f"{path}, as one string")
         _require_sizes(info)
         if suffix in _RAW_SUFFIXES:
             return Input(read_raw(stream, info), f"{path}, raw bytes")

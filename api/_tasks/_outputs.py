@@ -21,8 +21,10 @@ def real_values(info: TensorInfo, array: NDArray[Any]) -> NDArray[Any]:
 
 def summarize(info: TensorInfo, array: NDArray[Any]) -> Output:
     output = Output(
-        info.name, info.signature_name, array.shape, array.dtype.name, info.scale, info.zero_point
+        info.name, info.signature_name, array.shape, str(info.dtype), info.scale, info.zero_point
     )
+    if array.dtype.hasobject and array.size <= MAX_LISTED_VALUES:
+        output.values = [each.decode(errors="backslashreplace") for each in array.flat]
     if array.dtype.kind not in "biuf":
         return output
     real = real_values(info, array).ravel()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING, Optional, Union
 
 import msgspec
 import numpy as np
@@ -36,7 +36,7 @@ class Output(msgspec.Struct, omit_defaults=True):
     max: Optional[float] = None
     mean: Optional[float] = None
     not_finite: int = 0
-    values: Optional[list[float]] = None  # Flattened; only for a small output.
+    values: Optional[list[Union[float, str]]] = None  # Flattened; only for a small output.
     top: Optional[list[Score]] = None  # Only for class scores.
     labels: Optional[str] = None  # Where the labels in `top` came from.
 

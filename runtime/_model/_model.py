@@ -40,7 +40,8 @@ LOCAL_CPU = cpu(0)
 MAX_THREADS = 256  # core/options.c enforces it. This copy lets a caller refuse before it loads.
 Shapes = Mapping[Union[int, str], Iterable[int]]
 
-_LIFTED_LIMITS = "has type string.", "of over 16 dimensions"  # In the words of older boards.
+# These are the words of older boards.
+_LIFTED_LIMITS = "has type string.", "of over 16 dimensions", "unknown option"
 _REFUSALS = (TypeError, ValueError)
 
 
@@ -53,8 +54,9 @@ def load_as(
     engine: str,
     signature: str | None,
     shapes: Shapes | None,
+    **added: object,
 ) -> Model:
-    """The options are those of core/options.c. A new one is sent only when it is set."""
+    """The options are those of core/options.c. One that was `added` is sent only if it is set."""
     host = check_device(dev)._host
     options: dict[str, object] = {
         "name": model.name,
@@ -63,17 +65,20 @@ def load_as(
         "engine": engine,
         "signature": signature,
         "shapes": None if shapes is None else plain_shapes(shapes),
+        **added,
     }
     if not target.on_cpu:
         options.update(delegate=target.delegate, delegate_options=target.options)
     create = host.get_function(f"packcall.{kind.name}.create")
     try:
         return Model(create(host.cached(model.content), dev, options))
-    except ModelError as error:
+    except MemoryError as error:
+        raise MemoryError(f"cannot load {model.name}: {error or 'out of memory'}") from error
+    except (ModelError, ValueError) as error:
         if any(words in str(error) for words in _LIFTED_LIMITS):
-            raise ModelError(
-                f"{error} That comes from the older packcall on {host.name}, and this one runs "
-                "such models: run `packcall deploy` again."
+            raise type(error)(
+                f"{error} That comes from the older packcall on {host.name}, and this one has no "
+                "such limit: run `packcall deploy` again."
             ) from None
         raise
 

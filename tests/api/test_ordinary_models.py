@@ -200,3 +200,27 @@ def test_compare_names_the_classes_that_differ(on):
     x = np.float32([[1, 2]])
     found = packcall.compare_outputs(tiny.identity((1, 2)), negated, x, labels=["a", "b"], on=on)
     assert "1 b -> 0 a" in str(found)
+
+
+def test_strings_go_in_and_come_out(on):
+    model = Builder()
+    graph = model.graph()
+    operands = [graph.input("text", (1,), "string"), graph.constant(np.int32([0]))]
+    graph.op("GATHER", operands, [graph.output("y", (1,), "string")], "GatherOptions")
+    echo = model.build()
+    assert packcall.bench(echo, on=on, runs=1).inputs[0].dtype == "string"
+    Path("line.txt").write_text("café", "utf-8")
+    np.save("line.npy", ["café"])
+    for given in "line.txt", "line.npy", np.array(["café"]):
+        assert packcall.run(echo, given, on=on, output="y.npz").outputs[0].values == ["café"]
+    assert np.load("y.npz")["y"].tolist() == ["café".encode()]
+
+
+def test_an_input_may_have_no_rows(on):
+    inputs = [("past", (1, -1, 4)), ("x", (1, 1, 4))]
+    model = Builder()
+    graph = model.graph()
+    ports = [graph.input(*each) for each in inputs], [graph.output("y", (1, -1, 4))]
+    graph.op("CONCATENATION", *ports, "ConcatenationOptions", axis=1)
+    np.savez("in.npz", np.ones((1, 0, 4), "float32"), np.ones((1, 1, 4), "float32"))
+    assert packcall.run(model.build(), "in.npz", on=on).arrays[0].tolist() == [[[1] * 4]]

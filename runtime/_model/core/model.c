@@ -21,6 +21,7 @@ static int apply_options(Model *model, const Options *options) {
     }
     model->signature = signature;
     model->num_threads = options->num_threads;
+    model->plain_kernels = options->plain_kernels;
     return 0;
 }
 

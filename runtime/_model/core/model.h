@@ -14,6 +14,7 @@ struct Options {
     const char *signature; /* NULL for the default */
     const PCContainer *shapes;
     int32_t num_threads;
+    bool plain_kernels; /* XNNPACK was turned off */
     const char *target;
     PCValue delegate, delegate_options; /* Python checks these two, and any target but "cpu" */
     bool delegated;                     /* one of those three was given */
@@ -26,6 +27,7 @@ struct Model {
     File file;
     const Signature *signature; /* the one that was asked for */
     int32_t num_threads;
+    bool plain_kernels; /* they were asked for */
     const Engine *engine;
     void *loaded;
     PCObject *target; /* what the format's open_target left, or NULL */

@@ -43,6 +43,10 @@ static int parse_option(const char *option, const PCValue *value, Options *optio
     if (!strcmp(option, "delegate")) return options->delegate = *value, 0;
     if (!strcmp(option, "delegate_options")) return options->delegate_options = *value, 0;
     if (!strcmp(option, "num_threads")) return parse_threads(value, &options->num_threads);
+    if (!strcmp(option, "xnnpack")) {
+        options->plain_kernels = !value->as_int;
+        return value->type == PC_BOOL ? 0 : wrong_type(option, "a bool", value);
+    }
     if (!strcmp(option, "signature"))
         return value->type == PC_NONE ? 0 : parse_text(option, value, &options->signature);
     if (!strcmp(option, "shapes")) {
@@ -52,8 +56,8 @@ static int parse_option(const char *option, const PCValue *value, Options *optio
     }
     return pc_error_raise("ValueError",
                           "unknown option '%s'. The options are runtime_target, num_threads, "
-                          "engine, signature, shapes, delegate, delegate_options and name. If a "
-                          "newer packcall sent it, run `packcall deploy` again.",
+                          "engine, signature, shapes, delegate, delegate_options, xnnpack and "
+                          "name. If a newer packcall sent it, run `packcall deploy` again.",
                           option);
 }
 

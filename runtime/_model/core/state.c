@@ -70,8 +70,8 @@ static int start(State *state) {
     const Model *model = state->model;
     if (state->runner) return 0;
     state->forks = forks;
-    if (model->engine->start(model, state->traced, state->plain_kernels, &state->runner) == 0)
-        return 0;
+    bool plain_kernels = model->plain_kernels || state->plain_kernels;
+    if (model->engine->start(model, state->traced, plain_kernels, &state->runner) == 0) return 0;
     return model_explain(model, "cannot be loaded");
 }
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from modelgen import mobilenet_v2, tiny
-from packcall import ModelError
+from packcall import ModelError, runtime
 from packcall.runtime import tflite
 from support.oracle import assert_same, inputs_for
 
@@ -67,3 +67,11 @@ def test_the_interpreter_engine_says_why_it_cannot_profile(dev):
         ready(tiny.affine(), dev, engine="interpreter").profile()
     with pytest.raises(ModelError, match=r"needs the native engine, but .* only during a run"):
         ready(tiny.nonzero(), dev).profile()
+
+
+@pytest.mark.native
+def test_xnnpack_can_be_turned_off():
+    for xnnpack in True, False:
+        model = runtime.load(tiny.affine(), xnnpack=xnnpack)
+        model.set_input(0, np.ones((1, 4), np.float32))
+        assert any(each.delegated for each in model.profile(1).operators) == xnnpack

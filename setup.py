@@ -46,6 +46,7 @@ LIBRARIES = [  # Each comes after those that it links to.
     Library("packcall", ["ffi/core"], ["dl"]),
     Library("packcall_python", ["ffi/bridge"], ["packcall"], ["-fexceptions"]),
     Library("packcall_tflite", ["runtime/tflite/core", MODEL_CORE], ["packcall", "dl"]),
+    Library("packcall_measure", ["runtime/_measure/core"], ["packcall", "m"]),
     Library("packcall_tvm", ["ffi/tvm"], ["packcall", "dl"]),
 ]
 

@@ -21,6 +21,7 @@ StrPath = Union[str, "os.PathLike[str]"]
 Progress = Callable[[str, int, Optional[int]], object]
 
 _SIZE = re.compile(r"0*[1-9][0-9]{0,8}")
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
 class UsageError(ValueError):
@@ -84,6 +85,25 @@ def integer(name: str, value: object, least: int | None = None, most: int | None
         allowed = f"{least} or more" if most is None else f"from {least} to {most}"
         raise UsageError(f"{name} must be {allowed}, not {value}")
     return int(value)
+
+
+def ranges(name: str, value: Any, least: int, most: int) -> list[int]:
+    """Read whole numbers, or texts such as "1,2,4" and "1-4"."""
+    found: list[int] = []
+    for each in as_list(value):
+        if not isinstance(each, str):
+            found.append(integer(name, each, least, most))
+            continue
+        for item in split_list(each):
+            if not (ends := _RANGE.fullmatch(item)):
+                raise ValueError(f"{each!r} is not whole numbers, such as 1,2,4 or 1-4")
+            first, last = (integer(name, int(end or ends[1]), least, most) for end in ends.groups())
+            if first > last:
+                raise ValueError(f"{item!r} is an empty range")
+            found += range(first, last + 1)
+    if not found:
+        raise ValueError("the list is empty")
+    return found
 
 
 def floats(value: float | Iterable[float] | str) -> tuple[float, ...]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
@@ -17,10 +18,12 @@ from packcall._data._inputs import Inputs
 from packcall._job import LOADING, TIMING, Job, Loaded, Workload, job_from, one_run
 from packcall._report import check_report, save_report
 from packcall.ffi import ModelError, Timings
-from packcall.results._benchmark import Benchmark, BoardFacts, Profile
+from packcall.results._benchmark import Benchmark, BoardFacts, Pinned, Profile
 from packcall.rpc._runner import _jobs
 from packcall.rpc._server._server import THIS_MACHINE
+from packcall.runtime._measure._sustained import Work, board_function, sustain
 from packcall.runtime._measure._timing import Latency, time_model
+from packcall.runtime._measure._verdict import judge
 from packcall.runtime._measure._warnings import measurement_warnings, sample_warnings
 
 _PROFILE_RUNS = 100
@@ -39,15 +42,18 @@ def bench(
         model: A path, or the model's bytes.
         inputs: As for `run`. Without any, the values are random, and the same every time.
         report: An HTML page to write as well.
-        options: `runs`, `warmup`, `max_secs` and `profile`, and the keywords of `run` that choose
-            a board, and load and feed a model.
+        options: `runs`, `warmup`, `max_secs`, `profile`, `cpus` and `tag`, and the keywords of
+            `run` that choose a board, and load and feed a model. `duration`, `rate`, `streams` and
+            `beside` (other models, each alone or paired with its rate) make a sustained load. If
+            Ctrl-C or a lost board ends that early, what was measured is returned, and
+            `sustained.cut_short` says why.
     """
     check_keywords("bench", options, (*_board.KEYWORDS, *LOADING, *TIMING))
     report = check_report(report, [model, inputs, options])
     where, progress = _board.place(options), progress or quiet
     workload = Workload(job_from(model, one_run(inputs), where, options)).checked()
     with _board.session_on(where, progress) as session:
-        result = benchmark(workload.load(session.cpu(0)), session.board_name, progress)
+        result = measure(workload, session, progress, partial=True)
     return save_report(result, report)
 
 
@@ -56,7 +62,8 @@ class ModelJob(Job, _jobs.Job):
     """Time a model as `packcall bench` does, whose options these are.
 
     `model` is a path or bytes. `inputs` has a file for each input, in order or by name; without
-    any, the inputs are random. The job may hold a board for `session_timeout` seconds.
+    any, the inputs are random. The job may hold a board for `session_timeout` seconds: by default
+    600, and any `duration`.
     """
 
     __module__ = "packcall.rpc"
@@ -73,38 +80,76 @@ class ModelJob(Job, _jobs.Job):
         inputs = dict(zip(self.inputs, paths)) if named else paths
         vars(self).update(model=_jobs.path_or_bytes("model", self.model), inputs=inputs)
         super().__post_init__()
+        if self.duration and self.session_timeout == _jobs.SESSION_TIMEOUT:
+            vars(self).update(session_timeout=self.session_timeout + self.duration)
 
     def __repr__(self) -> str:
         return f"<packcall.rpc.ModelJob {_jobs.describe(self.model)}, threads={self.threads}>"
 
     def _prepare(self) -> Callable[[rpc.Session], _jobs.Measured]:
-        return functools.partial(_measure, Workload(self).checked())
+        return functools.partial(_for_runner, Workload(self).checked())
 
 
-def benchmark(loaded: Loaded, board_name: str = "", progress: Progress = quiet) -> Benchmark:
+def measure(
+    workload: Workload, session: rpc.Session, progress: Progress = quiet, partial: bool = False
+) -> Benchmark:
+    """Load and time a job. If `partial`, a sustained load that ends early still has a result."""
+    dev = session.cpu(0)
+    with pinned(session, workload.job) as cores:
+        loaded, *others = (each.load(dev) for each in (workload, *workload.companions))
+        result = benchmark(loaded, session.board_name, progress, others, partial)
+    result.pinned = cores
+    return result
+
+
+@contextlib.contextmanager
+def pinned(session: rpc.Session, job: Job) -> Iterator[Pinned | None]:
+    """Keep the worker to the job's cores. An open session gets its own back afterwards."""
+    if not job.cpus:
+        yield None
+        return
+    pin = board_function(session.cpu(0)._host, "packcall.measure.pin", "--cpus")
+    before, kind = pin(list(job.cpus))
+    try:
+        yield Pinned(list(map(int, job.cpus)), kind)
+    finally:
+        with contextlib.suppress(rpc.RPCError):  # The first cause stands.
+            pin(before)
+
+
+def benchmark(
+    loaded: Loaded,
+    board_name: str = "",
+    progress: Progress = quiet,
+    others: Sequence[Loaded] = (),
+    partial: bool = False,
+) -> Benchmark:
     """Time a model. Without `board_name`, as for a private worker, the board has its host name."""
-    job, file, model, inputs = loaded
-    plan = job._plan()
+    job, file, model, _ = loaded
+    plan, host = job._plan(), model.module._host
     if plan.profile and model.engine != "native":
         reason = model.engine_note or "the interpreter engine was asked for."
         raise ModelError(f"the interpreter engine has no profiler, and {reason}")
     started = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    for position, each in enumerate(inputs):
-        model.set_input(position, each.array)
-    try:
-        first_run_ms, warmup_runs, samples, conditions = time_model(model, plan, progress)
-    except ModelError as error:
-        if job.inputs:
-            raise
-        advice = "The inputs were random. Give real ones, as in `packcall bench MODEL INPUT...`."
-        raise ModelError(f"{str(error).rstrip('.')}. {advice}") from error
+    board_facts, load = host.get_function("packcall.board_facts"), None
+    with _blaming_random_inputs(job):
+        if job.duration:
+            facts = board_facts()  # The board may be lost by the end.
+            works = [_work(each) for each in (loaded, *others)]
+            outcome = sustain(host, works, job.duration, plan, progress, partial)
+            measured, latency, load, facts["peak_rss_mb"] = outcome
+        else:
+            set_inputs(loaded)
+            measured = time_model(model, plan, progress)
+            latency, facts = Latency.of(measured.samples_ms), board_facts()
+    first_run_ms, warmup_runs, samples, conditions = measured
 
-    facts = model.module._host.get_function("packcall.board_facts")()
     board = msgspec.convert({**facts, "host_name": facts["name"]}, BoardFacts)
     if board_name not in ("", THIS_MACHINE):
         board.name = board_name
     result = Benchmark(
         started=started,
+        tag=job.tag,
         model=file.facts,
         signature=model.signature_key,
         inputs=loaded.input_facts(),
@@ -114,28 +159,68 @@ def benchmark(loaded: Loaded, board_name: str = "", progress: Progress = quiet) 
         engine_note=model.engine_note,
         placement=model.placement,
         threads=job.threads,
+        xnnpack=job.xnnpack,
         plan=plan,
         load_ms=model.load_ms,
         first_run_ms=first_run_ms,
         warmup_runs=warmup_runs,
-        latency_ms=Latency.of(samples),
+        latency_ms=latency,
         peak_rss_mb=facts["peak_rss_mb"],
         profile=None,
+        sustained=load,
         conditions=conditions,
-        warnings=loaded.warnings(),
+        warnings=[text for each in (loaded, *others) for text in each.warnings()],
         samples_ms=samples,
     )
-    if plan.profile:  # The profiler slows a model down, so it has runs of its own.
-        progress("Profiling", 0, None)
+    if plan.profile and not (load and load.cut_short):
+        progress("Profiling", 0, None)  # The profiler slows a model down, so it has its own runs.
+        set_inputs(loaded)
         result.profile = Profile.of(model.profile(min(plan.runs, _PROFILE_RUNS), plan.max_secs))
-    tpu_path = model.placement.device_path if model.placement else None
-    result.warnings += sample_warnings(plan, warmup_runs, samples, job.threads, board.cores)
-    result.warnings += measurement_warnings(conditions, samples, job.threads, tpu_path)
+    result.warnings += _timing_warnings(result)
     return result
 
 
-def _measure(workload: Workload, session: rpc.Session) -> _jobs.Measured:
-    result = benchmark(workload.load(session.cpu(0)), session.board_name)
+def set_inputs(loaded: Loaded) -> None:
+    for position, each in enumerate(loaded.inputs):
+        loaded.model.set_input(position, each.array)
+
+
+def _work(loaded: Loaded) -> Work:
+    job, file, model, inputs = loaded
+    values = model._arguments(tuple(each.array for each in inputs))
+    invoke, set_input = model.module["invoke"], model.module["set_input"]
+    return Work(file.facts.name, invoke, job.rate, job.streams or 1, set_input, values)
+
+
+@contextlib.contextmanager
+def _blaming_random_inputs(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        if job.inputs:
+            raise
+        advice = "The inputs were random. Give real ones, as in `packcall bench MODEL INPUT...`."
+        raise ModelError(f"{str(error).rstrip('.')}. {advice}") from error
+
+
+def _timing_warnings(result: Benchmark) -> Iterator[str]:
+    """A sustained load's verdict is given here too, as it takes the place of most of them."""
+    samples, threads, conditions = result.samples_ms, result.threads, result.conditions
+    if (load := result.sustained) and conditions:
+        threads *= sum(each.streams for each in load.models)
+        judge(load, conditions, threads)
+        samples = []
+        if load.cut_short:
+            yield f"The load was cut short after {load.secs:.3g} s: {load.cut_short.rstrip('.')}."
+    else:
+        plan, warmup_runs = result.plan, result.warmup_runs
+        yield from sample_warnings(plan, warmup_runs, samples, threads, result.board.cores)
+    tpu_path = result.placement.device_path if result.placement else None
+    yield from measurement_warnings(conditions, samples, threads, tpu_path)
+
+
+def _for_runner(workload: Workload, session: rpc.Session) -> _jobs.Measured:
+    result = measure(workload, session)
     document = result.to_dict()
     timings = Timings(ms / 1e3 for ms in result.samples_ms)
     return timings, document, document["conditions"], document["warnings"]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import numbers
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +19,9 @@ from packcall._data._labels import Labels, PackedLabels
 from packcall.ffi import Device
 from packcall.results._document import InputFacts, ModelFacts
 from packcall.rpc._arguments import check_seconds
-from packcall.rpc._runner._jobs import SESSION_TIMEOUT
+from packcall.rpc._runner._jobs import SESSION_TIMEOUT, path_or_bytes
 from packcall.runtime import _formats, _targets
+from packcall.runtime._measure._sustained import MAX_RATE, MAX_SECS, MAX_STREAMS
 from packcall.runtime._measure._timing import Plan
 from packcall.runtime._model import MAX_THREADS, Signature, Source, plain_shapes, positions
 from packcall.runtime._model._metadata import Normalization
@@ -27,11 +29,15 @@ from packcall.runtime._model._metadata import Normalization
 #: The keywords of every verb that loads a model, and of those that time it.
 LOADING = (
     *("target", "delegate", "delegate_option", "threads", "engine", "signature", "shape"),
-    *("mean", "std"),
+    *("mean", "std", "xnnpack"),
 )
-TIMING = Plan.__struct_fields__
+TIMING = *Plan.__struct_fields__, "duration", "rate", "streams", "beside", "cpus", "tag"
+
+DURATION = 10.0  # Of a sustained load that is given only a rate, streams or other models.
 
 _PLAN = Plan()
+_MAX_TAG = 200
+_MAX_CORE = 4095
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,13 @@ class Job:
     delegate_options: Mapping[str, object] = field(default_factory=dict, hash=False)
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
+    xnnpack: bool = True
+    duration: float | None = None
+    rate: float | None = None
+    streams: int | None = None
+    beside: Any = ()  # It becomes pairs of another model and its rate.
+    cpus: Sequence[int] | str | None = None
+    tag: str | None = None
 
     def __post_init__(self) -> None:
         target = self._target()
@@ -69,8 +82,13 @@ class Job:
             session_timeout=check_seconds("session_timeout", self.session_timeout),
             mean=None if self.mean is None else _arguments.floats(self.mean),
             std=None if self.std is None else _arguments.floats(self.std),
+            xnnpack=bool(self.xnnpack),
+            cpus=None if self.cpus is None else _cores(self.cpus),
         )
         self._plan()
+        self._check_load()
+        if not (self.tag is None or (isinstance(self.tag, str) and 0 < len(self.tag) <= _MAX_TAG)):
+            raise ValueError(f"tag is 1 to {_MAX_TAG} characters of text, not {self.tag!r}")
         if self._normalization() and not self.inputs:
             raise ValueError("--mean and --std apply only to an image INPUT")
         if self.engine not in (engines := ("auto", *_formats.ENGINES)):
@@ -83,6 +101,25 @@ class Job:
             raise ValueError("a profile cannot see inside an Edge TPU or another delegate")
         target.check_engine(self.engine)
 
+    def _check_load(self) -> None:
+        """A job with a `duration` is a sustained load."""
+        rate = None if self.rate is None else _positive("rate", self.rate, MAX_RATE)
+        beside = tuple(_companion(each, rate) for each in _companions(self.beside))
+        if self.duration is None and rate is None and self.streams is None and not beside:
+            return
+        if self.runs != _PLAN.runs:
+            raise ValueError("a sustained load lasts for --duration, so --runs does not apply")
+        duration = DURATION if self.duration is None else self.duration
+        streams = integer("streams", 1 if self.streams is None else self.streams, 1, MAX_STREAMS)
+        if streams + len(beside) > MAX_STREAMS:
+            raise ValueError(f"a load has at most {MAX_STREAMS} streams, over all of its models")
+        vars(self).update(
+            duration=_positive("duration", duration, MAX_SECS),
+            rate=rate,
+            streams=streams,
+            beside=beside,
+        )
+
     def _target(self) -> _targets.Target:
         return _targets.parse(self.target, self.delegate, self.delegate_options)
 
@@ -92,6 +129,37 @@ class Job:
     def _normalization(self) -> Normalization | None:
         given = {name: value for name in ("mean", "std") if (value := getattr(self, name))}
         return Normalization(**given) if given else None
+
+
+def _positive(name: str, value: object, most: int) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 < float(value) <= most:
+        raise ValueError(f"{name} must be above 0, and at most {most:,}, not {value}")
+    return float(value)
+
+
+def _cores(value: Any) -> tuple[int, ...]:
+    with usage("--cpus"):
+        return tuple(sorted(set(_arguments.ranges("a core", value, 0, _MAX_CORE))))
+
+
+def _companions(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], numbers.Real)
+    return [value] if is_pair else _arguments.as_list(value)
+
+
+def _companion(value: Any, usual_rate: float | None) -> tuple[str | bytes, float | None]:
+    """Read a model, "MODEL@FPS", or a pair of a model and its rate."""
+    model, rate = value if isinstance(value, (tuple, list)) else (value, usual_rate)
+    if isinstance(value, str) and "@" in value and not os.path.exists(value):
+        model, _, text = value.rpartition("@")
+        with usage(f"--beside {value!r} is neither a file nor MODEL@FPS"):
+            rate = float(text)
+    model = path_or_bytes("a model beside", model)
+    return model, None if rate is None else _positive("a rate", rate, MAX_RATE)
 
 
 def job_from(model: Any, inputs: Any, where: Place, options: dict[str, Any]) -> Job:
@@ -138,6 +206,7 @@ class Workload:
 
     def __init__(self, job: Job) -> None:
         self.job, self.file = job, ModelFile(job.model)
+        self.companions: list[Workload] = []
         self._read: tuple[object, list[Input]] | None = None
 
     def ports(self) -> Signature:
@@ -170,13 +239,25 @@ class Workload:
             known = all(holds_strings(x) or not isinstance(x.dtype, str) for x in infos)
             if sure and known and not any(-1 in info.shape[1:] for info in infos):
                 self._inputs_for(sized)
+        self.companions = [self._companion(*each) for each in self.job.beside]
         return self
+
+    def _companion(self, model: str | bytes, rate: float | None) -> Workload:
+        """Another model has random inputs, and takes this one's target if it is made for that."""
+        job = self.job
+        other = Workload(Job(model, threads=job.threads, xnnpack=job.xnnpack, rate=rate))
+        if other.file.info.edge_tpu == self.file.info.edge_tpu:
+            placing = "target", "delegate", "delegate_options"
+            other.job = replace(other.job, **{name: getattr(job, name) for name in placing})
+        elif other.file.info.edge_tpu:
+            other.job = replace(other.job, target="edge_tpu")
+        return other.checked()
 
     def create(self, dev: Device) -> runtime.Model:
         """The model alone, without values for its inputs."""
         names = "target", "threads", "engine", "signature", "shapes", "delegate", "delegate_options"
         options = {name: getattr(self.job, name) for name in names}
-        return runtime.load(self.file.source, dev, **options)
+        return runtime.load(self.file.source, dev, xnnpack=self.job.xnnpack, **options)
 
     def load(self, dev: Device) -> Loaded:
         model = self.create(dev)

@@ -1,11 +1,13 @@
 """How often `packcall compare --fail-slower 5%` fails an unchanged model, and catches a slower one.
 
 Every result is a real benchmark with the default plan, in a new worker process. No result serves in
-two trials of one kind. The slower model has 60 layers in place of 50.
+two trials of one kind. The slower model has 60 layers in place of 50, or 55 where the two
+are timed in turns.
 """
 
 import os
 import statistics
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,9 +16,10 @@ import packcall
 from modelgen._builder import Builder
 from packcall import rpc
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(3600)
 
 TRIALS, REPEATS, LIMIT = 200, 5, 0.05
+TRIALS_IN_TURNS = 100
 
 
 def stack(layers, width=128):
@@ -71,3 +74,30 @@ def test_error_rates(benchmark, figure, quick):
             detail = f"{failed} of {len(found)}, ratio {usual_ratio:.2f}, {setting}"
             title = f"compare, {repeats} a side{', alternated' * alternated}: {name}"
             figure(title, 100 * failed / len(found), "% of trials", detail=detail, **target)
+
+
+@pytest.mark.parametrize(
+    ("layers", "name", "target"),
+    [
+        (50, "an unchanged model fails", {"at_most": 2}),
+        (55, "a model 10% slower is caught", {"at_least": 95}),
+    ],
+)
+def test_error_rates_in_turns(benchmark, figure, quick, layers, name, target):
+    models, found = (stack(50), stack(layers)), []
+
+    def trials(port):
+        options = {"on": f"127.0.0.1:{port}", "max_secs": 0.1 if quick else 60}
+        for _ in range(1 if quick else TRIALS_IN_TURNS):
+            found.append(packcall.compare_timings(*models, fail_slower=LIMIT, **options))
+
+    with rpc.Server(port=0) as server:
+        benchmark.pedantic(trials, (server.port,))
+    outcomes = Counter(each.outcome for each in found)
+    ratio = statistics.median(each.cells[0].ratio for each in found)
+    rounds = statistics.median(each.rounds for each in found)
+    detail = (
+        f"{dict(outcomes)}, ratio {ratio:.3f}, {rounds:g} rounds, load {os.getloadavg()[0]:.1f}"
+    )
+    share = 100 * outcomes["failed"] / len(found)
+    figure(f"compare, in turns: {name}", share, "% of trials", detail=detail, **target)

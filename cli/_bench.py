@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from typing import Any
 
 import click
@@ -10,6 +11,7 @@ import packcall
 from packcall.cli import _options
 from packcall.cli._options import given, together
 from packcall.cli._terminal import present
+from packcall.runtime._measure._sustained import INTERRUPTED
 
 
 @click.command()
@@ -30,8 +32,16 @@ def bench(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) ->
     Examples:
       packcall bench model.tflite
       packcall bench model.tflite --shape 1,320,320,3 --profile
+      packcall bench model.tflite --rate 30 --streams 2 --duration 600
       packcall bench model.tflite --profile --report out.html
       packcall bench model.tflite --on 127.0.0.1:9090 --threads 4 --json
       packcall bench model.tflite --on coral --tracker 127.0.0.1:9190
     """
-    present(packcall.bench, model, *inputs, as_json=as_json, stage="Loading", **given(options))
+    verb = packcall.bench
+    load = present(
+        verb, model, *inputs, as_json=as_json, stage="Loading", **given(options)
+    ).sustained
+    if load and load.cut_short:
+        click.get_current_context().exit(
+            128 + signal.SIGINT if load.cut_short == INTERRUPTED else 1
+        )

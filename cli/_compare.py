@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import click
 
 import packcall
 from packcall._arguments import flag
-from packcall._compare._outputs import MAX_RANDOM_CASES, OF_EACH_SIDE, RANDOM_CASES
+from packcall._compare._cases import OF_EACH_SIDE
+from packcall._compare._outputs import MAX_RANDOM_CASES, RANDOM_CASES
+from packcall._compare._timings import are_results
 from packcall.cli import _options
 from packcall.cli._options import given, together
 from packcall.cli._terminal import present
 
-_FOR_TIMINGS = {"fail_slower", "allow_unmatched"}
+_LIMITS = {"fail_slower", "fail_memory", "fail_size", "fail_load"}
+_FOR_TIMINGS = ["allow_unmatched", "max_secs", "cpus"]
+_FOR_OUTPUTS = ["tolerance", "min_cosine", "min_top1", "random", "seed", "labels"]
+_STATUS = {"passed": 0, "incomplete": 1, "failed": 3, "undecided": 4}
 _SHARED = [*_options.BOARD, *_options.LOADING]
 
 
@@ -33,11 +37,28 @@ def _for_b(option: click.Parameter) -> _options.Decorator:
 @click.argument("b")
 @click.argument("inputs", metavar="[INPUT]...", nargs=-1)
 @click.option(
+    "--timings",
+    is_flag=True,
+    help="Time two models in turns on one board, instead of comparing their outputs. Any --fail "
+    "option implies this.",
+)
+@click.option(
     "--fail-slower",
     metavar="PERCENT",
     help="Timings: fail if B is slower by more than this, such as 5%, beyond the noise. A failed "
     "or unmatched cell fails too.",
 )
+@click.option("--fail-memory", metavar="PERCENT", help="Timings: the same, for peak memory.")
+@click.option("--fail-size", metavar="PERCENT", help="Timings: the same, for the file's size.")
+@click.option("--fail-load", metavar="PERCENT", help="Timings: the same, for the load time.")
+@click.option(
+    "--max-secs",
+    type=_options.seconds,
+    default=60,
+    metavar="SECONDS",
+    help="Timings: stop timing two models after this long, even if undecided. 0 is no limit.",
+)
+@click.option("--cpus", metavar="LIST", help="Timings: keep to these cores, such as 4-7.")
 @click.option(
     "--allow-unmatched",
     is_flag=True,
@@ -75,12 +96,28 @@ def _for_b(option: click.Parameter) -> _options.Decorator:
     help="Outputs: the first random input's seed.",
 )
 @_options.labels_option
+@click.option(
+    "--detailed-status",
+    is_flag=True,
+    help="Exit with 3 for a limit that B failed, 4 if the noise hides the answer, and 1 only if "
+    "something could not be measured.",
+)
+@click.option("--markdown", is_flag=True, help="Print the outcome as Markdown.")
 @_options.json_option
 @_options.report_option
 @together(_SHARED)
 @together([_for_b(each) for each in map(_options.declared, _SHARED) if each.name in OF_EACH_SIDE])
-def compare(a: str, b: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Compare the outputs of two models, or the timings in two results files.
+def compare(
+    a: str,
+    b: str,
+    inputs: tuple[str, ...],
+    timings: bool,
+    markdown: bool,
+    detailed_status: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Compare two models' outputs or timings, or the timings in two results files.
 
     A is the reference. Models get the same inputs: each INPUT is a file as for `packcall run`, or
     a folder of them. Without INPUT, the values are random. Options apply to both models, unless
@@ -92,39 +129,20 @@ def compare(a: str, b: str, inputs: tuple[str, ...], as_json: bool, **options: A
       packcall compare float.tflite int8.tflite photos/ --min-top1 98%
       packcall compare model.tflite model_edgetpu.tflite photos/ --target-b edge_tpu
       packcall compare model.tflite model.tflite --on-b 127.0.0.1:9090
+      packcall compare old.tflite new.tflite --fail-slower 5% --markdown
       packcall compare before.jsonl after.jsonl --fail-slower 5% --report out.html
     """
     options = given(options)
-    if _are_results(a, b):
-        others = [flag(name) for name in options if name not in (*_FOR_TIMINGS, "report")]
-        if unused := ["INPUT"] * bool(inputs) + others:
-            raise click.UsageError(f"{unused[0]} applies only to two models")
-        passed = present(packcall.compare_timings, a, b, as_json=as_json, **options).passed
-    elif unused := sorted(options.keys() & _FOR_TIMINGS):
-        raise click.UsageError(f"{flag(unused[0])} applies only to two results files")
+    if markdown and as_json:
+        raise click.UsageError("give --markdown or --json, and not both")
+    verb: Any = packcall.compare_outputs
+    if timings or options.keys() & _LIMITS or are_results(a, b):
+        verb, others, purpose = packcall.compare_timings, _FOR_OUTPUTS, "comparing outputs"
     else:
-        verb = packcall.compare_outputs
-        passed = present(verb, a, b, *inputs, as_json=as_json, stage="Loading", **options).passed
-    click.get_current_context().exit(0 if passed else 1)
-
-
-def _are_results(a: str, b: str) -> bool:
-    kinds = {path: kind for path in (a, b) if (kind := _is_results(path)) is not None}
-    if len(set(kinds.values())) > 1:
-        results, other = (a, b) if kinds[a] else (b, a)
-        raise click.UsageError(
-            f"give two models or two results files: {results} holds results, and {other} does not"
-        )
-    return all(kinds.values())
-
-
-def _is_results(path: str) -> bool | None:
-    """None for a pipe, which a look would use up."""
-    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-        return None
-    with open(path, "rb") as file:
-        start = file.read(64)
-    if b"\0" in start:  # Models are binary, whatever they are called.
-        return False
-    is_json = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
-    return is_json or path.lower().endswith((".json", ".jsonl"))
+        others, purpose = _FOR_TIMINGS, "comparing timings: give --timings"
+    for name in filter(options.__contains__, others):
+        raise click.UsageError(f"{flag(name)} applies only to {purpose}")
+    form = {"as_json": as_json, "as_markdown": markdown}
+    found = present(verb, a, b, *inputs, stage="Loading", **form, **options)
+    outcome = getattr(found, "outcome", "passed" if found.passed else "failed")
+    click.get_current_context().exit(_STATUS[outcome] if detailed_status else int(not found.passed))

@@ -188,6 +188,11 @@ LOADING = [
         "-1 to 1.",
     ),
     click.option("--std", type=parsed_by(floats), metavar="S[,S,S]", help="See --mean."),
+    click.option(
+        "--xnnpack/--no-xnnpack",
+        default=True,
+        help="Without XNNPACK, a TFLite model runs on the built-in kernels.",
+    ),
 ]
 TIMING = [
     click.option(
@@ -212,4 +217,26 @@ TIMING = [
         help="Start no more runs after this long, and say so. 0 is no limit.",
     ),
     click.option("--profile", is_flag=True, help="Then time each operator, in further runs."),
+    click.option(
+        "--duration",
+        type=seconds,
+        metavar="SECONDS",
+        help="Sustain the load for this long, instead of --runs. With --rate, --streams or "
+        "--beside, it is 10 by default.",
+    ),
+    click.option(
+        "--rate",
+        type=float,
+        metavar="FPS",
+        help="Offer frames on a schedule, not flat out, and time each from when it was due.",
+    ),
+    click.option("--streams", type=int, metavar="N", help="Run so many at once, each at --rate."),
+    click.option(
+        "--beside",
+        multiple=True,
+        metavar="MODEL[@FPS]",
+        help="Run this model too, at its own rate or at --rate. May be repeated.",
+    ),
+    click.option("--cpus", metavar="LIST", help="Keep to these cores, such as 4-7 or 0,2."),
+    click.option("--tag", metavar="TEXT", help="Mark the result, as with the name of a commit."),
 ]

@@ -23,7 +23,12 @@ _BAR_WIDTH = 30
 
 
 def present(
-    verb: Callable[..., R], *args: Any, as_json: bool, stage: str | None = None, **options: Any
+    verb: Callable[..., R],
+    *args: Any,
+    as_json: bool,
+    as_markdown: bool = False,
+    stage: str | None = None,
+    **options: Any,
 ) -> R:
     """Call a verb and print its result. With a first `stage`, its progress is shown too."""
     try:
@@ -33,17 +38,19 @@ def present(
             with progress_bar(stage) as progress:
                 result = verb(*args, progress=progress, **options)
     except SaveError as error:
-        _show(error.result, as_json)
+        _show(error.result, as_json, as_markdown)
         raise
-    _show(result, as_json)
+    _show(result, as_json, as_markdown)
     return result
 
 
-def _show(result: Any, as_json: bool) -> None:
+def _show(result: Any, as_json: bool, as_markdown: bool) -> None:
     from packcall.results import Sweep
     from packcall.results._screen import Screen
 
-    if not as_json:
+    if as_markdown:
+        click.echo(result.to_markdown())
+    elif not as_json:
         result._show(Screen())
     elif isinstance(result, Sweep):  # Its rows may not all fit in memory.
         for piece in result._json():

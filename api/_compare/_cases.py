@@ -1,4 +1,4 @@
-"""The inputs of a comparison, and which port of model B stands for each of model A's.
+"""The two sides of a comparison, which of their ports correspond, and the inputs that they get.
 
 Each case gives both models the same real numbers. It is made again for each side, so a folder of
 any size needs the memory of one file.
@@ -8,17 +8,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from packcall import _board
+from packcall._arguments import StrPath, UsageError, take
 from packcall._data._folders import Case
 from packcall._data._images import real_range
 from packcall._data._inputs import Input, load_inputs, random_inputs
-from packcall._job import Workload
+from packcall._job import LOADING, Workload, job_from
 from packcall._tasks._outputs import real_values
 from packcall.runtime import TensorInfo
 from packcall.runtime._model._metadata import Normalization
+
+#: The keywords of which B can have its own, with `_b` added.
+OF_EACH_SIDE = "on", "board", "target", "delegate", "delegate_option", "threads", "engine"
+KEYWORDS = *_board.KEYWORDS, *LOADING, *(f"{name}_b" for name in OF_EACH_SIDE)
 
 _NOTABLE_SHARE = 0.02  # Of an input's range.
 _CLUES: list[Callable[[TensorInfo], object]] = [
@@ -26,6 +32,34 @@ _CLUES: list[Callable[[TensorInfo], object]] = [
     lambda info: info.name,
     lambda info: info.shape,
 ]
+
+
+def two_sides(
+    a: StrPath | bytes, b: StrPath | bytes, inputs: Any, options: dict[str, Any]
+) -> tuple[list[_board.Place], tuple[Workload, Workload]]:
+    given = take(options, [f"{name}_b" for name in OF_EACH_SIDE])
+    own = {name.removesuffix("_b"): value for name, value in given.items()}
+    if "target" in own or "delegate" in own:
+        own = {"target": None, "delegate": None, "delegate_option": None, **own}
+    on = options.pop("on", None)
+    places = _board.places([on, own.get("on", on)], take(options, _board.KEYWORDS))
+    first, second = places
+    is_key = [isinstance(each, _board.Board) and each._kind == "key" for each in places]
+    if "board" in own and not is_key[1]:
+        raise UsageError("--board-b applies only to a key: give --on-b KEY")
+    # If B has its own key, --board names one of A's.
+    if isinstance(second, _board.Board) and ("board" in own or ("on" in own and all(is_key))):
+        kept = getattr(own.get("on"), "board", None)
+        places[1] = second = second._with(board=own.get("board", kept))
+    take(own, ["on", "board"])
+    jobs = job_from(a, inputs, first, options), job_from(b, inputs, second, {**options, **own})
+    workloads = Workload(jobs[0]), Workload(jobs[1])
+    if workloads[1].file.info.edge_tpu and jobs[1]._target().on_cpu:
+        name = workloads[1].file.source.name
+        raise UsageError(f"{name} is compiled for the Edge TPU: give --target-b edge_tpu")
+    for each in workloads:
+        each.job._target().check_model(each.file.source.name, each.file.info)
+    return places, workloads
 
 
 class Pairing(NamedTuple):

@@ -29,6 +29,7 @@ class Series:
     settings: dict[str, str] = field(default_factory=dict)
     telling: str = ""  # The settings that tell it from the others of its name in the file.
     boards: set[str] = field(default_factory=set)  # Every name that its board goes by.
+    tag: str | None = None
     host_name: str = ""
     latest: tuple[str, int] = ("", 0)  # When its last row was started, and where that row is.
     is_superseded: bool = False  # The file has a newer model of its name.
@@ -36,6 +37,7 @@ class Series:
     marks: set[Hashable] = field(default_factory=set)  # One for each measurement.
     repeats: list[Estimate] = field(default_factory=list)
     medians_ms: list[float] = field(default_factory=list)
+    figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     conditions: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     temperatures_c: list[float] = field(default_factory=list)
     warnings: dict[str, None] = field(default_factory=dict)
@@ -50,7 +52,7 @@ def gather(rows: Iterable[Row], name: str) -> list[Series]:
     newest = ""
     for position, row in enumerate(rows):
         new = _series(row)
-        identity = new.cell_id or (str(new), new.sha256, new.variant, new.engine)
+        identity = new.cell_id or (str(new), new.sha256, new.tag, new.variant, new.engine)
         series = cells.setdefault(identity, new)
         series.boards |= new.boards
         if isinstance(row, Failure):
@@ -71,7 +73,7 @@ def gather(rows: Iterable[Row], name: str) -> list[Series]:
     _mark_superseded(found)
     described = [((str(each), each.is_superseded), each.settings) for each in found]
     for series, telling in zip(found, telling_apart(described)):
-        older = f"older model {series.sha256[:8]}" * series.is_superseded
+        older = f"older version {series.tag or series.sha256[:8]}" * series.is_superseded
         series.telling = ", ".join(filter(None, (telling, older)))
     return found
 
@@ -83,7 +85,9 @@ def _mark_superseded(cells: Sequence[Series]) -> None:
         newest.update({(series.model, series.target, board): series for board in series.boards})
     for series in cells:
         rivals = (newest[series.model, series.target, board] for board in series.boards)
-        series.is_superseded = max(rivals, key=lambda each: each.latest).sha256 != series.sha256
+        last = max(rivals, key=lambda each: each.latest)
+        is_retagged = last.repeats and series.repeats and last.tag != series.tag
+        series.is_superseded = bool(last.sha256 != series.sha256 or is_retagged)
 
 
 def _series(row: Row) -> Series:
@@ -101,7 +105,12 @@ def _series(row: Row) -> Series:
         if not (row.cell and row.cell.on and ":" not in place and "/" not in place):
             series.boards.add(row.board.name)  # A key's cells go to any of its boards.
         series.host_name = row.board.host_name
+        series.tag = row.tag
+        del series.settings[
+            "tag"
+        ]  # It tells versions apart, and so must not keep two from pairing.
         series.variant = row.signature or "", *(str(each.shape) for each in row.inputs)
+        series.variant += tuple(series.settings[key] for key in ("load", "cpus", "xnnpack"))
         series.engine = row.engine
         if placed := row.placement:
             series.engine += f" {placed.library} {sorted(placed.options.items())}"
@@ -111,6 +120,9 @@ def _series(row: Row) -> Series:
 def _add(series: Series, result: Benchmark) -> None:
     series.repeats.append(estimate(result.samples_ms))
     series.medians_ms.append(result.latency_ms.median)
+    series.figures["memory"].append(result.peak_rss_mb)
+    series.figures["size"].append(result.model.size_bytes)
+    series.figures["load"].append(result.load_ms)
     series.warnings.update(dict.fromkeys(result.warnings))
     for name, value in _conditions(result).items():
         if value:
@@ -131,6 +143,7 @@ def _conditions(result: Benchmark) -> dict[str, object]:
         "packcall version": board.versions.get("packcall"),
         "target": placement.target if placement else "cpu",
         "signature": result.signature,
+        **{name: settings_of(result)[name] for name in ("load", "cpus", "xnnpack")},
         "input shape": " ".join(str(list(each.shape)) for each in result.inputs),
     }
     if placement:
@@ -166,9 +179,9 @@ def _pair(a: Sequence[Series], b: Sequence[Series], by_name: bool) -> dict[Serie
     a cell that is missing is never covered by some other cell.
     """
     one_model = by_name and all(len({each.model for each in side}) == 1 for side in (a, b))
-    models: list[Callable[[Series], Hashable]] = [lambda s: (s.model, s.sha256)]
-    models += [lambda s: s.model] * by_name
-    models.append(lambda s: one_model or s.sha256)
+    models: list[Callable[[Series], Hashable]] = [lambda s: (s.model, s.sha256, s.tag)]
+    models += [lambda s: (s.model, s.sha256), lambda s: s.model] * by_name
+    models.append(lambda s: one_model or (s.sha256, by_name or s.tag))
     details: list[Callable[[Series], Hashable]] = [
         lambda s: s.cell_id or s,
         lambda s: tuple(s.settings.items()),

@@ -19,6 +19,8 @@ import numpy as np
 
 CONFIDENCE = 0.95
 PERCENTILE = 10
+#: The least that is assumed of how much each of a result's other figures differs from the next's.
+SPREADS = {"memory": 0.01, "size": 0.0, "load": 0.2}
 
 _BLOCKS = 10
 _RESAMPLES = 200
@@ -60,6 +62,13 @@ def combine(repeats: Sequence[Estimate]) -> Estimate:
         weighed = fmean([spread] * _ASSUMED_REPEATS + [seen] * (count - 1))
         spread = max(seen, weighed)
     return Estimate(float(kept.mean()), spread / count + _DRIFT**2)
+
+
+def of_figures(values: Sequence[float], spread: float) -> Estimate:
+    """A figure of which each result has one, such as its load time."""
+    logs = np.log(np.maximum(values, _TICK_MS))
+    seen = float(logs.var(ddof=1)) if logs.size > 1 and spread else 0
+    return Estimate(float(np.median(logs)), max(seen, spread**2) / logs.size)
 
 
 def ratio(a: Estimate, b: Estimate, cells: int) -> tuple[float, float, float]:

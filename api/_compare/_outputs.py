@@ -15,22 +15,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from packcall import _arguments, _board, rpc
-from packcall._arguments import Progress, StrPath, UsageError, integer, quiet, take, usage
-from packcall._compare._cases import Feeder, pair_ports
+from packcall._arguments import Progress, StrPath, UsageError, integer, quiet, usage
+from packcall._compare._cases import KEYWORDS, Feeder, pair_ports, two_sides
 from packcall._compare._differences import Limits, Tally, failures
 from packcall._data._folders import Case, find_cases
 from packcall._data._inputs import Input, Inputs
 from packcall._data._labels import Labels, read_labels
 from packcall._files import distinct_names
-from packcall._job import LOADING, Loaded, Workload, job_from
+from packcall._job import Loaded, Workload
 from packcall._report import check_report, save_report
 from packcall.results._comparison import Difference, OutputComparison, Side
 from packcall.runtime import Outputs, TensorInfo
 
 RANDOM_CASES = 10
 MAX_RANDOM_CASES = 1_000_000
-#: The keywords of which B can have its own, with `_b` added.
-OF_EACH_SIDE = "on", "board", "target", "delegate", "delegate_option", "threads", "engine"
 
 _SKIPPED_SHOWN = 5
 
@@ -65,8 +63,7 @@ def compare_outputs(
             `board_b`, `target_b`, `delegate_b`, `delegate_option_b`, `threads_b` and `engine_b`
             give B its own.
     """
-    known = *_board.KEYWORDS, *LOADING, *(f"{name}_b" for name in OF_EACH_SIDE)
-    _arguments.check_keywords("compare_outputs", options, known)
+    _arguments.check_keywords("compare_outputs", options, KEYWORDS)
     limits = _limits(tolerance, min_cosine, min_top1)
     for name, value in ("--random", random), ("--seed", seed):
         if inputs and value is not None:
@@ -74,7 +71,7 @@ def compare_outputs(
     count = RANDOM_CASES if random is None else integer("random", random, 1, MAX_RANDOM_CASES)
     first = integer("seed", seed or 0, 0)
     report = check_report(report, [a, b, inputs, labels, options])
-    places, workloads = _sides(a, b, inputs, options)
+    places, workloads = two_sides(a, b, inputs, options)
     comparer = _Comparer(*workloads, None if labels is None else read_labels(labels))
     if inputs:
         comparer.cases, comparer.warnings = find_cases(inputs, comparer.inputs.a)
@@ -95,34 +92,6 @@ def _limits(
     if not (min_cosine is None or -1 <= min_cosine <= 1):
         raise UsageError(f"--min-cosine: {min_cosine} is not from -1 to 1")
     return Limits(most, min_cosine, top1)
-
-
-def _sides(
-    a: StrPath | bytes, b: StrPath | bytes, inputs: Any, options: dict[str, Any]
-) -> tuple[list[_board.Place], tuple[Workload, Workload]]:
-    given = take(options, [f"{name}_b" for name in OF_EACH_SIDE])
-    own = {name.removesuffix("_b"): value for name, value in given.items()}
-    if "target" in own or "delegate" in own:
-        own = {"target": None, "delegate": None, "delegate_option": None, **own}
-    on = options.pop("on", None)
-    places = _board.places([on, own.get("on", on)], take(options, _board.KEYWORDS))
-    first, second = places
-    is_key = [isinstance(each, _board.Board) and each._kind == "key" for each in places]
-    if "board" in own and not is_key[1]:
-        raise UsageError("--board-b applies only to a key: give --on-b KEY")
-    # If B has its own key, --board names one of A's.
-    if isinstance(second, _board.Board) and ("board" in own or ("on" in own and all(is_key))):
-        kept = getattr(own.get("on"), "board", None)
-        places[1] = second = second._with(board=own.get("board", kept))
-    take(own, ["on", "board"])
-    jobs = job_from(a, inputs, first, options), job_from(b, inputs, second, {**options, **own})
-    workloads = Workload(jobs[0]), Workload(jobs[1])
-    if workloads[1].file.info.edge_tpu and jobs[1]._target().on_cpu:
-        name = workloads[1].file.source.name
-        raise UsageError(f"{name} is compiled for the Edge TPU: give --target-b edge_tpu")
-    for each in workloads:
-        each.job._target().check_model(each.file.source.name, each.file.info)
-    return places, workloads
 
 
 class _Comparer:

@@ -7,12 +7,20 @@ from collections.abc import Iterator
 from packcall._report import _plots
 from packcall._report._digest import Plotted
 from packcall._text import count, milliseconds, size
-from packcall.results._benchmark import Profile, facts
+from packcall.results._benchmark import Profile, facts, load_table
 from packcall.results._markup import Html, bar, join, left_out, note, table, tag
+from packcall.runtime._measure._sustained import Sustained
 
 _MAX_TYPES = 30
 _MAX_OPERATORS = 15
 _MAX_FACTS = 40
+_TIMELINES = [
+    ("Frames served", "fps", {"": "fps"}),
+    ("Latency", "ms", {"median": "median_ms", "p99": "p99_ms"}),
+    ("Temperature", "°C", {"": "temperature_c"}),
+    ("Clock", "MHz", {"": "mhz"}),
+    ("Power", "W", {"": "power_w"}),
+]
 
 
 def detail(plotted: Plotted, heading: str, *, alone: bool) -> Iterator[Html]:
@@ -21,7 +29,11 @@ def detail(plotted: Plotted, heading: str, *, alone: bool) -> Iterator[Html]:
     if not alone:
         yield tag("h3", heading)
         yield join(tag("p", text, class_="warning") for text in result.warnings[:_MAX_FACTS])
-    yield tag("div", *_figures(plotted), class_="pair")
+    if load := result.sustained:
+        yield tag("p", tag("b", load.verdict))
+        yield table(*load_table(load))
+        yield note(load.scope)
+    yield tag("div", *(_timelines(load) if load else _figures(plotted)), class_="pair")
     parts = [("Details", _facts(plotted))]
     if result.profile:
         parts.append(("Operator profile", join(_profile(result.profile))))
@@ -29,6 +41,15 @@ def detail(plotted: Plotted, heading: str, *, alone: bool) -> Iterator[Html]:
         yield (
             join([tag("h2", title), body]) if alone else tag("details", tag("summary", title), body)
         )
+
+
+def _timelines(load: Sustained) -> Iterator[Html]:
+    secs = [point.secs for point in load.timeline]
+    for title, unit, fields in _TIMELINES:
+        lines = {label: [getattr(x, name) for x in load.timeline] for label, name in fields.items()}
+        if any(value is not None for values in lines.values() for value in values):
+            plot = _plots.timeline(secs, unit, lines, load.slowed_at_secs)
+            yield tag("figure", tag("h4", title), plot)
 
 
 def _figures(plotted: Plotted) -> Iterator[Html]:

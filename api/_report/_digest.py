@@ -22,6 +22,7 @@ MAX_PLOTTED = 16
 _MAX_WINNERS = 12
 _MAX_SLOWED = MAX_PLOTTED - _MAX_WINNERS
 _SLOWED = 1.15
+_MAX_TRENDS = 24
 _MAX_GROUPS = 50
 _MAX_MEMBERS = 20
 _LONGEST_NAME = 160
@@ -39,6 +40,7 @@ class Name(NamedTuple):
     engine: str = ""
     signature: str = ""
     inputs: str = ""
+    tag: str = ""
     sha256: str = ""
     plan: str = ""
     started: str = ""
@@ -139,6 +141,7 @@ class Digest:
         self.warnings = Groups()
         self.failures = Groups()
         self.settings: dict[tuple[str, str, str, str, str], Setting] = {}
+        self.trends: dict[Name, dict[str, list[float]]] = {}  # The medians of each tag, in order.
         self._first: list[Plotted] = []
         self._winners: dict[str, Plotted] = {}
         self._slowed: list[tuple[float, Plotted]] = []  # A heap.
@@ -166,7 +169,7 @@ class Digest:
     def _add(self, name: Name, result: Benchmark) -> None:
         self.results += 1
         latency = result.latency_ms
-        figures = len(result.samples_ms), result.load_ms, result.peak_rss_mb, len(result.warnings)
+        figures = result._runs, result.load_ms, result.peak_rss_mb, len(result.warnings)
         entry = Entry(latency.median, self.results, name, latency, *figures)
         self.listed.append(entry)
         if len(self.listed) > 2 * MAX_LISTED:
@@ -175,6 +178,9 @@ class Digest:
             self.warnings.add(warning, name)
         self.settings.setdefault(_board(name, result), Setting()).add(result)
         self._consider(entry, result)
+        series = name._replace(tag="", sha256="", started="")
+        if result.tag and (series in self.trends or len(self.trends) < _MAX_TRENDS):
+            self.trends.setdefault(series, {}).setdefault(result.tag, []).append(latency.median)
 
     def _consider(self, entry: Entry, result: Benchmark) -> None:
         """Keep the first results, the fastest models' best, and those that slowed down most."""
@@ -222,8 +228,16 @@ def _name(source: str, row: Row) -> Name:
         target = row.placement.target if row.placement else "cpu"
         inputs = ", ".join("\N{MULTIPLICATION SIGN}".join(map(str, i.shape)) for i in row.inputs)
         parts = [row.board.name, target, str(row.threads), row.engine, row.signature or ""]
-        plan = ", ".join(settings_of(row)[key] for key in ("runs", "warmup", "max_secs"))
-        parts += [inputs, row.model.sha256[:8], plan, row.started]
+        told = settings_of(row)
+        plan = ["load"] if row.sustained else ["runs", "warmup", "max_secs"]
+        plan += ["cpus"] * bool(row.pinned) + ["xnnpack"] * (not row.xnnpack)
+        parts += [
+            inputs,
+            row.tag or "",
+            row.model.sha256[:8],
+            ", ".join(map(told.__getitem__, plan)),
+        ]
+        parts.append(row.started)
     return Name(*(shortened(part, _LONGEST_NAME) for part in (source, row.model.name, *parts)))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from statistics import median
 from typing import TYPE_CHECKING
 
 from packcall._report import _plots
@@ -44,6 +45,7 @@ def page(
         sections = [
             *((heading, join(_findings(titles, lines))) for heading, titles, lines in tables),
             ("Comparison" if digest.results > 1 else "Result", join(_comparison(digest, fields))),
+            ("Trend", join(_trends(digest, fields))),
             ("Latency distributions", join(_distributions(digest, fields))),
             ("Failed cells", join(_groups(digest.failures, "failure", "failed cells"))),
             ("Warnings", join(_warnings(list(warnings), digest))),
@@ -164,6 +166,24 @@ def _labels(digest: Digest, fields: Sequence[str]) -> list[tuple[int, str]]:
     """Each plotted result's number in the table, and its name."""
     ranks = {entry.arrival: rank for rank, entry in enumerate(digest.listed, 1)}
     return [(ranks[each.entry.arrival], each.entry.name.words(fields)) for each in digest.plotted]
+
+
+def _trends(digest: Digest, fields: Sequence[str]) -> Iterator[Html]:
+    """Steps that each pass a gate can add up to one that would not."""
+    figures = []
+    for name, by_tag in digest.trends.items():
+        tags, values = list(by_tag), list(map(median, by_tag.values()))
+        if len(tags) > 1 and min(values) > 0:
+            steps = [new / old - 1 for old, new in zip(values, values[1:])]
+            worst = max(range(len(steps)), key=steps.__getitem__)
+            caption = (
+                f"{values[-1] / values[0] - 1:+.1%} from {tags[0]} to {tags[-1]}, over {len(tags)} "
+                f"tags. The worst step is {steps[worst]:+.1%}, at {tags[worst + 1]}."
+            )
+            title, plot = tag("h4", name.words(fields)), _plots.trend(tags, values)
+            figures.append(tag("figure", title, plot, tag("figcaption", caption)))
+    if figures:
+        yield tag("div", *figures, class_="pair")
 
 
 def _distributions(digest: Digest, fields: Sequence[str]) -> Iterator[Html]:

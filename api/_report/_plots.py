@@ -10,18 +10,19 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from packcall._report._samples import Course, Distribution
 from packcall._text import printable
-from packcall.results._markup import Html, tag
+from packcall.results._markup import Html, shortened, tag
 
 _BLUE, _PALE, _ORANGE, _INK, _GREY = "#2563a8", "#a9c6e8", "#c2570c", "#1c2430", "#5b6675"
 _STYLE: dict[str, Any] = {
@@ -75,6 +76,35 @@ def over_time(course: Course) -> Html:
     axes.set_xlim(left=0)
     axes.set_ylim(0, course.top)
     return _svg(figure, "Latency over time")
+
+
+def timeline(
+    secs: Sequence[float],
+    unit: str,
+    lines: Mapping[str, Sequence[float | None]],
+    mark: float | None,
+) -> Html:
+    """One or two series over a sustained load, and a mark where it began to slow."""
+    figure, axes = _small("time (s)", unit)
+    for (label, values), colour in zip(lines.items(), (_BLUE, _ORANGE)):
+        axes.plot(secs, np.array(values, float), color=colour, linewidth=1.6, label=label)
+    if mark is not None:
+        axes.axvline(mark, color=_GREY, linestyle=":")
+    if len(lines) > 1:
+        axes.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
+    axes.set_xlim(left=0)
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
+    return _svg(figure, f"{unit} over time")
+
+
+def trend(tags: Sequence[str], values: Sequence[float]) -> Html:
+    figure, axes = _small("", "median (ms)")
+    axes.plot(values, "o-", color=_BLUE, linewidth=1.6, markersize=4)
+    axes.axhline(values[0], color=_GREY, linestyle=":")
+    ticks = np.unique(np.linspace(0, len(tags) - 1, 4).round().astype(int))
+    axes.set_xticks(ticks, [shortened(printable(tags[each]), 9) for each in ticks])
+    axes.set_ylim(0, max(values) * 1.15 or 1)
+    return _svg(figure, "Median latency by tag")
 
 
 def boxes(labels: Sequence[str], quantiles: Sequence[Sequence[float]], width: int) -> Html:

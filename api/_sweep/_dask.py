@@ -102,7 +102,7 @@ def _of_the_cell(error: BaseException) -> BaseException:
 
 def _paths(job: ModelJob) -> list[str]:
     inputs = job.inputs.values() if isinstance(job.inputs, Mapping) else job.inputs
-    return [str(path) for path in (job.model, *inputs)]
+    return [str(path) for path in (job.model, *inputs, *(path for path, _ in job.beside))]
 
 
 def _run_shipped(parcel: _Parcel) -> JobResult:
@@ -117,5 +117,7 @@ def _run_shipped(parcel: _Parcel) -> JobResult:
             copy.parent.mkdir()
             copy.write_bytes(parcel.files[path])
         model, *files = copies
+        beside = [(files.pop(len(job.inputs)), rate) for _, rate in job.beside]
         inputs = dict(zip(job.inputs, files)) if isinstance(job.inputs, Mapping) else files
-        return run_job(order._replace(job=dataclasses.replace(job, model=model, inputs=inputs)))
+        job = dataclasses.replace(job, model=model, inputs=inputs, beside=beside)
+        return run_job(order._replace(job=job))

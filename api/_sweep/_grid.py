@@ -28,7 +28,7 @@ from packcall.results._document import ModelFacts
 from packcall.rpc._text import encodable
 
 _CHUNK = 1 << 20
-_ADDED = "mean", "std"
+_ADDED = "mean", "std", "xnnpack", "duration", "rate", "streams", "cpus", "tag"
 
 
 class File:
@@ -96,7 +96,8 @@ class Grid:
         inputs = templates[0].inputs
         named = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
         self._inputs = {str(name): File(str(path)) for name, path in named}
-        self.inputs = list(self._inputs.values())
+        self._beside = {path: File(path) for path, _ in templates[0].beside}
+        self.inputs = [*self._inputs.values(), *self._beside.values()]
 
     def __len__(self) -> int:
         return sum(map(len, self._jobs.values())) * len(self.places) * len(self._threads)
@@ -121,7 +122,10 @@ class Grid:
             "plan": [job.runs, job.warmup, float(job.max_secs), job.profile],
         }
         # What later releases add counts only if it is set, so that older cells keep their ids.
-        parts.update({name: value for name in _ADDED if (value := getattr(job, name)) is not None})
+        added = {name: getattr(job, name) for name in _ADDED}
+        parts.update({name: x for name, x in added.items() if x != getattr(ModelJob, name)})
+        if job.beside:
+            parts["beside"] = [[self._beside[path].facts.sha256, rate] for path, rate in job.beside]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 

@@ -19,13 +19,13 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_PATHS = "model", "input", "results", "csv", "report", "credentials"
-_WHOLE = "threads", "runs", "warmup", "priority", "retries"
-_NUMBERS = "max_secs", "max_wait", "session_timeout", "mean", "std"
-_SWITCHES = "each_board", "retry_failed", "profile", "wait_for_key", "json"
+_PATHS = "model", "input", "results", "csv", "report", "credentials", "beside"
+_WHOLE = "threads", "runs", "warmup", "priority", "retries", "streams", "cpus"
+_NUMBERS = "max_secs", "max_wait", "session_timeout", "mean", "std", "duration", "rate"
+_SWITCHES = "each_board", "retry_failed", "profile", "wait_for_key", "json", "xnnpack"
 _TABLES = "input", "shape", "delegate_option"  # Their flags take NAME=VALUE.
 _PLURALS = "model", "input", "board", "target", "shape", "delegate_option"
-_LISTS = *_PLURALS, "on", "threads", "mean", "std"
+_LISTS = *_PLURALS, "on", "threads", "mean", "std", "cpus", "beside"
 _SYNONYMS = {"thread": "threads", "key": "on", "keys": "on"}
 _ADVICE = "Text goes in straight quotes, and a \\ only in single ones: models = ['a.tflite']"
 
@@ -99,7 +99,7 @@ def _item(key: str, value: Any, folder: str) -> Any:
     if isinstance(value, str):
         if key in _PATHS or (key == "delegate" and value.startswith(("./", "../"))):
             return _path(value, folder)
-        if key == "threads" or key not in (*_WHOLE, *_NUMBERS):
+        if key in ("threads", "cpus") or key not in (*_WHOLE, *_NUMBERS):
             return value.strip()
         with contextlib.suppress(ValueError):
             return int(value) if key in _WHOLE else float(value)

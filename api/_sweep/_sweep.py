@@ -62,7 +62,7 @@ def sweep(
             - `csv`, `report`: a table and an HTML page to write as well.
             - `retries`: how many times a cell is tried again after losing its board (2).
             - `session_timeout`: the most seconds that a cell may hold a board. 0 is no limit. By
-              default, 600 more than twice `max_secs`.
+              default, 600 more than twice `max_secs`, and any `duration`.
             - `scheduler`: the address of a Dask cluster whose workers are to drive the boards.
     """
     _arguments.check_keywords("sweep", options, _KEYWORDS)
@@ -98,28 +98,9 @@ def settings(models: Iterable[Any], options: dict[str, Any]) -> tuple[list[str],
         take(stated, _WHICH_BOARDS if given.keys() & _WHICH_BOARDS else ())
         take(stated, _inapplicable(_ons(given["on"])) if "on" in given else ())
         given = {**stated, **given}
-    return paths, {name: value for name, value in given.items() if value is not False}
-
-
-def thread_counts(value: Any) -> list[int]:
-    """Read counts, or texts such as "1,2,4" and "1-4"."""
-    counts: list[int] = []
-    for each in as_list(value):
-        if not isinstance(each, str):
-            counts.append(integer("threads", each, 1, MAX_THREADS))
-            continue
-        for item in _arguments.split_list(each):
-            if not (ends := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", item)):
-                raise ValueError(f"{each!r} is not counts, such as 1,2,4 or 1-4")
-            first, last = (
-                integer("threads", int(end or ends[1]), 1, MAX_THREADS) for end in ends.groups()
-            )
-            if first > last:
-                raise ValueError(f"{item!r} is an empty range")
-            counts += range(first, last + 1)
-    if not counts:
-        raise ValueError("the list is empty")
-    return counts
+    return paths, {
+        name: value for name, value in given.items() if value is not False or name == "xnnpack"
+    }
 
 
 def _outputs(asked: dict[str, Any], paths: list[str], models: object) -> list[str | None]:
@@ -147,7 +128,7 @@ def _run(paths: list[str], results: str | None, asked: dict[str, Any], progress:
     with usage():
         max_wait = check_wait(asked.get("max_wait"), "max_wait")
     with usage("--threads"):
-        threads = thread_counts(asked.pop("threads", 1))
+        threads = _arguments.ranges("threads", asked.pop("threads", 1), 1, MAX_THREADS)
     names, each_board = as_list(asked.get("board")), "each_board" in asked
     places = _boards(asked)
     if scheduler and not all(isinstance(each, _board.Board) for each in places):
@@ -219,7 +200,8 @@ def _templates(asked: dict[str, Any], where: _board.Place) -> list[ModelJob]:
     targets = dict.fromkeys(each for text in texts for each in _arguments.split_list(text))
     inputs = _inputs(asked.pop("input", None))
     max_secs = asked.get("max_secs", ModelJob.max_secs)
-    asked.setdefault("session_timeout", max_secs and _LOADING_SECS + 2 * max_secs)
+    needed = _LOADING_SECS + 2 * max_secs + asked.get("duration", 0)
+    asked.setdefault("session_timeout", max_secs and needed)
     jobs = []
     for target in targets:
         options = {**asked, "target": target}

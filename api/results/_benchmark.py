@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, Optional, Union
 
 import msgspec
@@ -13,6 +14,7 @@ from packcall._text import count, milliseconds
 from packcall.results._document import Document, InputFacts, ModelFacts, port_text
 from packcall.runtime import Placement
 from packcall.runtime._measure._conditions import Conditions
+from packcall.runtime._measure._sustained import Point, Sustained
 from packcall.runtime._measure._timing import Latency, Plan
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _BINS = 8
 _SLOWEST = 10
+_STRETCHES = 10
 
 
 class BoardFacts(msgspec.Struct):
@@ -71,11 +74,17 @@ class Cell(msgspec.Struct, frozen=True):
     threads: int
 
 
+class Pinned(msgspec.Struct):
+    cpus: list[int]
+    kind: str  # Such as "Cortex-A76".
+
+
 class Benchmark(Document, kw_only=True):
     """What `packcall.bench` measured. Times are in milliseconds."""
 
     cell: Optional[Cell] = None  # Only in a sweep.
     started: str  # ISO 8601, by the client's clock: a board's is often wrong.
+    tag: Optional[str] = None  # The user's name for this build, such as a commit.
     model: ModelFacts
     signature: Optional[str]
     inputs: list[InputFacts]
@@ -85,6 +94,8 @@ class Benchmark(Document, kw_only=True):
     engine_note: str  # Why the preferred engine did not run the model, if it did not.
     placement: Optional[Placement] = None  # What ran on a TPU or a delegate, if there was one.
     threads: int
+    xnnpack: bool = True  # False if it was turned off.
+    pinned: Optional[Pinned] = None
     plan: Plan
     load_ms: float
     first_run_ms: float
@@ -92,24 +103,34 @@ class Benchmark(Document, kw_only=True):
     latency_ms: Latency
     peak_rss_mb: float  # Of the whole process that ran the model, in MiB.
     profile: Optional[Profile]
+    sustained: Optional[Sustained] = None
     conditions: Optional[Conditions] = None  # An older board does not report them.
     warnings: list[str]
-    samples_ms: list[float]
+    samples_ms: list[float]  # Of a sustained load, up to 2,048 that are evenly spaced.
 
     def _summary(self) -> str:
         median = milliseconds(self.latency_ms.median)
-        runs = count(len(self.samples_ms), "run")
-        return f"{self.model.name} on {self.board.name}: median {median} over {runs}"
+        verdict = f". {self.sustained.verdict}" if self.sustained else ""
+        over = count(self._runs, "run")
+        return f"{self.model.name} on {self.board.name}: median {median} over {over}{verdict}"
+
+    @property
+    def _runs(self) -> int:
+        return self.sustained.models[0].frames if self.sustained else len(self.samples_ms)
 
     def _show(self, screen: Screen) -> None:
         screen.line(
             f"{self.model.name}: ",
             (f"median {milliseconds(self.latency_ms.median)}", "bold"),
-            f" over {count(len(self.samples_ms), 'run')}",
+            f" over {count(self._runs, 'run')}",
         )
+        if self.sustained:
+            screen.line((self.sustained.verdict, "bold"))
         screen.line()
         screen.fields(list(facts(self)))
-        if self.latency_ms.min < self.latency_ms.max:
+        if self.sustained:
+            _show_load(self.sustained, screen)
+        elif self.latency_ms.min < self.latency_ms.max:
             rows = list(histogram(self.samples_ms))
             tallest = max(runs for _, runs in rows)
             screen.line()
@@ -153,13 +174,21 @@ def facts(result: Benchmark) -> Iterator[tuple[str, str]]:
     yield "first run", milliseconds(result.first_run_ms)
     yield "peak memory", f"{result.peak_rss_mb:.0f} MiB for the whole worker process"
     yield "board", f"{board.name}, {board.machine}, {count(board.cores, 'core')}"
+    if result.pinned:
+        yield "pinned", f"to {','.join(map(str, result.pinned.cpus))}: {result.pinned.kind}"
+    if (load := result.sustained) and load.power_w and load.energy_mj:
+        drawn = f"{load.power_w:.3g} W, or {load.energy_mj:.3g} mJ a frame"
+        yield "power", f"{drawn}, from {load.power_source}"
     if result.conditions:
         yield "conditions", ", ".join(_conditions(result.conditions))
-    yield "engine", f"{result.engine} ({result.engine_version}), {count(result.threads, 'thread')}"
+    threads = count(result.threads, "thread") + ", without XNNPACK" * (not result.xnnpack)
+    yield "engine", f"{result.engine} ({result.engine_version}), {threads}"
     if result.placement:
         yield "ran", str(result.placement)
     elif result.engine_note:
         yield "", result.engine_note
+    if result.tag:
+        yield "tag", result.tag
     if result.signature:
         yield "signature", result.signature
     for each in result.inputs:
@@ -182,6 +211,53 @@ def _conditions(conditions: Conditions) -> Iterator[str]:
 def _change(form: str, values: Sequence[float | None]) -> Iterator[str]:
     if shown := dict.fromkeys(f"{value:.0f}" for value in values if value is not None):
         yield form.format(" to ".join(shown))
+
+
+def load_table(load: Sustained) -> tuple[Sequence[str], list[Sequence[str]]]:
+    titles = "model", ">streams", ">offered", ">fps", ">frames", ">late", ">unserved"
+    return (*titles, ">median", ">p99", ">p99.9", ">max"), [
+        (
+            each.name,
+            str(each.streams),
+            f"{each.rate * each.streams:g}" if each.rate else "",
+            f"{each.fps:.4g}" if each.fps < 1000 else f"{each.fps:.0f}",
+            f"{each.frames:,}",
+            f"{each.late:,}" if each.rate else "",
+            f"{each.unserved:,}" if each.unserved else "",
+            *(milliseconds(getattr(each.latency_ms, x)) for x in ("median", "p99", "p999", "max")),
+        )
+        for each in load.models
+    ]
+
+
+def _show_load(load: Sustained, screen: Screen) -> None:
+    screen.line()
+    screen.table(*load_table(load))
+    step = -(-len(load.timeline) // _STRETCHES)
+    stretches = (load.timeline[i : i + step] for i in range(0, len(load.timeline), step))
+    screen.line()
+    titles = ">until", ">fps", ">late", ">worst p99", ">C", ">MHz", ">W", "slowed by"
+    screen.table(titles, list(map(_stretch_row, stretches)))
+    screen.line()
+    screen.line((load.scope, "dim"))
+
+
+def _stretch_row(points: Sequence[Point]) -> Sequence[str]:
+    def shown(name: str, combine: Callable[[list[float]], float], form: str) -> str:
+        values = [value for each in points if (value := getattr(each, name)) is not None]
+        return format(combine(values), form) if values else ""
+
+    worst = max(each.p99_ms or 0 for each in points)
+    return (
+        f"{points[-1].secs:.1f} s",
+        shown("fps", fmean, ".1f"),
+        str(sum(each.late for each in points) or ""),
+        milliseconds(worst) if worst else "",
+        shown("temperature_c", max, ".0f"),
+        shown("mhz", min, ".0f"),
+        shown("power_w", fmean, ".2f"),
+        ", ".join(sorted({flag for each in points for flag in each.flags})).replace("_", " "),
+    )
 
 
 def _show_profile(profile: Profile, screen: Screen) -> None:

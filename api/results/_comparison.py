@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Optional
 
 import msgspec
 
 from packcall._text import count, milliseconds
+from packcall.results import _markup
 from packcall.results._benchmark import Row
 from packcall.results._document import Document, InputFacts, ModelFacts, port_text
 
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 
 #: A heading, the columns' titles, and rows of text. A title's leading > aligns its column right.
 Table = tuple[str, Sequence[str], Sequence[Sequence[str]]]
+
+_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "memory": ("Peak memory", "{:.1f} MiB".format),
+    "size": ("File size", "{:,.0f} bytes".format),
+    "load": ("Load time", milliseconds),
+}
 
 
 class Comparison(Document, kw_only=True):
@@ -29,6 +36,15 @@ class Comparison(Document, kw_only=True):
 
     def __bool__(self) -> bool:
         return self.passed
+
+    def to_markdown(self) -> str:
+        """Return the outcome as the summary of a pull request would have it."""
+        blocks = [f"**{_markup.markdown(self._verdict())}**"]
+        if remarks := [f"- {kind}: {_markup.markdown(text)}" for kind, text in self._remarks()]:
+            blocks.append("\n".join(remarks))
+        for heading, titles, rows in self._tables():
+            blocks += [f"#### {_markup.markdown(heading)}", _markup.markdown_table(titles, rows)]
+        return "\n\n".join(blocks) + "\n"
 
     def _summary(self) -> str:
         return " ".join([self._verdict(), *self.failures])
@@ -139,6 +155,14 @@ class Timing(msgspec.Struct):
     error: Optional[str]
 
 
+class Change(msgspec.Struct):
+    a: float
+    b: float
+    ratio: float
+    ratio_low: float
+    ratio_high: float
+
+
 class CellComparison(msgspec.Struct):
     verdict: str
     a: Optional[Timing]
@@ -146,6 +170,9 @@ class CellComparison(msgspec.Struct):
     ratio: Optional[float] = None  # B's time over A's.
     ratio_low: Optional[float] = None
     ratio_high: Optional[float] = None
+    memory: Optional[Change] = None  # In MiB.
+    size: Optional[Change] = None  # In bytes.
+    load: Optional[Change] = None  # In ms.
 
     @property
     def name(self) -> str:
@@ -156,8 +183,13 @@ class TimingComparison(Comparison, kw_only=True):
     """What `packcall.compare_timings` found."""
 
     kind: str = "timings"
+    outcome: str  # "passed", "undecided", "failed", or "incomplete" if a cell has no ratio.
     confidence: float
+    rounds: Optional[int]  # Of two models that were timed in turns.
     fail_slower: Optional[float]
+    fail_memory: Optional[float]
+    fail_size: Optional[float]
+    fail_load: Optional[float]
     cells: list[CellComparison]
 
     @property
@@ -168,17 +200,35 @@ class TimingComparison(Comparison, kw_only=True):
     def _verdict(self) -> str:
         if not self.passed:
             return "Failed."
-        if self.fail_slower is None:
+        if not (limits := self._limits()):
             verdicts = Counter(cell.verdict for cell in self.cells)
             cells = ", ".join(f"{count(n, 'cell')} {word}" for word, n in verdicts.items())
             return f"{cells}. To fail on a slowdown, give --fail-slower."
-        return f"Passed: no slowdown of more than {self.fail_slower * 100:g}% is beyond the noise."
+        shown = " and ".join(f"--fail-{name} {share * 100:g}%" for name, share in limits.items())
+        if self.outcome == "undecided":
+            return f"Undecided: the noise hides whether B is within {shown}."
+        return f"Passed: B is within {shown}."
+
+    def _limits(self) -> dict[str, float]:
+        shares = {name: getattr(self, f"fail_{name}") for name in ("slower", *_FIGURES)}
+        return {name: share for name, share in shares.items() if share is not None}
 
     def _tables(self) -> list[Table]:
         names = [f" ({name})" if name else "" for name, _ in self._sides] or ["", ""]
+        heading = "Run times in A{} and B{}".format(*names)
+        heading += f", in turns over {self.rounds} rounds" * bool(self.rounds)
         interval = f"{self.confidence:.0%} interval"
         titles = ">A p10", ">B p10", ">B/A", interval, "verdict", ">medians", ">results", "cell"
-        return [("Run times in A{} and B{}".format(*names), titles, [*map(_cell_row, self.cells)])]
+        tables: list[Table] = [(heading, titles, list(map(_cell_row, self.cells)))]
+        for name in filter(self._limits().__contains__, _FIGURES):
+            title, show = _FIGURES[name]
+            rows = [
+                (show(each.a), show(each.b), f"{each.ratio:.3f}", _interval(each), cell.name)
+                for cell in self.cells
+                if (each := getattr(cell, name))
+            ]
+            tables.append((title, (">A", ">B", ">B/A", interval, "cell"), rows))
+        return tables
 
 
 def _case_row(case: CaseDifference) -> Sequence[str]:
@@ -190,16 +240,20 @@ def _case_row(case: CaseDifference) -> Sequence[str]:
 
 def _cell_row(cell: CellComparison) -> Sequence[str]:
     sides = cell.a, cell.b
-    interval = f"{cell.ratio_low:.3f} to {cell.ratio_high:.3f}" if cell.ratio else ""
     return (
         *(_time(side, "p10_ms") for side in sides),
         _text(cell.ratio, ".3f"),
-        interval,
+        _interval(cell),
         cell.verdict,
         " / ".join(_time(side, "median_ms") for side in sides),
         " / ".join(str(side.results if side else 0) for side in sides),
         cell.name,
     )
+
+
+def _interval(found: CellComparison | Change) -> str:
+    low, high = found.ratio_low, found.ratio_high
+    return f"{low:.3f} to {high:.3f}" if low != high else ""
 
 
 def _time(side: Timing | None, field: str) -> str:

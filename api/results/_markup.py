@@ -1,8 +1,9 @@
-"""HTML in which every plain `str` is text. Only `Html` is markup."""
+"""HTML and Markdown in which every plain `str` is text. Only `Html` is markup."""
 
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable, Sequence
 
 from packcall._text import printable
@@ -71,3 +72,19 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[str]], *, inline: bool 
 
 def bar(share: float) -> Html:
     return tag("span", tag("span", style=f"width:{min(max(share, 0), 1):.1%}"), class_="bar")
+
+
+def markdown(text: str) -> str:
+    """A word joiner keeps GitHub from taking @name for a mention, or #1 for a link."""
+    escaped = re.sub(r"[\\`*_\[\]<>|~&$!]", r"\\\g<0>", printable(shortened(text, _LONGEST)))
+    return re.sub(r"[@#]|:(?=\S)|(?<=www)\.", "\\g<0>\N{WORD JOINER}", escaped)
+
+
+def markdown_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    used = [i for i in range(len(titles)) if any(row[i] for row in rows)]
+    lines = [
+        [markdown(titles[i].lstrip(">")) for i in used],
+        ["--:" if titles[i].startswith(">") else "---" for i in used],
+        *([markdown(row[i]) for i in used] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

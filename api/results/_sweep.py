@@ -27,7 +27,7 @@ _COLUMNS = [
     *("cell", "model", "on", "board", "target", "threads", "status"),
     *(f"{name}_ms" for name in Latency.__struct_fields__),
     *("runs", "load_ms", "first_run_ms", "peak_rss_mb", "engine", "machine", "started"),
-    *("sha256", "warnings", "error_type", "error"),
+    *("sha256", "warnings", "error_type", "error", "settings", "tag", "fps", "late"),
 ]
 # Where a spreadsheet may start a cell, with whichever separator, and see a formula.
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -94,7 +94,7 @@ class Sweep(Result, Sequence[Row]):
         """Write the table for a spreadsheet. An old file is replaced only by a whole one."""
         # Excel takes a file for UTF-8 only if it starts with the byte-order mark.
         with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-            writer = csv.DictWriter(file, [*_COLUMNS, "settings"])
+            writer = csv.DictWriter(file, _COLUMNS)
             writer.writeheader()
             for row, (_, telling) in zip(self, self._names()):
                 fields = {**_fields(row), "settings": telling}
@@ -128,7 +128,7 @@ class Sweep(Result, Sequence[Row]):
             else:
                 times = row.latency_ms.median, row.latency_ms.p90, row.load_ms
                 figures = [*map(milliseconds, times), f"{row.peak_rss_mb:.0f} MiB"]
-                said = row.warnings
+                said = [*([row.sustained.verdict] if row.sustained else []), *row.warnings]
             marks = ",".join(str(notes.setdefault(each, len(notes) + 1)) for each in said)
             where = name.on, name.board, name.target, str(name.threads), telling
             digests[name.model].add(row.model.sha256)
@@ -190,8 +190,16 @@ def settings_of(row: Row) -> dict[str, str]:
     """What else may tell two rows apart, in words. A failure records none of it."""
     if isinstance(row, Failure):
         return {}
-    placed = row.placement
+    placed, load = row.placement, row.sustained
+    offered = (
+        [f"{x.name} {x.streams} x {x.rate or 'flat out'}" for x in load.models] if load else []
+    )
+    offered[:1] = [text.removeprefix(f"{load and load.models[0].name} ") for text in offered[:1]]
     return {
+        "tag": row.tag or "no tag",
+        "load": f"{' and '.join(offered)} for {load.duration:g} s" if load else "no load",
+        "cpus": f"cpus {','.join(map(str, row.pinned.cpus))}" if row.pinned else "any cpu",
+        "xnnpack": "XNNPACK" if row.xnnpack else "no XNNPACK",
         "engine": row.engine,
         "signature": row.signature or "no signature",
         "shapes": " ".join("x".join(map(str, each.shape)) for each in row.inputs),
@@ -234,7 +242,10 @@ def _fields(row: Row) -> dict[str, object]:
         **fields,
         "status": "ok",
         **{f"{key}_ms": ms for key, ms in msgspec.structs.asdict(row.latency_ms).items()},
-        "runs": len(row.samples_ms),
+        "runs": row._runs,
+        "tag": row.tag,
+        "fps": row.sustained and row.sustained.fps,
+        "late": row.sustained and row.sustained.late + row.sustained.unserved,
         "load_ms": row.load_ms,
         "first_run_ms": row.first_run_ms,
         "peak_rss_mb": row.peak_rss_mb,

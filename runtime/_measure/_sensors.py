@@ -11,7 +11,7 @@ import contextlib
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from packcall.ffi import register_func
@@ -46,7 +46,7 @@ def setting() -> dict[str, Any]:
     """The fields of `Conditions` that a measurement does not change."""
     known = {**versions(), "kernel": platform.release(), "glibc": glibc_version()}
     return {
-        "cpu": _cpu(),
+        "cpu": cpu_kind(),
         "board_model": _board_model(),
         "cores": usable_cores(),
         "versions": {name: version for name, version in known.items() if version},
@@ -57,7 +57,7 @@ def setting() -> dict[str, Any]:
 def reading() -> dict[str, Any]:
     """The fields of a `Reading`. The clocks come first, as an idle core soon slows down."""
     clocks, times, word = list(_clocks()), _scheduling(), _pi_word()
-    if _is_pi():
+    if is_pi():
         _correct_pi_clocks(clocks, throttled=bool(_pi_flags(word)))
     flags = _pi_flags(word) + ["thermal_cap"] * _kernel_is_cooling()
     return {
@@ -80,9 +80,11 @@ def _first(key: str, cpuinfo: str) -> str:
     return found[1].strip() if found else ""
 
 
-def _cpu() -> str:
+def cpu_kind(cpus: Sequence[int] = ()) -> str:
     """An ARM kernel gives numbers, which differ between the big cores and the little ones."""
     cpuinfo = text("proc/cpuinfo")
+    chosen = [x for x in cpuinfo.split("\n\n") if _first("processor", x) in map(str, cpus)]
+    cpuinfo = "\n\n".join(chosen) or cpuinfo
     names = [
         f"Cortex-{_ARM_CORES[int(part, 16)]}"
         if maker == "0x41" and int(part, 16) in _ARM_CORES
@@ -150,7 +152,7 @@ def _scheduling() -> dict[str, float]:
     return {"running_ms": running / 1e6, "waiting_ms": waiting / 1e6} if running else {}
 
 
-def _is_pi() -> bool:
+def is_pi() -> bool:
     return "Raspberry Pi" in _board_model()
 
 
@@ -175,7 +177,7 @@ def _pi_word() -> int:
     The driver's file is a copy up to 2 s old, and is deprecated. Mainline kernels have only the
     alarm. That means under-voltage in the last 2 s, so it also catches a dip that is just over.
     """
-    if not _is_pi():
+    if not is_pi():
         return 0
     word = _ask_vcgencmd("get_throttled")
     for file in find("sys/devices/platform/soc*/*firmware/get_throttled"):
@@ -185,15 +187,22 @@ def _pi_word() -> int:
 
 
 def _ask_vcgencmd(*question: str) -> int | None:
+    with contextlib.suppress(ValueError):
+        return int(vcgencmd(*question).partition("=")[2], 0)
+    return None
+
+
+def vcgencmd(*question: str) -> str:
+    """What a Raspberry Pi's firmware answers, or "" if it cannot be asked."""
     import subprocess
 
     command = [str(root() / "usr/bin/vcgencmd"), *question]
-    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
         answer = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_VCGENCMD_SECS
         )
-        return int(answer.stdout.partition(b"=")[2], 0)
-    return None
+        return answer.stdout.decode(errors="replace")
+    return ""
 
 
 def _tpus() -> Iterator[dict[str, Any]]:

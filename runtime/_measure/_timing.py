@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from packcall.runtime._model import Model
 
 MAX_RUNS = 1_000_000  # Each is a sample in the result.
+WARMUP_SHARE = 0.25  # Of max_secs, so that a slow model spends most of it on samples.
 
 _MAX_SECS = 1_000_000
 _BATCH_SECS = 0.25
 _BATCH_RUNS = 10_000
-_WARMUP_SHARE = 0.25  # Of max_secs, so that a slow model spends most of it on samples.
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -78,7 +78,7 @@ def time_model(
 
     watch = Watch(model.module._host)  # The warm-up then undoes its effect on the caches.
     now, allowed = time.monotonic(), plan.max_secs or math.inf
-    warmup_runs = sum(map(len, _batches(model, plan.warmup, now + allowed * _WARMUP_SHARE)))
+    warmup_runs = sum(map(len, _batches(model, plan.warmup, now + allowed * WARMUP_SHARE)))
     samples: list[float] = []
     progress("Timing", 0, plan.runs)
     for batch in _batches(model, plan.runs, now + allowed):

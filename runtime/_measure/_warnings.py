@@ -6,6 +6,7 @@ Heat, a high load and a changing clock are only recorded: a healthy board shows 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from packcall.runtime._measure._conditions import Clock, Conditions, Reading, TpuHeat
 from packcall.runtime._measure._timing import Latency, Plan
 
-_HEAT_FLAGS = {"frequency_capped", "throttled", "soft_temperature_limit", "thermal_cap"}
+HEAT_FLAGS = {"frequency_capped", "throttled", "soft_temperature_limit", "thermal_cap"}
 _SELF_GOVERNING = "intel_pstate", "amd-pstate-epp"  # Their "powersave" speeds up under load.
 _LIMIT_FELL = 0.95
 _HELD_LOW = 0.6  # Of the top speed. Turning off a boost clock takes away less than this.
@@ -40,7 +41,7 @@ def measurement_warnings(
         before, after = conditions.before, conditions.after
         new = set(after.past_flags) - set(before.past_flags)
         yield from throttling({*before.flags, *after.flags, *new}, after)
-        if not {*before.flags, *after.flags} & _HEAT_FLAGS:
+        if not {*before.flags, *after.flags} & HEAT_FLAGS:
             yield from _fallen_limit(before, after) or slow_clocks(after)
         yield from hot_tpus(tpu for tpu in after.tpus + before.tpus if tpu.device == tpu_path)[:1]
         # More threads than cores always contend, and get a warning of their own.
@@ -52,7 +53,7 @@ def measurement_warnings(
 def throttling(flags: set[str], reading: Reading) -> list[str]:
     if "under_voltage" in flags:  # The firmware then throttles too, however cool it is.
         return [f"The board's supply voltage was too low, which slows its CPU. {POWER_REMEDY}"]
-    if flags & _HEAT_FLAGS:
+    if flags & HEAT_FLAGS:
         at = "" if reading.temperature_c is None else f", at {reading.temperature_c:.0f} C"
         return [f"The CPU was throttled for heat{at}. {HEAT_REMEDY}"]
     return []
@@ -99,15 +100,21 @@ def hot_tpus(tpus: Iterable[TpuHeat]) -> list[str]:
     ]
 
 
+def waiting_share(conditions: Conditions) -> float | None:
+    """How much of their time the worker's threads waited for a core, if that was notable."""
+    before, after = conditions.before, conditions.after
+    running = (after.running_ms or 0) - (before.running_ms or math.inf)
+    waiting = (after.waiting_ms or 0) - (before.waiting_ms or 0)
+    notable = running > 0 and waiting >= max(_WAITING_MS, _WAITING_SHARE * (running + waiting))
+    return waiting / (running + waiting) if notable else None
+
+
 def _contention(conditions: Conditions) -> Iterator[str]:
     """The scheduler's own count is exact. The load lags a minute, and includes earlier runs."""
     before, after = conditions.before, conditions.after
     remedy = "Stop the board's other programs, and measure again."
     if before.running_ms and after.running_ms:
-        running = after.running_ms - before.running_ms
-        waiting = (after.waiting_ms or 0) - (before.waiting_ms or 0)
-        if running > 0 and waiting >= max(_WAITING_MS, _WAITING_SHARE * (running + waiting)):
-            share = waiting / (running + waiting)
+        if share := waiting_share(conditions):
             yield f"The runs spent {share:.0%} of their time waiting for a core. {remedy}"
     elif before.load and before.load > conditions.cores + 1:
         yield f"The load was {before.load:.1f}, with {conditions.cores} cores. {remedy}"

@@ -202,7 +202,7 @@ def test_inputs_of_different_shapes_need_images(compare):
 
 
 @pytest.mark.parametrize(
-    "option", ["--fail-slower=5%", "--tolerance=nan", "--min-top1=0.9", "--board-b=x"]
+    "option", ["--allow-unmatched", "--tolerance=nan", "--min-top1=0.9", "--board-b=x"]
 )
 def test_bad_usage(compare, option):
     assert option.partition("=")[0] in compare(tiny.affine(), tiny.affine(), option, status=2)

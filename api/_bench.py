@@ -21,6 +21,7 @@ from packcall.ffi import ModelError, Timings
 from packcall.results._benchmark import Benchmark, BoardFacts, Pinned, Profile
 from packcall.rpc._runner import _jobs
 from packcall.rpc._server._server import THIS_MACHINE
+from packcall.runtime import _formats
 from packcall.runtime._measure._sustained import Work, board_function, sustain
 from packcall.runtime._measure._timing import Latency, time_model
 from packcall.runtime._measure._verdict import judge
@@ -175,7 +176,10 @@ def benchmark(
     if plan.profile and not (load and load.cut_short):
         progress("Profiling", 0, None)  # The profiler slows a model down, so it has its own runs.
         set_inputs(loaded)
-        result.profile = Profile.of(model.profile(min(plan.runs, _PROFILE_RUNS), plan.max_secs))
+        profile = model.profile(min(plan.runs, _PROFILE_RUNS), plan.max_secs)
+        graph = _formats.graph(file.source, job.signature)
+        stored = [each.shape for each in graph.inputs] if graph else []
+        result.profile = Profile.of(profile, graph, stored != [x.shape for x in result.inputs])
     result.warnings += _timing_warnings(result)
     return result
 

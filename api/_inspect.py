@@ -6,20 +6,22 @@ from collections.abc import Sequence
 
 from packcall._arguments import StrPath
 from packcall._job import ModelFile
-from packcall.results._inspection import Inspection, LabelFile, Port, Signature
-from packcall.runtime import TensorInfo
+from packcall.results._inspection import Inspection, LabelFile, LayerFacts, Port, Signature
+from packcall.runtime import TensorInfo, _formats
 from packcall.runtime._model._metadata import Normalization
 
 _FIRST_LABELS = 3
 
 
-def inspect(model: StrPath | bytes) -> Inspection:
-    """Describe a model's inputs, outputs, signatures, operators and labels.
+def inspect(model: StrPath | bytes, *, layers: bool = False) -> Inspection:
+    """Describe a model's inputs, outputs, signatures, size, operators and labels.
 
-    It only reads the file, so it works on a model that this machine cannot run.
+    It only reads the file, so it works on a model that this machine cannot run. `layers`
+    lists each layer too.
     """
     file = ModelFile(model)
     info, metadata = file.info, file.metadata
+    graph = None if info.edge_tpu else _formats.graph(file.source)
 
     def ports(infos: Sequence[TensorInfo]) -> list[Port]:
         return [_port(each, metadata.normalizations.get(each.name)) for each in infos]
@@ -34,6 +36,10 @@ def inspect(model: StrPath | bytes) -> Inspection:
             key: Signature(ports(each.inputs), ports(each.outputs))
             for key, each in info.signatures.items()
         },
+        parameters=sum(graph.weights.values()) if graph else None,
+        macs=sum(each.macs for each in graph.layers) if graph else None,
+        weights=graph.weights if graph else None,
+        layers=list(map(LayerFacts.of, graph.layers)) if graph and layers else None,
         operators=dict(info.operators),
         custom_ops=list(info.custom_ops),
         stateful=info.stateful,

@@ -24,6 +24,7 @@ from packcall.runtime import _formats, _targets
 from packcall.runtime._measure._sustained import MAX_RATE, MAX_SECS, MAX_STREAMS
 from packcall.runtime._measure._timing import Plan
 from packcall.runtime._model import MAX_THREADS, Signature, Source, plain_shapes, positions
+from packcall.runtime._model._graph import Graph
 from packcall.runtime._model._metadata import Normalization
 
 #: The keywords of every verb that loads a model, and of those that time it.
@@ -253,11 +254,17 @@ class Workload:
             other.job = replace(other.job, target="edge_tpu")
         return other.checked()
 
-    def create(self, dev: Device) -> runtime.Model:
+    def graph(self, purpose: str) -> Graph:
+        graph = _formats.graph(self.file.source, self.job.signature)
+        if not graph or self.file.info.edge_tpu:
+            raise ValueError(f"{purpose} cannot see inside {self.file.facts.name}: it is compiled")
+        return graph
+
+    def create(self, dev: Device, extra_outputs: Sequence[str] = ()) -> runtime.Model:
         """The model alone, without values for its inputs."""
         names = "target", "threads", "engine", "signature", "shapes", "delegate", "delegate_options"
-        options = {name: getattr(self.job, name) for name in names}
-        return runtime.load(self.file.source, dev, xnnpack=self.job.xnnpack, **options)
+        options = {name: getattr(self.job, name) for name in (*names, "xnnpack")}
+        return runtime.load(self.file.source, dev, extra_outputs=extra_outputs, **options)
 
     def load(self, dev: Device) -> Loaded:
         model = self.create(dev)

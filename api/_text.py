@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 _HARMLESS = "\N{NO-BREAK SPACE}\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
@@ -29,3 +30,14 @@ def count(how_many: int, noun: str) -> str:
 def size(size_bytes: int) -> str:
     unit, divisor = ("MiB", 2**20) if size_bytes >= 2**20 else ("KiB", 2**10)
     return f"{size_bytes / divisor:.1f} {unit}"
+
+
+def large(how_many: int) -> str:
+    for unit, divisor in ("G", 1e9), ("M", 1e6), ("k", 1e3):
+        if how_many >= 0.9995 * divisor:
+            return f"{how_many / divisor:.3g} {unit}"
+    return str(how_many)
+
+
+def shapes(several: Iterable[Iterable[int]] | None) -> str:
+    return " ".join("x".join(map(str, shape)) for shape in several or ())

@@ -17,7 +17,7 @@ from packcall.cli._terminal import present
 
 _LIMITS = {"fail_slower", "fail_memory", "fail_size", "fail_load"}
 _FOR_TIMINGS = ["allow_unmatched", "max_secs", "cpus"]
-_FOR_OUTPUTS = ["tolerance", "min_cosine", "min_top1", "random", "seed", "labels"]
+_FOR_OUTPUTS = ["tolerance", "min_cosine", "min_top1", "random", "seed", "labels", "layers"]
 _STATUS = {"passed": 0, "incomplete": 1, "failed": 3, "undecided": 4}
 _SHARED = [*_options.BOARD, *_options.LOADING]
 
@@ -94,6 +94,11 @@ def _for_b(option: click.Parameter) -> _options.Decorator:
     default=0,
     metavar="N",
     help="Outputs: the first random input's seed.",
+)
+@click.option(
+    "--layers",
+    is_flag=True,
+    help="Outputs: compare the inner tensors too, and name the layer where most error enters.",
 )
 @_options.labels_option
 @click.option(

@@ -13,11 +13,13 @@ from typing import IO, Any
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from packcall import _arguments, _board, rpc
 from packcall._arguments import Progress, StrPath, UsageError, integer, quiet, usage
 from packcall._compare._cases import KEYWORDS, Feeder, pair_ports, two_sides
 from packcall._compare._differences import Limits, Tally, failures
+from packcall._compare._layers import MAX_CASES, LayerTally
 from packcall._data._folders import Case, find_cases
 from packcall._data._inputs import Input, Inputs
 from packcall._data._labels import Labels, read_labels
@@ -41,6 +43,7 @@ def compare_outputs(
     min_cosine: float | None = None,
     min_top1: float | str | None = None,
     labels: StrPath | Sequence[str] | None = None,
+    layers: bool = False,
     random: int | None = None,
     seed: int | None = None,
     report: StrPath | None = None,
@@ -57,6 +60,7 @@ def compare_outputs(
         min_cosine: The least cosine similarity, for any input.
         min_top1: The least share of inputs with the same best class, as 0.98 or "98%".
         labels: Class names, as for `run`.
+        layers: Compare the inner tensors too, and name the layer where most error enters.
         random, seed: How many random inputs to use (10), and the first one's seed (0).
         report: An HTML page to write as well.
         options: The keywords of `run` that choose a board, and load and feed a model. `on_b`,
@@ -73,6 +77,7 @@ def compare_outputs(
     report = check_report(report, [a, b, inputs, labels, options])
     places, workloads = two_sides(a, b, inputs, options)
     comparer = _Comparer(*workloads, None if labels is None else read_labels(labels))
+    comparer.layers = LayerTally(*workloads) if layers else None
     if inputs:
         comparer.cases, comparer.warnings = find_cases(inputs, comparer.inputs.a)
     else:
@@ -99,6 +104,7 @@ class _Comparer:
         self._workloads, self._labels = (a, b), labels
         self.inputs, self._outputs = pair_ports(a, b)
         self.cases: list[Case] = []
+        self.layers: LayerTally | None = None
         self.warnings: list[str] = []
         self._skipped: dict[int, str] = {}  # Why, by the case's position.
         self._tallies = [
@@ -116,11 +122,17 @@ class _Comparer:
         with tempfile.TemporaryFile() as spool, contextlib.ExitStack() as held:
             session = held.enter_context(_board.session_on(places[0], progress))
             a, feeder = self._run_a(session, spool, feeder, progress)
+            for _, array in self._inner_tensors(0, session, feeder, progress):
+                np.save(spool, array, allow_pickle=False)
             if places[1] != places[0]:
                 held.close()
                 session = held.enter_context(_board.session_on(places[1], progress))
             spool.seek(0)
             b = self._run_b(session, spool, feeder, progress)
+            for position, array in self._inner_tensors(1, session, feeder, progress):
+                assert self.layers
+                self.layers.add(position, np.load(spool), array)
+        layers, worst_layer = self.layers.result() if self.layers else (None, None)
         if a.model.name == b.model.name and a.model.sha256 != b.model.sha256:
             paths = [each.file.source.name for each in self._workloads]
             for side, name in zip((a, b), distinct_names(paths)):
@@ -147,6 +159,8 @@ class _Comparer:
             inputs=len(self.cases) - len(skipped),
             skipped=skipped,
             outputs=found,
+            layers=layers,
+            worst_layer=worst_layer,
             failures=failed,
             warnings=list(filter(None, warnings)),
         )
@@ -161,7 +175,7 @@ class _Comparer:
         runner = _Runner(self._workloads[0], session)
         feeder = feeder or self._feeder(runner.model.inputs)
         for _, pairs in self._fed(feeder, "Running A", progress):
-            for array in runner.infer([ours for ours, _ in pairs]):
+            for array in runner.infer(self._inputs_of(0, pairs)):
                 np.save(spool, array, allow_pickle=False)
         return runner.side(), feeder
 
@@ -172,13 +186,30 @@ class _Comparer:
         for case, pairs in self._fed(feeder, "Running B", progress):
             if len(self._skipped) > skipped:  # A's outputs would now be those of other inputs.
                 break
-            placed = dict(zip(self.inputs.positions, pairs))
-            arrays = runner.infer([placed[position][1] for position in sorted(placed)])
+            arrays = runner.infer(self._inputs_of(1, pairs))
             for tally, position in zip(self._tallies, self._outputs.positions):
                 tally.add(case.name, np.load(spool), arrays[position])
         if len(self._skipped) > skipped:
             raise ValueError(f"A could read this, and B cannot: {[*self._skipped.values()][-1]}")
         return runner.side()
+
+    def _inputs_of(self, side: int, pairs: Sequence[tuple[Input, Input]]) -> list[Input]:
+        placed = dict(zip(self.inputs.positions if side else range(len(pairs)), pairs))
+        return [placed[position][side] for position in sorted(placed)]
+
+    def _inner_tensors(
+        self, side: int, session: rpc.Session, feeder: Feeder, progress: Progress
+    ) -> Iterator[tuple[int, NDArray[Any]]]:
+        """A model of its own gives these, since exposing a tensor can undo a fusion."""
+        if not self.layers:
+            return
+        runner = _Runner(self._workloads[side], session, self.layers.names(side))
+        usable = [case for i, case in enumerate(self.cases) if i not in self._skipped]
+        chosen = usable[:: -(-len(usable) // MAX_CASES)]
+        for done, case in enumerate(chosen):
+            progress(f"Layers of {'AB'[side]}", done, len(chosen))
+            arrays = runner.infer(self._inputs_of(side, feeder.inputs(case)))
+            yield from enumerate(arrays[position] for position in self.layers.positions(side))
 
     def _fed(
         self, feeder: Feeder, stage: str, progress: Progress
@@ -215,8 +246,8 @@ class _Comparer:
 class _Runner:
     """One side's model on its board."""
 
-    def __init__(self, workload: Workload, session: rpc.Session) -> None:
-        self.model = workload.create(session.cpu(0))
+    def __init__(self, workload: Workload, session: rpc.Session, inner: Sequence[str] = ()) -> None:
+        self.model = workload.create(session.cpu(0), inner)
         self._workload, self._board = workload, session.board_name
         self._first: list[Input] = []
 

@@ -55,7 +55,7 @@ def write_report(results: Results | Comparison, path: StrPath, title: str | None
         from packcall._report._page import page
     except (ImportError, ValueError) as error:  # The second is for a bad $MPLBACKEND.
         raise Error(f"matplotlib does not load: {error}") from error
-    text = page(title or usual, rows, tables, warnings)
+    text = page(title or usual, rows, tables, warnings, results)
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from packcall._report import _plots
 from packcall._report._digest import Plotted
 from packcall._text import count, milliseconds, size
-from packcall.results._benchmark import Profile, facts, load_table
+from packcall.results._benchmark import Profile, facts, load_table, operator_table
 from packcall.results._markup import Html, bar, join, left_out, note, table, tag
 from packcall.runtime._measure._sustained import Sustained
 
@@ -100,9 +100,5 @@ def _profile(profile: Profile) -> Iterator[Html]:
     yield table(("type", ">share", "", ">ms", ">count"), types)
     yield left_out(len(profile.types) - _MAX_TYPES, "types")
     slowest = sorted(profile.operators, key=lambda each: -each.mean_ms)[:_MAX_OPERATORS]
-    operators = [
-        (str(op.index), f"{op.share:.1%}", f"{op.mean_ms:.4f}", op.type, op.kernel)
-        for op in slowest
-    ]
     yield tag("h4", f"The slowest {len(slowest)} of {count(len(profile.operators), 'operator')}")
-    yield table((">index", ">share", ">ms", "type", "kernel"), operators)
+    yield table(*operator_table(slowest))

@@ -12,6 +12,7 @@ from packcall._report._detail import detail
 from packcall._report._digest import MAX_LISTED, Digest, Entry, Groups
 from packcall._report._style import CSS
 from packcall._text import milliseconds, printable
+from packcall.results._comparison import OutputComparison
 from packcall.results._markup import DOCTYPE, Html, join, left_out, note, shortened, table, tag
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def page(
     rows: Iterable[Row | tuple[str, Row]],
     tables: Iterable[tuple[str, Sequence[str], Iterable[Sequence[str]]]],
     warnings: Iterable[str],
+    result: object = None,
 ) -> str:
     """`rows` is read once, and few samples are kept. A row may be paired with where it came from.
 
@@ -43,6 +45,7 @@ def page(
     fields = digest.telling_fields()
     with _plots.style():
         sections = [
+            *_pictures(result),
             *((heading, join(_findings(titles, lines))) for heading, titles, lines in tables),
             ("Comparison" if digest.results > 1 else "Result", join(_comparison(digest, fields))),
             ("Trend", join(_trends(digest, fields))),
@@ -62,6 +65,17 @@ def page(
     ]
     head = tag("head", _HEAD, tag("title", title))
     return f"{DOCTYPE}\n{tag('html', head, tag('body', join(body, chr(10))), lang='en')}\n"
+
+
+def _pictures(result: object) -> Iterator[tuple[str, Html]]:
+    """The sections that are particular to one kind of result."""
+    if isinstance(result, OutputComparison) and result.layers:
+        names = [each.name for each in result.layers]
+        worst = names.index(result.worst_layer) if result.worst_layer else None
+        plot = _plots.layers([each.sqnr_db for each in result.layers], worst)
+        caption = f"Most error enters at the dot: {result.worst_layer}." * (worst is not None)
+        figure = tag("figure", plot, tag("figcaption", f"Higher is closer. {caption}"))
+        yield "Error by layer", tag("div", figure, class_="pair")
 
 
 def _counted(how_many: int, noun: str) -> str:

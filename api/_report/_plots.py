@@ -107,6 +107,14 @@ def trend(tags: Sequence[str], values: Sequence[float]) -> Html:
     return _svg(figure, "Median latency by tag")
 
 
+def layers(sqnr_db: Sequence[float], worst: int | None) -> Html:
+    figure, axes = _small("layer, in running order", "SQNR (dB)")
+    axes.plot(sqnr_db, ".-", color=_BLUE, linewidth=1.2)
+    if worst is not None:
+        axes.plot(worst, sqnr_db[worst], "o", color=_ORANGE, markersize=9)
+    return _svg(figure, "Signal-to-noise ratio by layer")
+
+
 def boxes(labels: Sequence[str], quantiles: Sequence[Sequence[float]], width: int) -> Html:
     """A box for each result, under its label, on one scale."""
     height = _ROW_HEIGHT * len(labels) + 48

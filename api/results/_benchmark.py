@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 
 from packcall import runtime
-from packcall._text import count, milliseconds
+from packcall._text import count, large, milliseconds, shapes
 from packcall.results._document import Document, InputFacts, ModelFacts, port_text
 from packcall.runtime import Placement
 from packcall.runtime._measure._conditions import Conditions
 from packcall.runtime._measure._sustained import Point, Sustained
 from packcall.runtime._measure._timing import Latency, Plan
+from packcall.runtime._model._graph import Graph
 
 if TYPE_CHECKING:
     from packcall.results._screen import Screen
@@ -42,6 +43,11 @@ class OperatorTime(msgspec.Struct):
     delegated: bool
     mean_ms: float
     share: float
+    # The rest are of the file's layer that it ran, where that is certain.
+    name: Optional[str] = None
+    input_shapes: Optional[list[tuple[int, ...]]] = None
+    output_shapes: Optional[list[tuple[int, ...]]] = None
+    macs: Optional[int] = None
 
 
 class TypeTime(msgspec.Struct):
@@ -58,9 +64,16 @@ class Profile(msgspec.Struct):
     operators: list[OperatorTime]
 
     @classmethod
-    def of(cls, profile: runtime.Profile) -> Profile:
+    def of(cls, profile: runtime.Profile, graph: Graph | None, is_resized: bool) -> Profile:
+        """The file's shapes do not hold for a model whose inputs were resized."""
         types = [TypeTime(**each._asdict()) for each in profile.types]
         operators = [OperatorTime(**each._asdict()) for each in profile.operators]
+        for step, layer in zip(operators, graph.layers_of(profile.operators) if graph else ()):
+            step.name = layer.name if layer else None
+            if layer and not is_resized:
+                step.input_shapes = [each.shape for each in layer.inputs]
+                step.output_shapes = [each.shape for each in layer.outputs]
+                step.macs = layer.macs
         return cls(profile.runs, profile.total_ms, types, operators)
 
 
@@ -280,10 +293,22 @@ def _show_profile(profile: Profile, screen: Screen) -> None:
         if hidden
         else "By operator"
     )
-    screen.table(
-        (">ms", ">share", ">index", "type", "kernel"),
-        ((*_cost(op.mean_ms, op.share), str(op.index), op.type, op.kernel) for op in slowest),
-    )
+    screen.table(*operator_table(slowest))
+
+
+def operator_table(steps: Sequence[OperatorTime]) -> tuple[Sequence[str], list[Sequence[str]]]:
+    return (">ms", ">share", ">index", "type", "output", ">MACs", "layer", "kernel"), [
+        (
+            *_cost(each.mean_ms, each.share),
+            str(each.index),
+            each.type,
+            shapes(each.output_shapes),
+            large(each.macs) if each.macs else "",
+            each.name or "",
+            each.kernel,
+        )
+        for each in steps
+    ]
 
 
 def _cost(mean_ms: float, share: float) -> tuple[str, str]:

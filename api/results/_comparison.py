@@ -86,6 +86,14 @@ class Difference(msgspec.Struct):
     worst: list[CaseDifference]
 
 
+class LayerDifference(msgspec.Struct):
+    name: str  # Of the tensor that it gives, in A.
+    operator: str
+    sqnr_db: float  # A's signal over the difference, after dequantising. Equal tensors have 200.
+    added_db: float  # The noise that leaves it, over what came in and what is allowed for.
+    name_b: str
+
+
 class Side(msgspec.Struct):
     model: ModelFacts
     board: str
@@ -104,6 +112,8 @@ class OutputComparison(Comparison, kw_only=True):
     inputs: int
     skipped: list[str]  # Why each input that is not counted could not be used.
     outputs: list[Difference]
+    layers: Optional[list[LayerDifference]] = None  # In running order.
+    worst_layer: Optional[str] = None  # Where most error enters. None if no layer differs.
 
     def _verdict(self) -> str:
         return "Passed: the outputs agree within the limits." if self.passed else "Failed."
@@ -138,6 +148,23 @@ class OutputComparison(Comparison, kw_only=True):
                 differences,
             ),
         ]
+        if self.layers:
+            worst = (
+                f"Most error enters at {self.worst_layer}" if self.worst_layer else "None differs"
+            )
+            rows = [
+                (
+                    f"{x.sqnr_db:.1f}",
+                    f"{x.added_db:+.1f}",
+                    "<--" * (x.name == self.worst_layer),
+                    x.operator,
+                    x.name,
+                )
+                for x in self.layers
+            ]
+            tables.append(
+                (f"Layers. {worst}", (">SQNR dB", ">added dB", "", "operator", "layer"), rows)
+            )
         titles = ">max diff", ">cosine", "best class", "input", "fault"
         return tables + [
             (f"The worst inputs for {each.name}", titles, list(map(_case_row, each.worst)))

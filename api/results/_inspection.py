@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Optional
 
 import msgspec
 
-from packcall._text import count, size
+from packcall._text import count, large, shapes, size
 from packcall.results._document import Document, ModelFacts, port_text
+from packcall.runtime._model._graph import Layer
 from packcall.runtime._model._metadata import Normalization
 
 if TYPE_CHECKING:
@@ -36,6 +37,19 @@ class LabelFile(msgspec.Struct):
     first: list[str]
 
 
+class LayerFacts(msgspec.Struct):
+    name: str  # Of the tensor that it gives, as `extra_outputs` takes it.
+    operator: str
+    input_shapes: list[tuple[int, ...]]  # Without its weights.
+    output_shapes: list[tuple[int, ...]]
+    macs: int
+
+    @classmethod
+    def of(cls, layer: Layer) -> LayerFacts:
+        inputs, outputs = ([each.shape for each in side] for side in (layer.inputs, layer.outputs))
+        return cls(layer.name, layer.operator, inputs, outputs, layer.macs)
+
+
 class Inspection(Document, kw_only=True):
     """What `packcall.inspect` read."""
 
@@ -45,6 +59,10 @@ class Inspection(Document, kw_only=True):
     inputs: list[Port]
     outputs: list[Port]
     signatures: dict[str, Signature]
+    parameters: Optional[int]  # These three are None for a compiled model.
+    macs: Optional[int]  # Multiply-accumulates in a run, at the shapes stored in the file.
+    weights: Optional[dict[str, int]]  # The parameters by type.
+    layers: Optional[list[LayerFacts]]  # Only if they were asked for.
     operators: dict[str, int]
     custom_ops: list[str]
     stateful: bool
@@ -75,6 +93,13 @@ class Inspection(Document, kw_only=True):
         screen.heading(count(sum(self.operators.values()), "operator"))
         rows = [(str(n), name, _remark(name, self)) for name, n in self.operators.items()]
         screen.table((">", "", ""), rows)
+        if self.layers:
+            screen.heading("Layers")
+            lines = (
+                (x.operator, shapes(x.output_shapes), large(x.macs) if x.macs else "", x.name)
+                for x in self.layers
+            )
+            screen.table(("operator", "output", ">MACs", "name"), lines)
 
 
 def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
@@ -82,6 +107,15 @@ def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
     if result.description:
         yield "made by", result.description
     yield "sha256", result.model.sha256
+    if result.parameters and result.weights:
+        types = (f"{n / result.parameters:.1%} {name}" for name, n in result.weights.items())
+        yield "parameters", f"{large(result.parameters)}: {', '.join(types)}"
+        ports = {each.dtype for each in result.inputs + result.outputs}
+        if ports == {"float32"} and not (usual := next(iter(result.weights))).endswith("float32"):
+            yield "", f"Its inputs and outputs are float32, but its weights are {usual}."
+    if result.macs:
+        dynamic = any(-1 in each.shape for each in result.inputs)
+        yield "MACs", f"{large(result.macs)} a run" + ", at its stored sizes" * dynamic
     if not result.edge_tpu:
         yield "Edge TPU", "not compiled for it"
     elif result.cpu_operators:

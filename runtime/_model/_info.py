@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Optional, Union
 
 from packcall.ffi import get_global_func
+from packcall.runtime._model._graph import Graph
 from packcall.runtime._model._metadata import Metadata
 from packcall.runtime._model._tensors import TensorInfo
 
@@ -99,6 +100,8 @@ class Format(NamedTuple):
     """It is given only what `inspect` has accepted, and never raises."""
     engines: tuple[str, ...]
     """In order of preference. Each registers `packcall.NAME.ENGINE.version`."""
+    graph: Optional[Callable[[bytes, Optional[str]], Graph]] = None
+    """It takes what `inspect` has accepted, and a signature. A compiled model has no layers."""
 
     def engine_version(self, engine: str) -> str:
         """Load an engine and name the runtime behind it. A ModelError says why it does not work."""

@@ -13,7 +13,7 @@ from typing import Any
 _WORK_PER_BYTE = 4
 
 
-class FormatError(Exception):
+class FormatError(ValueError):
     """The bytes are not what the schema describes."""
 
 
@@ -56,11 +56,14 @@ class Table:
         self._offsets: tuple[int, ...] = buffer.read("H", vtable, vtable_size // 2)[2:]
 
     def number(self, slot: int, code: str) -> int:
-        start = self._field(slot)
+        start = self.position(slot)
         return self._buffer.read(code, start)[0] if start else 0
 
     def numbers(self, slot: int, code: str) -> tuple[Any, ...]:
         return self._buffer.read(code, *self._vector(slot))
+
+    def length(self, slot: int) -> int:
+        return self._vector(slot)[1]
 
     def text(self, slot: int) -> str:
         start, size = self._vector(slot)
@@ -68,7 +71,7 @@ class Table:
         return terminated[:-1].decode(errors="replace")
 
     def table(self, slot: int) -> Table | None:
-        start = self._field(slot)
+        start = self.position(slot)
         return Table(self._buffer, self._buffer.follow(start)) if start else None
 
     def tables(self, slot: int) -> list[Table]:
@@ -76,14 +79,14 @@ class Table:
         offsets = self._buffer.read("I", start, count)
         return [Table(self._buffer, start + 4 * i + offset) for i, offset in enumerate(offsets)]
 
-    def _field(self, slot: int) -> int:
+    def position(self, slot: int) -> int:
         """Where a field starts, or 0 if it is absent."""
         offset = self._offsets[slot] if slot < len(self._offsets) else 0
         return self._start + offset if offset else 0
 
     def _vector(self, slot: int) -> tuple[int, int]:
         """Where a vector's elements start, and how many it has."""
-        field = self._field(slot)
+        field = self.position(slot)
         if not field:
             return 0, 0
         start = self._buffer.follow(field)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from packcall.ffi import Device, get_global_func, load_module, register_func
 from packcall.ffi._paths import LIB_DIR
+from packcall.runtime._model._graph import Graph
 from packcall.runtime._model._info import Format, ModelInfo, Signature, Source, read
 from packcall.runtime._model._metadata import Metadata
 from packcall.runtime._model._model import LOCAL_CPU, Model, Shapes, load_as
@@ -83,6 +84,17 @@ def _metadata(content: bytes) -> Metadata:
     return read_metadata(content)
 
 
+def _graph(content: bytes, signature: str | None) -> Graph:
+    from packcall.runtime.tflite._graph import TfliteGraph
+
+    return TfliteGraph(content, signature)
+
+
 FORMAT = Format(
-    "tflite", lambda header: header[4:8] == b"TFL3", inspect, _metadata, ("native", "interpreter")
+    "tflite",
+    lambda header: header[4:8] == b"TFL3",
+    inspect,
+    _metadata,
+    ("native", "interpreter"),
+    _graph,
 )

@@ -18,7 +18,7 @@ from contextlib import suppress
 from flatbuffers import flexbuffers
 
 from packcall.runtime._model._metadata import MAX_TEXT_BYTES, Detector, Metadata, Normalization
-from packcall.runtime.tflite._flatbuffer import FormatError, Table, root
+from packcall.runtime.tflite._flatbuffer import Table, root
 
 _ABOUT = {"name": 0, "description": 1, "version": 2, "author": 4, "license": 5}
 _NORMALIZATION = 1  # Of the union ProcessUnitOptions.
@@ -29,7 +29,6 @@ _DETECTION = "TFLite_Detection_PostProcess"
 _SIGMOID = 14  # LOGISTIC
 _KEEP_VALUES = (6, 22, 53, 114)  # DEQUANTIZE, RESHAPE, CAST and QUANTIZE, in LiteRT's schema.
 _UNREADABLE = (
-    FormatError,
     zipfile.BadZipFile,
     zlib.error,
     struct.error,

@@ -141,8 +141,8 @@ def benchmark(
             measured, latency, load, facts["peak_rss_mb"] = outcome
         else:
             set_inputs(loaded)
-            measured = time_model(model, plan, progress)
-            latency, facts = Latency.of(measured.samples_ms), board_facts()
+            measured, facts = time_model(model, plan, progress)
+            latency = Latency.of(measured.samples_ms)
     first_run_ms, warmup_runs, samples, conditions = measured
 
     board = msgspec.convert({**facts, "host_name": facts["name"]}, BoardFacts)

@@ -320,7 +320,11 @@ class Unpacker:
         if len(items) != count:
             raise ProtocolError(f"the peer sent a {token.kind} with items missing")
         if token.kind == "dict":
-            return dict(zip(items[::2], items[1::2]))
+            pairs = dict(zip(items[::2], items[1::2]))
+            for key, item in pairs.items():
+                if type(item) is RemoteFunction and type(key) is str and item._peer is self._peer:
+                    item.name = key  # A crash in it is then reported by that name.
+            return pairs
         return items if token.kind == "list" else tuple(items)
 
     def _blob(self, token: wire.Blob) -> bytes | str:

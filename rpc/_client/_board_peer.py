@@ -20,6 +20,8 @@ from packcall.rpc._errors import RPCError
 from packcall.rpc._wire._codec import CALLS, Role
 from packcall.rpc._wire._messages import FETCH
 
+_OWN = "packcall."
+
 
 class BoardPeer(Peer, Host):
     talks_to_board = True
@@ -52,10 +54,14 @@ class BoardPeer(Peer, Host):
         return map(DeviceInfo._make, self.control.welcome.capabilities.devices)
 
     def get_function(self, name: str) -> Function:
-        if not check_name(name).startswith("packcall."):
+        if not check_name(name).startswith(_OWN):
             return self._look_up(name)
         # packcall looks up its own functions at each use, so their handles are kept.
         self.control.check()
+        if not self._own_functions:
+            with contextlib.suppress(NotImplementedError):  # An older board is asked for each.
+                found = self.ask("get_functions", _OWN)
+                self._own_functions = {key: each._detach() for key, each in found.items()}
         if name not in self._own_functions:
             self._own_functions[name] = self._look_up(name)._detach()
         return BorrowedFunction(self, self._own_functions[name], name, 0, None)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from packcall.ffi import Module, get_global_func, load_module
+from packcall.ffi import Function, Module, get_global_func, list_global_func_names, load_module
 from packcall.ffi._native import NativeModule, NativeTensor, as_array
 from packcall.rpc._arguments import check_file_name
 from packcall.rpc._calls._values import Held, numpy_dtype
@@ -24,7 +24,7 @@ def services(root: Path, cache: Cache) -> dict[str, Callable[..., Any]]:
 
     def recall(digest: str) -> Held | None:
         try:
-            return Held(b"".join(cache.get(digest)))
+            return Held(b"".join(cache.get(digest, size=-1)))  # Joining one piece copies nothing.
         except KeyError:
             return None
 
@@ -36,6 +36,7 @@ def services(root: Path, cache: Cache) -> dict[str, Callable[..., Any]]:
 
     return {
         "get_function": get_global_func,
+        "get_functions": _get_functions,
         "find": NativeModule._find,
         "read_tensor": _view,
         "write_tensor": _write_tensor,
@@ -48,6 +49,11 @@ def services(root: Path, cache: Cache) -> dict[str, Callable[..., Any]]:
         "recall": recall,
         "remember": remember,
     }
+
+
+def _get_functions(prefix: str) -> dict[str, Function]:
+    names = (name for name in list_global_func_names() if name.startswith(prefix))
+    return {name: get_global_func(name) for name in names}
 
 
 def _view(tensor: NativeTensor) -> Any:
@@ -146,13 +152,13 @@ class Cache:
         self._folder = folder
         self._capacity = capacity
 
-    def get(self, digest: str) -> Iterator[bytes]:
+    def get(self, digest: str, size: int = PIECE) -> Iterator[bytes]:
         """Yield an entry's contents. A miss is a KeyError, which may come after the last piece."""
         path = self._path(digest)
         hasher = hashlib.sha256()
         with contextlib.suppress(OSError):
             with path.open("rb") as file:
-                for piece in pieces(file):
+                for piece in pieces(file, size):
                     hasher.update(piece)
                     yield piece
             if hasher.hexdigest() == digest:
@@ -194,8 +200,8 @@ class Cache:
         return self._folder / digest
 
 
-def pieces(file: BinaryIO) -> Iterator[bytes]:
-    return iter(lambda: file.read(PIECE), b"")
+def pieces(file: BinaryIO, size: int = PIECE) -> Iterator[bytes]:
+    return iter(lambda: file.read(size), b"")
 
 
 def mismatch(what: str) -> ValueError:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from packcall.ffi import register_func
+from packcall.ffi._local import LOCAL
 from packcall.runtime._measure._sensors import cpu_kind
 
 
@@ -18,6 +19,13 @@ def _start_streams(*args: Any) -> Callable[[bool], Any]:
     from packcall.runtime._measure._streams import Streams
 
     return Streams(*args).snapshot
+
+
+@register_func("packcall.measure.time")
+def _time(*args: Any) -> Any:
+    from packcall.runtime._measure._timing import time_step
+
+    return time_step(LOCAL, *args)
 
 
 @register_func("packcall.measure.pin")

@@ -7,10 +7,11 @@ reported and Ctrl-C is heard. A run that fails raises, and there is no result.
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 import msgspec
 import numpy as np
@@ -21,6 +22,8 @@ from packcall.runtime._measure._conditions import Conditions, Watch
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from packcall.ffi import Function
+    from packcall.ffi._host import Host
     from packcall.runtime._model import Model
 
 MAX_RUNS = 1_000_000  # Each is a sample in the result.
@@ -29,6 +32,9 @@ WARMUP_SHARE = 0.25  # Of max_secs, so that a slow model spends most of it on sa
 _MAX_SECS = 1_000_000
 _BATCH_SECS = 0.25
 _BATCH_RUNS = 10_000
+
+#: A step has some samples, and the last one has all else that was measured.
+_Step = tuple[list[float], Optional[dict[str, Any]]]
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -71,25 +77,66 @@ class Measurement(NamedTuple):
 
 def time_model(
     model: Model, plan: Plan, progress: Callable[[str, int, int | None], object]
-) -> Measurement:
-    """Time a model on the inputs that this thread has set. `progress` is called between runs."""
+) -> tuple[Measurement, dict[str, Any]]:
+    """Time a model on the inputs that this thread has set, and give its board's facts afterwards.
+
+    `progress` is called between runs.
+    """
+    host, invoke = model.module._host, model._invoke
+    try:
+        step: Callable[..., Any] = host.get_function("packcall.measure.time")
+    except ValueError:  # An older board is led through each step from here.
+        step = functools.partial(time_step, host)
     progress("Warming up", 0, None)
-    ((first_run_ms,),) = _batches(model, 1, math.inf)
-
-    watch = Watch(model.module._host)  # The warm-up then undoes its effect on the caches.
-    now, allowed = time.monotonic(), plan.max_secs or math.inf
-    warmup_runs = sum(map(len, _batches(model, plan.warmup, now + allowed * WARMUP_SHARE)))
-    samples: list[float] = []
+    steps, batch, ending = step(invoke, (plan.runs, plan.warmup, plan.max_secs))
     progress("Timing", 0, plan.runs)
-    for batch in _batches(model, plan.runs, now + allowed):
-        samples += batch
-        progress("Timing", len(samples), plan.runs)
-    return Measurement(first_run_ms, warmup_runs, samples, watch.stop())
+    samples: list[float] = []
+    while True:
+        if batch:
+            samples += batch
+            progress("Timing", len(samples), plan.runs)
+        if ending:
+            break
+        steps, batch, ending = step(invoke, steps)
+    conditions = ending["conditions"] and msgspec.convert(ending["conditions"], Conditions)
+    measured = Measurement(ending["first_run_ms"], ending["warmup_runs"], samples, conditions)
+    return measured, ending["facts"]
 
 
-def _batches(model: Model, runs: int, deadline: float) -> Iterator[list[float]]:
+def time_step(host: Host, invoke: Function, state: Any) -> tuple[Any, ...]:
+    """Return the next state, and a step. The first state is a plan's runs, warm-up and limit."""
+    steps = _steps(host, invoke, Plan(*state)) if isinstance(state, tuple) else state
+    return steps, *next(steps)
+
+
+def _steps(host: Host, invoke: Function, plan: Plan) -> Iterator[_Step]:
+    """Each step may cost a round trip, so a short measurement is a single one."""
+    began = time.monotonic()
+    ((first_run_ms,),) = _batches(host, invoke, 1, math.inf)
+
+    watch = Watch(host)  # The warm-up then undoes its effect on the caches.
+    now, allowed = time.monotonic(), plan.max_secs or math.inf
+    warmup_runs = sum(map(len, _batches(host, invoke, plan.warmup, now + allowed * WARMUP_SHARE)))
+    if time.monotonic() - began > _BATCH_SECS:
+        yield [], None
+    left, deadline = plan.runs, now + allowed
+    for batch in _batches(host, invoke, left, deadline):
+        left -= len(batch)
+        if not left or time.monotonic() >= deadline:
+            break
+        yield batch, None
+        batch = []
+    ending = {
+        "first_run_ms": first_run_ms,
+        "warmup_runs": warmup_runs,
+        "conditions": msgspec.to_builtins(watch.stop()),
+        "facts": host.get_function("packcall.board_facts")(),
+    }
+    yield batch, ending
+
+
+def _batches(host: Host, invoke: Function, runs: int, deadline: float) -> Iterator[list[float]]:
     """Yield run times in ms until there are `runs`, or the deadline has passed and there is one."""
-    host, invoke = model.module._host, model.module["invoke"]
     while runs > 0:
         # To `measure`, zero would mean no limit.
         limit = max(min(deadline - time.monotonic(), _BATCH_SECS), 1e-6)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Union, cast
 
 import numpy as np
 
-from packcall.ffi import Device, Error, Function, ModelError, Module, Tensor, cpu
+from packcall.ffi import Device, Error, Function, ModelError, Module, Tensor, cpu, register_func
 from packcall.ffi._binding import binding
 from packcall.ffi._device import check_device
 from packcall.ffi._local import LOCAL
@@ -43,6 +43,7 @@ Shapes = Mapping[Union[int, str], Iterable[int]]
 # These are the words of older boards.
 _LIFTED_LIMITS = "has type string.", "of over 16 dimensions", "unknown option"
 _REFUSALS = (TypeError, ValueError)
+_OPEN = "packcall.model.open"
 
 
 def load_as(
@@ -71,7 +72,12 @@ def load_as(
         options.update(delegate=target.delegate, delegate_options=target.options)
     create = host.get_function(f"packcall.{kind.name}.create")
     try:
-        return Model(create(host.cached(model.content), dev, options))
+        open_model: Callable[..., Any] = host.get_function(_OPEN)
+    except ValueError:  # An older board takes a call for each step.
+        open_model = _open
+    try:
+        module, parts = open_model(create, host.cached(model.content), dev, options)
+        return Model(module, _parts=parts)
     except MemoryError as error:
         raise MemoryError(f"cannot load {model.name}: {error or 'out of memory'}") from error
     except (ModelError, ValueError) as error:
@@ -81,6 +87,18 @@ def load_as(
                 "such limit: run `packcall deploy` again."
             ) from None
         raise
+
+
+@register_func(_OPEN)
+def _open(create: Function, *args: Any) -> tuple[Module, dict[str, Any]]:
+    module = create(*args)
+    return module, _parts_of(module)
+
+
+def _parts_of(module: Module) -> dict[str, Any]:
+    names = "describe", "set_input", "invoke", "get_output", "infer"
+    functions = {name: module[name] for name in names}
+    return {**functions, "description": functions["describe"]()}
 
 
 def plain_shapes(shapes: Shapes) -> dict[int | str, list[int]]:
@@ -134,13 +152,14 @@ class Model:
         placement: What runs on the Edge TPU or the delegate, or None if all is on the CPU.
     """
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, *, _parts: Mapping[str, Any] | None = None) -> None:
         if not isinstance(module, Module):
             raise TypeError(
                 f"Model() wraps a model's module, not a {type(module).__name__}. "
                 "Load a path or bytes with tflite.create()."
             )
-        description = module["describe"]()
+        parts = _parts or _parts_of(module)
+        description = parts["description"]
         self.module = module
         self.inputs: tuple[TensorInfo, ...] = infos(description["inputs"])
         self.outputs: tuple[TensorInfo, ...] = infos(description["outputs"])
@@ -154,10 +173,11 @@ class Model:
         placement = description.get("placement")  # An older board gives none.
         self.placement: Placement | None = Placement(**placement) if placement else None
 
-        self._set_input = module["set_input"]
-        self._invoke = module["invoke"]
-        self._get_output = module["get_output"]
-        self._infer = module._host.fetching(module["infer"])
+        self._describe = parts["describe"]
+        self._set_input = parts["set_input"]
+        self._invoke = parts["invoke"]
+        self._get_output = parts["get_output"]
+        self._infer = module._host.fetching(parts["infer"])
         self._input_positions: dict[Any, int] = {i: i for i in range(len(self.inputs))}
         self._input_positions.update(positions(self.inputs))
         self._outputs = outputs_class(self.outputs)
@@ -172,7 +192,7 @@ class Model:
     def engine_note(self) -> str:
         """Why "auto" passed over the native engine, and whether XNNPACK was left out; or ""."""
         with contextlib.suppress(Error):  # A run can add to it. A lost board leaves the last one.
-            self._engine_note = self.module["describe"]()["engine_note"]
+            self._engine_note = self._describe()["engine_note"]
         return self._engine_note
 
     def __repr__(self) -> str:

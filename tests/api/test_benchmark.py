@@ -19,14 +19,6 @@ from support.jobs import in_tmp_path, load  # noqa: F401
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
-class Invoking(dict):
-    """Stands in for a model's module, so that its runs take a known time."""
-
-    def __init__(self, module, invoke):
-        super().__init__(invoke=invoke)
-        self._host = module._host
-
-
 def time_model(content, value, plan, **options):
     loaded = load(content, value, **msgspec.to_builtins(plan))
     return loaded.model, benchmark(loaded, **options)
@@ -53,7 +45,7 @@ def test_the_model_runs_exactly_as_planned_across_batches():
 def test_the_figures_are_the_milliseconds_that_each_run_took():
     loaded = load(tiny.affine(), np.zeros((1, 4), np.float32), runs=2, warmup=0)
     durations = iter([0.05, 0.01, 0.01])
-    loaded.model.module = Invoking(loaded.model.module, lambda: time.sleep(next(durations)))
+    loaded.model._invoke = lambda: time.sleep(next(durations))
     start = time.monotonic()
     result = benchmark(loaded)
     assert result.first_run_ms >= 50

@@ -11,6 +11,7 @@ import pytest
 import packcall
 from modelgen import tiny
 from packcall import rpc
+from packcall.rpc._calls._peer import Peer
 from packcall.rpc._calls._pipeline import MAX_IN_FLIGHT
 from packcall.runtime import tflite
 from support.boards import eventually
@@ -38,6 +39,18 @@ def test_a_call_is_one_round_trip(proxy):
             model(*frames(2, (2, 3)))
             turns.append([upward for upward, _ in proxy.traffic])
     assert [True, False] in turns
+
+
+def test_a_short_benchmark_of_a_cached_model_is_six_calls(board, monkeypatch):
+    def counting(peer, message, *args, pack=Peer._pack):
+        calls.append(message)
+        return pack(peer, message, *args)
+
+    monkeypatch.setattr(Peer, "_pack", counting)
+    for _ in range(2):
+        calls = []
+        result = packcall.bench(tiny.affine(), on=f"127.0.0.1:{board.port}")
+    assert (len(calls), len(result.samples_ms)) == (6, 100)
 
 
 def test_a_second_session_does_not_send_the_model_again(proxy):

@@ -33,8 +33,8 @@ def read():
     return msgspec.convert(_sensors.reading(), Reading)
 
 
-def time_model(dev=None, **options):
-    loaded = Workload(Job(tiny.affine(), runs=20)).load(dev or packcall.cpu(0))
+def time_model(dev=None, runs=20, **options):
+    loaded = Workload(Job(tiny.affine(), runs=runs)).load(dev or packcall.cpu(0))
     return benchmark(loaded, **options)
 
 
@@ -53,7 +53,7 @@ def test_a_result_has_the_boards_conditions_before_and_after(machine):
     machine.pi()
     machine.pci_tpu()
     with rpc.local_session() as session:
-        result = time_model(session.cpu(0), progress=heat_up)
+        result = time_model(session.cpu(0), runs=10_001, progress=heat_up)  # Two batches.
     conditions = result.conditions
     assert conditions.cpu == "Cortex-A72"
     assert conditions.board_model == "Raspberry Pi 4 Model B Rev 1.4"

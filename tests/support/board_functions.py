@@ -37,6 +37,11 @@ def echo(value):
 
 
 @register
+def unregister(name):
+    packcall.remove_global_func(name)
+
+
+@register
 def ignore(*_):
     pass
 

@@ -3,6 +3,9 @@
 Each end is a Unix socket in a new folder that only its user can enter, and ssh joins the two. So
 there is no port, and nothing to authenticate. The server lasts until its standard input closes,
 which happens however this process or the connection ends.
+
+Dropbear cannot forward a Unix socket, and OpenSSH may be told not to. Each connection then runs
+through the input and output of a small program on the board, over the same login.
 """
 
 from __future__ import annotations
@@ -10,15 +13,17 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from packcall.rpc._client._dialer import Dialer
 from packcall.rpc._client._session import Session, open_session
-from packcall.rpc._client._ssh import INSTALL_DIR, SSH_FAILED, Destination
+from packcall.rpc._client._ssh import INSTALL_DIR, SHARING, SSH_FAILED, Destination
 from packcall.rpc._errors import ConnectionLostError, RPCError
 from packcall.rpc._server._occupancy import Limits
 from packcall.rpc._server._server import CACHE_SIZE, CLIENT_TIMEOUT, default_cache_dir
@@ -34,6 +39,25 @@ _HEARTBEAT_TIMEOUT = 20  # Beats queue behind tensors, as ssh carries both on on
 _EXIT_TIMEOUT = 5.0
 _START = f"""p="$HOME/{INSTALL_DIR}/current/bin/packcall"; [ -x "$p" ] || p=packcall; \
 PATH="$PATH:$HOME/.local/bin" exec "$p" tunnel"""
+# The relay is sent with each command, so it serves every release.
+_RELAY = """
+import os, socket, sys, threading
+sock = socket.socket(socket.AF_UNIX)
+sock.connect(sys.argv[1])
+def send():
+    while data := os.read(0, 1 << 16):
+        sock.sendall(data)
+    sock.shutdown(socket.SHUT_WR)
+os.write(1, sys.argv[2].encode())
+threading.Thread(target=send, daemon=True).start()
+while data := sock.recv(1 << 16):
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+"""
+_CONNECTED = "packcall-relay:"
+_START_RELAY = f"""p="$HOME/{INSTALL_DIR}/current/bin/python"; [ -x "$p" ] || p=python3; \
+exec "$p" -ISc {shlex.quote(f"exec({_RELAY!r})")}"""
+_RELAY_TIMEOUT = 60
 
 
 def ssh_session(destination: Destination, session_timeout: float = 0) -> Session:
@@ -42,7 +66,10 @@ def ssh_session(destination: Destination, session_timeout: float = 0) -> Session
         folder = cleanup.enter_context(tempfile.TemporaryDirectory("", "packcall-", _SOCKETS))
         here, log = f"{folder}/socket", Path(folder, "log")
         there = f"{_SOCKETS}/packcall-{secrets.token_hex(16)}/socket"
-        options = f"-L{here}:{there}", "-oClearAllForwardings=no", "-oControlMaster=no"
+        is_shared = destination.has_master()
+        master = () if is_shared else ("-S", f"{folder}/ssh")
+        options = [f"-L{here}:{there}", "-oClearAllForwardings=no", "-oControlPersist=no", *master]
+        options.append(f"-oControlMaster={'no' if is_shared else 'yes'}")
         with log.open("wb") as stderr:
             ssh = subprocess.Popen(
                 destination.command(f"{_START} {there}", *options),
@@ -60,18 +87,64 @@ def ssh_session(destination: Destination, session_timeout: float = 0) -> Session
                 sock.connect(here)
                 return sock.dup()
 
-        dialer = Dialer(f"ssh://{destination}", dial)
         ending = contextlib.ExitStack()
+
+        def open_with(dial: Callable[[], socket.socket]) -> Session:
+            dialer = Dialer(f"ssh://{destination}", dial)
+            return open_session(dialer, session_timeout, _HEARTBEAT_TIMEOUT, ending.close)
+
         try:
-            session = open_session(dialer, session_timeout, _HEARTBEAT_TIMEOUT, ending.close)
-        except ConnectionLostError as error:
-            raise ConnectionLostError(
-                f"packcall started on {destination}, but ssh did not connect to it: "
-                f"{last_lines(log.read_text(errors='replace')) or error}\n"
-                "Its sshd must allow forwarding (AllowStreamLocalForwarding, AllowTcpForwarding)."
-            ) from None
+            session = open_with(dial)
+        except ConnectionLostError:
+            script = f"{_START_RELAY} {there} {_CONNECTED}"
+            command = destination.command(script, *master, *SHARING, "-oClearAllForwardings=yes")
+            relays = cleanup.enter_context(contextlib.closing(_Relays(command, log)))
+            try:
+                session = open_with(relays.dial)
+            except ConnectionLostError as error:
+                said = " ".join(last_lines(log.read_text(errors="replace")).split())
+                raise ConnectionLostError(
+                    f"packcall started on {destination}, but ssh did not connect to it: "
+                    f"{said or error}\n"
+                    "Its sshd must allow forwarding (AllowStreamLocalForwarding), or several "
+                    "commands on one login (MaxSessions)."
+                ) from None
         ending.push(cleanup.pop_all())
         return session
+
+
+class _Relays:
+    """Connections that are each the standard input and output of one run of `command`."""
+
+    def __init__(self, command: list[str], log: Path) -> None:
+        self._command, self._log = command, log
+        self._running: set[subprocess.Popen[bytes]] = set()
+
+    def dial(self) -> socket.socket:
+        self._running -= {each for each in list(self._running) if each.poll() is not None}
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs, self._log.open("ab") as log:
+                end = theirs.fileno()
+                # A session of its own keeps Ctrl-C from cutting a call that is being cancelled.
+                self._running.add(
+                    subprocess.Popen(
+                        self._command, stdin=end, stdout=end, stderr=log, start_new_session=True
+                    )
+                )
+            ours.settimeout(_RELAY_TIMEOUT)
+            said = b""
+            while not said.endswith(_CONNECTED.encode()):  # A login script may talk first.
+                if not (byte := ours.recv(1)):
+                    raise ConnectionRefusedError(0, "ssh could not run one more command there")
+                said += byte
+            ours.settimeout(None)
+            return ours.dup()
+
+    def close(self) -> None:
+        for relay in list(self._running):
+            relay.kill()
+            relay.wait()
 
 
 def serve(path: str) -> None:

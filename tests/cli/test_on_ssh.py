@@ -7,6 +7,7 @@ import shlex
 import signal
 import stat
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -28,8 +29,8 @@ def board(tmp_path, monkeypatch):
     """Start an sshd with these settings, for a machine that has no packcall yet."""
     with contextlib.ExitStack() as cleanup:
 
-        def start(*settings):
-            sshd = cleanup.enter_context(Sshd(tmp_path, *settings))
+        def start(*settings, **options):
+            sshd = cleanup.enter_context(Sshd(tmp_path, *settings, **options))
             monkeypatch.setenv("PATH", sshd.environment["PATH"])
             return sshd
 
@@ -117,8 +118,36 @@ def test_a_refused_login_shows_sshs_reason(cli, board):
 
 
 @pytest.mark.slow
-def test_an_sshd_that_forbids_forwarding_is_named(cli, board):
-    deployed(board("AllowStreamLocalForwarding no"))
+@pytest.mark.parametrize("dropbear", [True, False])
+def test_a_board_that_cannot_forward_sockets_is_reached_on_the_same_login(board, dropbear):
+    sshd = deployed(board("AllowStreamLocalForwarding no", dropbear=dropbear))
+    python = f'printf Welcome; exec {shlex.quote(sys.executable)} "$@"'
+    write_program(sshd.home / INSTALL_DIR / "current/bin/python", python)
+    data, before = os.urandom(3 << 20), psutil.Process().children()
+    with ssh_session(Destination.parse("board")) as remote, ThreadPoolExecutor(3) as pool:
+        remote.upload(data, "data")
+        assert list(pool.map(remote.download, ["data"] * 3)) == [data] * 3
+        processes = remote_processes(sshd)
+    assert len(sshd.connections) == 1
+    eventually(lambda: all(map(is_gone, processes)))
+    assert {each.pid for each in psutil.Process().children() if each not in before} <= {
+        sshd.connections[0].pid
+    }
+
+
+@pytest.mark.slow
+def test_mendels_key_is_offered_after_the_usual_ones(board, tmp_path, monkeypatch):
+    board()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_program(key := tmp_path / ".config/mdt/keys/mdt.key", "")
+    keys = [word for word in Destination.parse("mendel@board").command(":") if word[:2] == "-i"]
+    assert keys == [f"-i{tmp_path}/user_key", f"-i{key}"]
+    assert f"-i{key}" not in Destination.parse("pi@board").command(":")
+
+
+@pytest.mark.slow
+def test_an_sshd_that_allows_no_way_in_is_named(cli, board):
+    deployed(board("AllowStreamLocalForwarding no", "MaxSessions 1"))
     assert "AllowStreamLocalForwarding" in cli.error("bench", "m.tflite", "--on=ssh://board")
 
 

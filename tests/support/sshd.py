@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-SSHD = "/usr/sbin/sshd"
+SSHD, DROPBEAR = "/usr/sbin/sshd", "/usr/sbin/dropbear"
 
 
 class Sshd:
@@ -21,10 +21,12 @@ class Sshd:
     that is the real one with this test's configuration, in which the board is also called `board`.
     """
 
-    def __init__(self, folder, *settings):
+    def __init__(self, folder, *settings, dropbear=False):
         ssh = shutil.which("ssh")
         if not (ssh and os.path.exists(SSHD)):
             pytest.skip("needs OpenSSH's client and server")
+        if dropbear and not os.path.exists(DROPBEAR):
+            pytest.skip("needs Dropbear")
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)  # As Debian's service does before it starts.
         self.home, self.bin, client = folder / "home", folder / "bin", folder / "client"
@@ -43,7 +45,8 @@ class Sshd:
             *settings,
             f'HostKey "{folder}/host_key"',
             f'AuthorizedKeysFile "{folder}/user_key.pub"',
-            f'SetEnv "HOME={self.home}" "PATH={self.bin}:/usr/bin:/bin"',
+            f'SetEnv "HOME={self.home}" "PATH={self.bin}:/usr/bin:/bin" '
+            f'"PACKCALL_TEST_ROOT={folder}/system"',
             "StrictModes no",
             "PasswordAuthentication no",
             "PermitUserRC no",
@@ -62,13 +65,29 @@ class Sshd:
             "KexAlgorithms curve25519-sha256",
         )
         write_program(client / "ssh", f'exec {shlex.join([ssh, "-F", str(self.ssh_config)])} "$@"')
+        self._command = [SSHD, "-i", "-f", self._config, "-E", self.log]
+        if dropbear:
+            self._command = self._dropbear(folder)
         #: An sshd for each connection so far.
         self.connections = []
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
+    def _dropbear(self, folder):
+        """It takes a user's home only from /etc/passwd, so a namespace gives it another file."""
+        if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+            pytest.skip("needs root, for a mount namespace")
+        key = folder / "dropbear_key"
+        convert = ["dropbearconvert", "openssh", "dropbear", folder / "host_key", key]
+        subprocess.run(convert, check=True, capture_output=True)
+        (self.home / ".ssh").mkdir(0o700)
+        shutil.copy(folder / "user_key.pub", self.home / ".ssh/authorized_keys")
+        users = _write(folder / "passwd", f"{getpass.getuser()}::0:0::{self.home}:/bin/sh")
+        script = 'mount --bind "$0" /etc/passwd && exec "$@"'
+        return ["unshare", "--mount", "sh", "-c", script, users, DROPBEAR, "-isB", "-r", key]
+
     def _serve(self):
-        command = [SSHD, "-i", "-f", self._config, "-E", self.log]
+        command = self._command
         with contextlib.suppress(OSError):
             while True:
                 with self._listener.accept()[0] as sock:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from packcall.ffi import DeviceUnavailableError
+from packcall.runtime._doctor import _coral
 from packcall.runtime._doctor._finding import Case, Finding, fault, ok, warning
 from packcall.runtime._system import find, integer, root, text
 from packcall.runtime._targets._devices import is_served, matching
@@ -21,6 +22,7 @@ from packcall.runtime._targets._devices import is_served, matching
 USB_IDS = "1a6e:089a", "18d1:9302"  # Before its first use, and after.
 _PCI_ID = "0x1ac1", "0x089a"
 _USB_3_MBPS = 5000
+_DRIVERS_PAGE_SIZE = 4096
 
 
 class Tpu(NamedTuple):
@@ -75,11 +77,7 @@ def _on_pci() -> Iterator[Tpu]:
 def defect(tpu: Tpu) -> Finding | None:
     """Why no user at all could open it."""
     if not tpu.node:
-        return fault(
-            f"The {tpu} has no driver.",
-            "Install gasket-dkms for this kernel and run `sudo modprobe apex`. If that fails, "
-            "`sudo dmesg` says why; Secure Boot refuses an unsigned module.",
-        )
+        return fault(f"The {tpu} has no driver.", _coral.get_driver())
     if (root() / tpu.node.lstrip("/")).exists():
         return None
     option = "-v /dev/bus/usb:/dev/bus/usb" if tpu.bus == "usb" else f"--device {tpu.node}"
@@ -88,6 +86,16 @@ def defect(tpu: Tpu) -> Finding | None:
         f"In a container, pass it in with `{option}`, and allow access to it. Elsewhere, run "
         "`sudo udevadm trigger`.",
     )
+
+
+def page_size(case: Case) -> Iterator[Finding]:
+    """A Pi 5 boots with 16 KiB pages. Some builds of the driver may cope, so this only warns."""
+    size = os.sysconf("SC_PAGE_SIZE")
+    if size != _DRIVERS_PAGE_SIZE and any(tpu.bus == "pci" for tpu in attached(case)):
+        yield warning(
+            f"The kernel has {size // 1024} KiB pages, and the PCIe driver is known to need 4 KiB.",
+            _coral.SMALL_PAGES if _coral.is_pi_5() else "Boot a kernel with 4 KiB pages.",
+        )
 
 
 def usb_speed(case: Case) -> Iterator[Finding]:

@@ -52,6 +52,7 @@ CHECKS = [
     Check("libedgetpu", _tpu.library, _LIBRARY, seconds=20),
     Check("devices", _tpu.devices, _DRIVER, seconds=20),
     Check("permissions", _bus.permissions, _DRIVER, seconds=20),
+    Check("page size", _bus.page_size, _DRIVER, seconds=20),
     Check("usb speed", _bus.usb_speed, _DRIVER, seconds=20),
     Check("holder", _tpu.holder, _DRIVER, ["libedgetpu", "devices"], seconds=20),
     Check("self-test", _tpu.self_test, _LIBRARY, _TO_OPEN, seconds=120),

@@ -65,9 +65,7 @@ def for_this_install(remedy: str) -> str:
 
 
 def _deploy_command(pip: re.Match[str]) -> str:
-    """A new release holds only what it is told to. Its engine can be pinned, but not swapped."""
+    """A new release holds only what it is told to, and only the runtime that is named."""
     wanted = [word for word in shlex.split(pip["new"] or "") if not word.startswith("-")]
-    if pip["old"] and wanted:
-        wanted = [f"{pip['old']}==VERSION"]
     options = "".join(f" --with {shlex.quote(each)}" for each in wanted)
     return f"`packcall deploy USER@HOST --force{options}`"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import platform
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from packcall.ffi import ModelError, backend, get_global_func
-from packcall.runtime._doctor import _bus
+from packcall.runtime._doctor import _bus, _coral
 from packcall.runtime._doctor._finding import (
     FAULT,
     WARNING,
@@ -24,9 +25,10 @@ from packcall.runtime._doctor._finding import (
 )
 from packcall.runtime._measure import _sensors, _warnings
 from packcall.runtime._measure._conditions import Reading
+from packcall.runtime._pairings import LITERT, NEWEST_LITERT
 from packcall.runtime._system import glibc_version, versions
 from packcall.runtime.tflite._format import FORMAT
-from packcall.runtime.tflite._runtime import NEWEST_LITERT, has_googles_pycoral
+from packcall.runtime.tflite._runtime import has_googles_pycoral
 
 _OLDEST_GLIBC = 2, 27  # Of any TFLite runtime's wheel for a Python that packcall runs on.
 _FOR_NATIVE = (
@@ -73,7 +75,11 @@ def native_engine(case: Case) -> Iterator[Finding]:
     try:
         yield ok(FORMAT.engine_version("native"))
     except (ModelError, ImportError) as error:
-        yield explained(WARNING, error, _FOR_NATIVE)
+        versions_here = (each.version for each in importlib.metadata.distributions(name=LITERT))
+        if any(_coral.asks_for(LITERT, each) for each in versions_here):
+            yield skipped("The LiteRT that goes with this libedgetpu is too old for --profile.")
+        else:
+            yield explained(WARNING, error, _FOR_NATIVE)
 
 
 def interpreter_engine(case: Case) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from packcall.ffi import DeviceUnavailableError, ModelError
-from packcall.runtime._doctor import _bus
+from packcall.runtime._doctor import _bus, _coral
 from packcall.runtime._doctor._finding import (
     FAULT,
     WARNING,
@@ -17,6 +17,7 @@ from packcall.runtime._doctor._finding import (
     ok,
     skipped,
 )
+from packcall.runtime._pairings import is_known_to_crash
 from packcall.runtime._targets import _library, _lock
 from packcall.runtime._targets._devices import Tpu, matching, openers
 from packcall.runtime._targets._symptoms import MATCH_VERSIONS
@@ -35,7 +36,10 @@ def library(case: Case) -> Iterator[Finding]:
     try:
         found = _library.library()
     except DeviceUnavailableError as error:
-        yield explained(FAULT, error, "Install Coral's package libedgetpu1-std.")
+        finding = explained(FAULT, error, _coral.get_library())
+        if "libusb" not in finding.summary:
+            finding.remedy = _coral.get_library()
+        yield finding
     else:
         yield ok(", ".join(filter(None, [found.path, found.version])))
 
@@ -53,12 +57,15 @@ def devices(case: Case) -> Iterator[Finding]:
     try:
         _library.library()
     except DeviceUnavailableError:
-        yield from [ok(str(tpu)) for tpu in usable] or [fault("No Edge TPU was found.", _PLUG_IN)]
+        none = fault("No Edge TPU was found.", _PLUG_IN + _coral.if_absent())
+        yield from [ok(str(tpu)) for tpu in usable] or [none]
         return
     try:
         yield from [ok(str(tpu)) for tpu in _chosen(case)]
     except DeviceUnavailableError as error:
-        yield explained(FAULT, error, _PLUG_IN)
+        finding = explained(FAULT, error, _PLUG_IN)
+        finding.remedy += _coral.if_absent()
+        yield finding
 
 
 def holder(case: Case) -> Iterator[Finding]:
@@ -87,7 +94,9 @@ def self_test(case: Case) -> Iterator[Finding]:
     try:
         _claims.self_test(tpu, Path(case.model).read_bytes() if case.model else b"")
     except (DeviceUnavailableError, ModelError) as error:
-        yield explained(FAULT, error, "Try another compiled model, and plug the TPU in again.")
+        finding = explained(FAULT, error, "Try another compiled model, and plug the TPU in again.")
+        finding.remedy = finding.remedy.replace(MATCH_VERSIONS, "See the check `tpu runtime`.")
+        yield finding
     else:
         yield ok(f"The model ran on {tpu.name}." if case.model else f"{tpu.name} opened.")
 
@@ -97,18 +106,25 @@ def pairing(case: Case) -> Iterator[Finding]:
     if not _bus.tpu_matters(case):
         return
     try:
-        runtime, verdict = _runtime.for_tpu().description, _claims.verdict()
+        runtime, verdict = _runtime.for_tpu(), _claims.verdict()
     except ModelError as error:
-        yield explained(FAULT, error, MATCH_VERSIONS)
+        yield explained(FAULT, error, _coral.next_pairing("", ""))
         return
-    if verdict is None:
-        summary = f"No model has yet run on this libedgetpu with {runtime}."
-        yield Finding(WARNING, summary, f"To learn whether they match, run {_WITH_A_MODEL}.")
-    elif verdict.works:
-        yield ok(f"A model has run on this libedgetpu with {runtime}.")
+    name, build = runtime.description, _coral.installed_build()
+    release = runtime.package.replace("_", "-"), runtime.version
+    if verdict and verdict.works:
+        yield ok(f"A model has run on this libedgetpu with {name}.")
+    elif verdict:
+        remedy = f"{_coral.next_pairing(*release)} To try again, run {_WITH_A_MODEL}."
+        yield fault(f"This libedgetpu failed with {name} when they were last tried.", remedy)
+    elif is_known_to_crash(build, *release):
+        status = WARNING if case.device is None else FAULT
+        summary = f"Google's libedgetpu is known to crash with {name}."
+        yield Finding(status, summary, _coral.next_pairing(*release))
     else:
-        remedy = f"{MATCH_VERSIONS} To try them again, run {_WITH_A_MODEL}."
-        yield fault(f"This libedgetpu failed with {runtime} when they were last tried.", remedy)
+        summary = f"No model has yet run on this libedgetpu with {name}."
+        summary += " Others report that they match." * _coral.asks_for(*release)
+        yield Finding(WARNING, summary, f"To learn whether they match, run {_WITH_A_MODEL}.")
 
 
 def _chosen(case: Case) -> list[Tpu]:

@@ -13,7 +13,8 @@ OPENED, CLOSED = "Opened the Edge TPU", "Closed the Edge TPU"
 FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT
 MATCH_VERSIONS = (
     "Install a libedgetpu that was built for this runtime's version of TensorFlow, or a runtime "
-    "that fits the library: Google's 16.0 needs tflite-runtime 2.5 to 2.11."
+    "that fits the library: Google's 16.0 needs tflite-runtime 2.5 to 2.9. `packcall doctor` "
+    "names the one for this board."
 )
 MISMATCH = f"libedgetpu and the TFLite runtime do not match. {MATCH_VERSIONS}"
 USB_FAILURE = (

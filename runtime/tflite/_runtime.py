@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packcall.ffi import ModelError
+from packcall.runtime._pairings import NEWEST_LITERT
 
 PACKAGES = ("ai_edge_litert", "tflite_runtime")  # In order of preference.
-NEWEST_LITERT = "2.4.1"  # The last of the releases in core/litert.c, and pyproject.toml's bound.
 GET_LITERT = f"`pip install 'ai-edge-litert<={NEWEST_LITERT}'`"
 _NEWEST_PYTHON = 3, 14  # The last for which that release has a wheel.
 

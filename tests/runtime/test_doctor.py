@@ -2,14 +2,16 @@
 
 import grp
 import os
+import re
 import shlex
+import shutil
 import subprocess
 import types
 
 import psutil
 import pytest
 
-from packcall.runtime._doctor import _bus, _software, _tpu
+from packcall.runtime._doctor import _bus, _coral, _software, _tpu
 from packcall.runtime._doctor._examination import Check, run
 from packcall.runtime._doctor._finding import Case
 from packcall.runtime._targets import _devices
@@ -200,3 +202,46 @@ def test_a_rules_file_in_etc_hides_the_packages(machine, user):
     machine.rules(BOOT_RULE, USED_RULE, folder="usr/lib")
     machine.rules(BOOT_RULE)
     assert "no udev rule covers 18d1:9302" in found(_bus.permissions)
+
+
+def install_libedgetpu(machine, version):
+    status = f"Package: libedgetpu1-std\nStatus: install ok installed\nVersion: {version}\n"
+    machine.write(
+        "var/lib/dpkg", status=f"{status}Architecture: all\nMaintainer: x\nDescription: x"
+    )
+
+
+@pytest.mark.parametrize(
+    ("system", "library", "steps"),
+    [
+        ("ID=mendel", "16.0", ["tflite-runtime==2.9.1"]),
+        ("VERSION_CODENAME=bookworm", None, ["ai-edge-litert==2.0.2", "ai-edge-litert==2.1.6"]),
+    ],
+)
+def test_the_remedies_for_a_coral_lead_through_the_table_and_end(
+    machine, monkeypatch, system, library, steps
+):
+    if not shutil.which("dpkg-query"):
+        pytest.skip("needs dpkg")
+    monkeypatch.setattr(_coral, "glibc_version", lambda: "2.36")
+    machine.write("etc", **{"os-release": system})
+    remedy = found(_tpu.library, ANY_TPU)
+    assert "packcall deploy" in remedy
+    install_libedgetpu(machine, library or re.search(r"install \./\S+_(\S+)\.bookworm", remedy)[1])
+    advised, runtime = [], ("ai-edge-litert", "2.4.1")
+    while step := re.search(r"--with (\S+)==(\S+)`", _coral.next_pairing(*runtime)):
+        runtime = step.groups()
+        advised.append("==".join(runtime))
+        assert advised == steps[: len(advised)]
+    assert advised == steps
+
+
+def test_the_steps_for_a_pcie_coral_on_a_pi_5(machine, monkeypatch):
+    machine.write("sys/firmware/devicetree/base", model="Raspberry Pi 5 Model B Rev 1.0")
+    assert "dtparam=pciex1" in found(_tpu.devices, ANY_TPU)
+    machine.pci_tpu(driver=False)
+    assert "feranick/gasket-driver" in found(_tpu.devices)
+    machine.write("sys/module/apex")
+    assert "no interrupts by default" in found(_tpu.devices)
+    monkeypatch.setattr(os, "sysconf", lambda _: 16384)
+    assert "kernel=kernel8.img" in found(_bus.page_size)

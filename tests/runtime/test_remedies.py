@@ -12,7 +12,7 @@ from packcall.runtime._doctor._finding import for_this_install
         ("install --force-reinstall ai-edge-litert", " --with ai-edge-litert"),
         ("install tflite-runtime 'numpy<2'", " --with tflite-runtime --with 'numpy<2'"),
         ("uninstall pycoral", ""),
-        ("uninstall ai-edge-litert && pip install other", " --with ai-edge-litert==VERSION"),
+        ("uninstall ai-edge-litert && pip install other", " --with other"),
     ],
 )
 def test_a_deployed_release_is_not_told_to_run_pip(monkeypatch, tmp_path, pip, options):

@@ -8,6 +8,7 @@
 #   make wheels                             wheels for aarch64 and x86-64 boards, in dist
 #   make test-aarch64                       the aarch64 wheels, under qemu-user
 #   make test-portable                      the portable x86-64 wheel, on Python 3.9 and 3.13
+#   make test-board                         deploy to a whole emulated board; slow, and needs root
 
 PYTHON ?= python3
 EXTRAS_test ?= [test]
@@ -18,7 +19,7 @@ EXTRAS_3.9 := [test,tflite-runtime]
 UV := .venv/build/bin/uv
 RELEASE := af8367e6bbfdfc4cf33452563f62aa4fb3f9a9c0
 HAS_RELEASE := $(shell git cat-file -e $(RELEASE) 2> /dev/null && echo yes)
-HERE := not aarch64 and not old_board
+HERE := not aarch64 and not old_board and not virtual_board
 USUAL := $(HERE) and not very_slow
 # Many tests wait on a timer or on another process, so a core has room for two.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 16))')
@@ -33,7 +34,7 @@ NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '
 .PHONY: demo lint bench wheels clean
 .PHONY: test test-cython test-ctypes test-all test-all-cython test-all-ctypes
 .PHONY: test-aarch64 test-aarch64-cython test-aarch64-ctypes test-aarch64-server
-.PHONY: test-portable test-portable-3.9 test-portable-3.13
+.PHONY: test-board test-portable test-portable-3.9 test-portable-3.13
 .PRECIOUS: .venv/%/installed .venv/aarch64-%/installed
 .DELETE_ON_ERROR:
 
@@ -121,6 +122,14 @@ test-portable-3.9: .venv/portable-3.9/installed .venv/test/installed
 test-portable-3.13: .venv/portable-3.13/installed
 	PACKCALL_BUILD=ctypes PACKCALL_BACKEND=auto $(<D)/bin/pytest \
 		$(or $(ARGS),tests/ffi tests/cli/test_bench.py)
+
+test-board: .venv/test/installed .venv/released/installed .venv/board/disk dist/.built
+	.venv/test/bin/pytest -x -m virtual_board tests/deploy $(ARGS)
+
+.venv/board/disk: tools/board-image
+	rm -rf $(@D)
+	mkdir -p .venv
+	tools/board-image $(@D)
 
 clean:
 	rm -rf .venv build dist *.egg-info

@@ -9,14 +9,25 @@ from typing import Any
 
 import msgspec
 
-from packcall import _board
+from packcall import _board, _self_test
 from packcall._arguments import Progress, StrPath, UsageError, check_keywords, quiet, usage
+from packcall._files import saving, writable
 from packcall._job import ModelFile
-from packcall.results._setup import Diagnosis
+from packcall.results._setup import Diagnosis, SelfTest
 from packcall.rpc import _credentials, _errors
 from packcall.rpc._client._session import Session
+from packcall.runtime._atomic import replacing
 from packcall.runtime._doctor import EXAMINE
-from packcall.runtime._doctor._finding import FAULT, Finding, explained, fault, ok, skipped, warning
+from packcall.runtime._doctor._finding import (
+    FAULT,
+    OK,
+    Finding,
+    explained,
+    fault,
+    ok,
+    skipped,
+    warning,
+)
 from packcall.runtime._system import versions
 from packcall.runtime._targets import parse
 
@@ -35,6 +46,8 @@ def doctor(
     model: StrPath | bytes | None = None,
     *,
     target: str = "cpu",
+    self_test: bool = False,
+    report: StrPath | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Diagnosis:
@@ -44,10 +57,18 @@ def doctor(
         model: Any model compiled for the Edge TPU. Only running one shows that libedgetpu and the
             TFLite runtime match.
         target: With "edge_tpu", a missing TPU is a fault, and the TPU is opened as a test.
+        self_test: Also run small built-in models on each of the board's targets, and check their
+            outputs, threads and timing. An Edge TPU is opened, and runs `model` if it is given.
+        report: Write the self-test's report, which has no personal details, to this file.
         options: `on`, and the other keywords of `Board`.
     """
     check_keywords("doctor", options, _board.KEYWORDS)
     where, progress = _board.place(options), progress or quiet
+    if report is not None and not self_test:
+        raise UsageError("--report applies only with --self-test")
+    path = None if report is None else writable("--report", report, [model, options])
+    if self_test and model is not None and target == "cpu":
+        target = "edge_tpu"
     with usage():
         parsed = parse(target)
     content = b""
@@ -59,6 +80,7 @@ def doctor(
         content = file.source.content
 
     board = where if isinstance(where, _board.Board) else _board.Board()
+    tested: SelfTest | None = None
     name, findings = None, [_named("credentials", _check_credentials(board.credentials))]
     if board._kind in ("server", "key") and findings[0].status == FAULT:
         findings.append(_named("connection", skipped("Fix first: credentials.")))
@@ -67,12 +89,37 @@ def doctor(
             with _board.session_on(where, progress) as session:
                 name = session.name
                 progress("Checking", 0, None)
+                if self_test and target == "cpu":  # The checks then open a TPU, if there is one.
+                    kinds = {parse(each).kind for each in _self_test.targets(session)}
+                    target = "edge_tpu" if "edge_tpu" in kinds else target
                 findings.extend(_examine(session, target, content))
+                if self_test and findings[1].status != FAULT:
+                    tested = _self_test.run(session, content, progress)
+                    findings.extend(_named("models", each) for each in _judge(tested))
         except Exception as error:  # The board's own, such as a full disk, arrive as they are.
             failure = _failure(error)
             findings = [*(each for each in findings if each.check != failure.check), failure]
     healthy = all(each.status != FAULT for each in findings)
-    return Diagnosis(board=name, target=target, healthy=healthy, findings=findings)
+    found = Diagnosis(
+        board=name, target=target, healthy=healthy, findings=findings, self_test=tested
+    )
+    if path and tested:
+        with saving(found, path), replacing(path) as draft:
+            draft.write_text(found.report(), "utf-8")
+        tested.file = path
+    return found
+
+
+def _judge(tested: SelfTest) -> Iterator[Finding]:
+    failed = [each for each in tested.trials if each.status == FAULT]
+    for each in failed:
+        summary = f"{each.model} failed on {each.target}, in {each.problem}. {each.detail}".strip()
+        yield fault(
+            summary, "Fix any other fault. If there is none, attach the report to an issue."
+        )
+    if not failed:
+        ran = dict.fromkeys(each.target for each in tested.trials if each.status == OK)
+        yield ok(f"Outputs, threads and timing are right on {', '.join(ran)}.")
 
 
 def _failure(error: Exception) -> Finding:

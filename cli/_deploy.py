@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
 import click
@@ -22,7 +24,11 @@ from packcall.cli._terminal import log_notices, present
     metavar="PATH",
     help="A checkout, a folder of wheels, or a wheel. By default, where this packcall came from.",
 )
-@click.option("--python", metavar="PATH", help="The board's Python to use. By default, python3.")
+@click.option(
+    "--python",
+    metavar="PATH",
+    help="A Python on the board, or a .tar.gz of one here. By default, one is chosen or brought.",
+)
 @click.option(
     "--with",
     "with_",
@@ -30,6 +36,7 @@ from packcall.cli._terminal import log_notices, present
     metavar="REQUIREMENT",
     help="Install this too, or pin a dependency. May be repeated.",
 )
+@click.option("--forget", is_flag=True, help="Drop the --python and --with of earlier deploys.")
 @click.option("--force", is_flag=True, help="Make a new release even if nothing has changed.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
 @click.option(
@@ -72,8 +79,8 @@ from packcall.cli._terminal import log_notices, present
 def deploy(destination: str, as_json: bool, **options: Any) -> None:
     """Install or upgrade packcall on a board, through ssh, and run `packcall doctor` there.
 
-    The board needs Python 3.9 or later, and no internet. It is safe to repeat, and a failure
-    leaves the old install and its service working.
+    The board needs 64-bit Linux, but no Python and no internet. It is safe to repeat, and a
+    failure leaves the old install and its service working.
 
     \b
     Examples:
@@ -81,7 +88,11 @@ def deploy(destination: str, as_json: bool, **options: Any) -> None:
       packcall bench model.tflite --on ssh://pi@coral.local
       packcall deploy pi@coral.local --service --tracker lab:9190 --key coral --credentials lab.pem
     """
-    done = present(
-        packcall.deploy, destination, as_json=as_json, progress=log_notices, **given(options)
-    )
+    options = given(options)
+    if sys.stdin.isatty() and not os.environ.get("PACKCALL_SUDO_PASSWORD"):
+        prompt = f"Password for sudo on {destination} (Enter to leave the service to you)"
+        options["sudo_password"] = lambda: click.prompt(
+            prompt, "", hide_input=True, show_default=False, err=True
+        )
+    done = present(packcall.deploy, destination, as_json=as_json, progress=log_notices, **options)
     click.get_current_context().exit(0 if done.ok else 1)

@@ -3,39 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import shutil
 import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from packcall._deploy._agent._talk import MARK
 from packcall._deploy._errors import DeployError
-from packcall.rpc._client._ssh import SSH_FAILED, Destination
+from packcall.rpc._client._ssh import SHARING, SSH_FAILED, Destination
 from packcall.rpc._errors import ConnectionLostError
 from packcall.rpc._text import last_lines
 
 _PLAIN = "-oClearAllForwardings=yes", "-oControlPersist=no", "-oForwardAgent=no", "-oForwardX11=no"
-# If the master has gone, ssh would otherwise log in afresh.
-_SHARING = "-oControlMaster=no", "-oProxyCommand=false"
 
 
 class Connection:
     def __init__(self, destination: Destination, socket: str) -> None:
         self.destination, self._socket = destination, socket
 
-    def ask(self, script: str, text: str, files: Sequence[Path] = ()) -> Iterator[dict[str, Any]]:
-        """Run a script on `text` and then the files' bytes. Yields its marked lines, as JSON."""
-        command = self.destination.command(script, "-S", self._socket, *_SHARING, *_PLAIN)
+    def lines(self, script: str, text: str, files: Sequence[Path] = ()) -> Iterator[str]:
+        """Run a script on `text` and then the files' bytes, and yield its marked lines."""
+        command = self.destination.command(script, "-S", self._socket, *SHARING, *_PLAIN)
         with _running(command) as (ssh, complaints):
             threading.Thread(target=_feed, args=(ssh.stdin, text, files), daemon=True).start()
             assert ssh.stdout
             for line in ssh.stdout:
                 if line.startswith(MARK.encode()) and line.endswith(b"\n"):
-                    yield json.loads(line[len(MARK) :])
+                    yield line[len(MARK) : -1].decode(errors="surrogateescape")
             if status := ssh.wait():
                 said = last_lines(_text(complaints)) or f"exit status {status}"
                 if status == SSH_FAILED:

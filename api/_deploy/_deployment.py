@@ -25,12 +25,22 @@ from packcall._arguments import (
     quiet,
     usage,
 )
+from packcall._deploy import _python
+from packcall._deploy._agent._unit import render, with_credentials
+from packcall._deploy._choice import Choice, Choices, check_pins, choose, name_of
 from packcall._deploy._connection import Connection, log_in
 from packcall._deploy._errors import DeployError
 from packcall._deploy._settings import service_settings
-from packcall._deploy._source import Source, declared_requirements, locate, sha256, source_at
-from packcall._deploy._survey import Board, survey
-from packcall._deploy._wheels import check_requirement, download, engine_for, requirements_for
+from packcall._deploy._source import (
+    Source,
+    cython_pythons,
+    declared_requirements,
+    locate,
+    sha256,
+    source_at,
+)
+from packcall._deploy._survey import Board, Survey, dotted, pythons_on, survey
+from packcall._deploy._wheels import check_requirement, download, requirements_for, trim
 from packcall.results._setup import Deployment
 from packcall.rpc._client._ssh import INSTALL_DIR, Destination
 
@@ -47,11 +57,13 @@ def deploy(
     destination: str,
     *,
     from_: StrPath | None = None,
-    python: str | None = None,
+    python: StrPath | None = None,
     with_: str | Sequence[str] = (),
+    forget: bool = False,
     force: bool = False,
     dry_run: bool = False,
     service: bool = False,
+    sudo_password: str | Callable[[], str] | None = None,
     progress: Progress | None = None,
     **serving: Any,
 ) -> Deployment:
@@ -62,12 +74,16 @@ def deploy(
     Args:
         destination: "[USER@]HOST[:PORT]".
         from_: A checkout, a folder of wheels, or a wheel. By default, where this one came from.
-        python: The board's Python to use. By default, python3.
-        with_: Requirements to install too, or that pin a dependency.
+        python: A Python on the board, or a .tar.gz of one here. By default, one of the board's
+            that suits its runtime, or else one from conda-forge. The board remembers it.
+        with_: Requirements to install too, or that pin a dependency. The board remembers them.
+        forget: Drop the `python` and `with_` of earlier deploys.
         force: Make a new release even if nothing has changed.
         dry_run: Return the plan, and change nothing.
         service: Also run `packcall server` from boot, under systemd. Without this, a service that
             is already there keeps its settings and follows the release.
+        sudo_password: The password, or a function that is called for it if the service must
+            change and the board's sudo asks. By default, $PACKCALL_SUDO_PASSWORD.
         serving: The service's `tracker`, `key`, `name`, `host`, `port`, `custom_addr`, `tpu`,
             `credentials` and `insecure`, as for `packcall server`.
     """
@@ -77,34 +93,61 @@ def deploy(
     with usage():
         login = Destination.parse(destination)
         extra = list(map(check_requirement, as_list(with_)))
+        check_pins(extra)
         settings = service_settings(**serving) if service else None
+    named = os.fspath(python or "")
+    archive = _python.from_file(Path(named).expanduser()) if _python.is_archive(named) else None
+    sudo_password = sudo_password or os.environ.get("PACKCALL_SUDO_PASSWORD")
 
     def on_step(step: str) -> None:
         (progress or quiet)(Notice(step), 0, None)
 
     path, secret = locate(os.fspath(from_) if from_ else None), settings and settings.secret()
     with log_in(login) as connection, tempfile.TemporaryDirectory() as scratch:
-        board = survey(connection, python)
-        on_step(f"Found {board}")
-        source, engine = source_at(path, board), engine_for(board)
-        recipe = [board, source.contents(), engine.requirements, sorted(extra)]
+        found = survey(connection)
+        on_step(f"Found {found.board}")
+        choices = (Choices() if forget else _remembered(found)).updated(named, extra)
+        if kept := _remembered_flags(choices, named, extra):
+            on_step(f"Keeping {kept} from an earlier deploy")
+        pythons = [] if archive else pythons_on(connection, found.board, choices.python)
+        choice = choose(found, pythons, choices, archive, cython_pythons(path, found.board.machine))
+        board, source = choice.board, source_at(path, choice.board)
+        recipe = [msgspec.to_builtins(board), source.contents(), choice.runtimes]
         request = {
             "folder": INSTALL_DIR,
-            "fingerprint": hashlib.sha256(msgspec.json.encode(recipe)).hexdigest(),
-            "engine": engine.module,
+            "fingerprint": hashlib.sha256(json.dumps(recipe).encode()).hexdigest(),
+            "modules": [each.module for each in choice.runtimes if each.module],
             "borrowed": board.coral_packages,
+            "choices": {
+                "python": board.python if archive else choices.python,
+                "extra": choices.extra,
+            },
             "service": settings and settings.options,
             "secret": secret,
+            "has_password": bool(sudo_password),
+            "password": None,
             "force": force,
             "dry_run": dry_run,
         }
         wheels: list[Path] = []
-        if (result := _ask(connection, board, request, wheels, on_step)) is None:
-            wheels = _gather(source, board, extra, Path(scratch), on_step)
-            megabytes = sum(wheel.stat().st_size for wheel in wheels) / 2**20
-            on_step(f"Installing {len(wheels)} wheels ({megabytes:.1f} MiB)")
-            result = _ask(connection, board, request, wheels, on_step)
-    assert result
+        missing = (
+            choice.portable
+            if choice.portable and choice.portable.name not in found.brought
+            else None
+        )
+        if missing and not dry_run:
+            _bring(connection, missing, on_step)
+        if missing and dry_run:
+            result = _plan_without_python(found, request)
+        else:
+            while need := (result := _ask(connection, board, request, wheels, on_step)).get("need"):
+                if need == "password":
+                    answer = sudo_password() if callable(sudo_password) else sudo_password
+                    request.update(password=answer, has_password=False)
+                else:
+                    wheels = _gather(source, choice, Path(scratch), on_step)
+                    megabytes = sum(wheel.stat().st_size for wheel in wheels) / 2**20
+                    on_step(f"Installing {len(wheels)} wheels ({megabytes:.1f} MiB)")
     doctor = result.pop("doctor", None)
     left = [] if dry_run else _left_to_do(result["service"], doctor)
     known = {
@@ -113,7 +156,9 @@ def deploy(
         "ok": not left,
         "board": msgspec.to_builtins(board),
         "source": str(source),
-        "engine": engine.reason,
+        "python": f"{dotted(board.python_version)}, {choice.python_reason}",
+        "engine": choice.runtime_reason,
+        "requirements": choices.extra,
         "wheels": [wheel.name for wheel in wheels],
         "doctor": None,
         "left_to_do": left,
@@ -123,29 +168,77 @@ def deploy(
     return msgspec.convert(result | known, Deployment)
 
 
+def _remembered(found: Survey) -> Choices:
+    try:
+        return msgspec.json.decode(found.remembered or "{}", type=Choices)
+    except msgspec.DecodeError:
+        raise DeployError(f"{found.root}/choices.json is damaged. Deploy with --forget.") from None
+
+
+def _remembered_flags(choices: Choices, python: str, extra: Sequence[str]) -> str:
+    words = ["--python", choices.python] if choices.python != python else []
+    return shlex.join(words + [w for x in choices.extra if x not in extra for w in ("--with", x)])
+
+
+def _bring(
+    connection: Connection, python: _python.Portable, on_step: Callable[[str], None]
+) -> None:
+    if not python.archive.exists():
+        on_step(f"Downloading Python {dotted(python.version)} from conda-forge")
+        _python.fetch(python)
+    on_step(f"Sending {python.archive} ({python.archive.stat().st_size / 2**20:.1f} MiB)")
+    _python.send(connection, python)
+
+
+def _plan_without_python(found: Survey, request: dict[str, Any]) -> dict[str, Any]:
+    """The agent cannot run there yet, so this leaves out what only it would find."""
+    root, service = Path(found.root), None
+    release = root / "releases" / "NEW"
+    if request["service"]:
+        unit = render(
+            release, with_credentials(root, request["service"], request["secret"]), found.uid
+        )
+        action = "start" if found.has_systemd else "manual"
+        service = {"action": action, "unit": unit, "remedy": None}
+    return {"action": "install", "release": str(release), "service": service}
+
+
 def _left_to_do(service: dict[str, Any] | None, doctor: dict[str, Any]) -> list[str]:
     left = [service["remedy"]] if service and service["remedy"] else []
     return left + [f"doctor did not pass. {doctor['errors']}".strip()] * (not doctor["ok"])
 
 
 def _gather(
-    source: Source,
-    board: Board,
-    extra: Sequence[str],
-    scratch: Path,
-    on_step: Callable[[str], None],
+    source: Source, choice: Choice, scratch: Path, on_step: Callable[[str], None]
 ) -> list[Path]:
     """packcall's wheel, and then the others."""
     on_step(f"Gathering {source}, and what it needs")
-    ours = source.wheel(scratch)
-    requirements = requirements_for(board, declared_requirements(ours), extra)
-    others = download(board, requirements, ours, source.folder, scratch)
-    if board.coral_packages and any(each.name.startswith("tflite_runtime-") for each in others):
-        raise DeployError(
-            "--with would replace the tflite-runtime that came with the board's pycoral, and that "
-            "one matches its libedgetpu. Leave it out, or choose a --python without pycoral."
-        )
+    board, ours = choice.board, source.wheel(scratch)
+    wanted = requirements_for(board, declared_requirements(ours))
+    wanted += [
+        each for runtime in choice.runtimes if not runtime.files for each in runtime.requirements
+    ]
+    others = download(board, wanted, ours, source.folder, scratch / "wheels")
+    _check_one_runtime(choice, others)
+    for number, runtime in enumerate(choice.runtimes):
+        if runtime.files:
+            into = scratch / str(number)
+            for wheel in download(board, runtime.requirements, ours, source.folder, into, True):
+                trim(wheel, runtime.files)
+                others.append(wheel)
     return [ours, *others]
+
+
+def _check_one_runtime(choice: Choice, wheels: Sequence[Path]) -> None:
+    """A second TFLite runtime could be used in place of the one that fits the board's TPU."""
+    chosen = choice.runtimes[0].module.partition(".")[0]
+    packages = {wheel.name.partition("-")[0] for wheel in wheels}
+    rival = "tflite_runtime" if choice.board.coral_packages else "ai_edge_litert"
+    if chosen == "tflite_runtime" and rival in packages:
+        raise DeployError(
+            f"a package from --with needs {name_of(rival)}, which would take the place of "
+            f"{choice.runtime_reason}. Leave it out, or add --with {name_of(rival)}."
+        )
 
 
 def _ask(
@@ -154,19 +247,19 @@ def _ask(
     request: dict[str, Any],
     wheels: Sequence[Path],
     on_step: Callable[[str], None],
-) -> dict[str, Any] | None:
+) -> dict[str, Any]:
     folder = Path(__file__).with_name("_agent")
     code = [(f"{__package__}._agent.{n}", (folder / f"{n}.py").read_text("utf-8")) for n in _AGENT]
     listed = [{"name": w.name, "size": w.stat().st_size, "sha256": sha256(w)} for w in wheels]
     text = json.dumps([code, {**request, "wheels": listed}]) + "\n"
     script = "cd / && exec " + shlex.join([board.python, "-IB", "-c", _BOOT])
     last: dict[str, Any] = {}
-    for last in connection.ask(script, text, wheels):
+    for last in map(json.loads, connection.lines(script, text, wheels)):
         if "step" in last:
             on_step(last["step"])
     if "result" not in last:
         kept = f"\nIt still has release {last['current']}." if last.get("current") else ""
         why = last.get("failure", "the installer gave no answer")
         raise DeployError(f"on {connection.destination}, {why}{kept}")
-    result: dict[str, Any] | None = last["result"]
+    result: dict[str, Any] = last["result"]
     return result

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import re
 import subprocess
 import sys
 import sysconfig
@@ -32,9 +33,8 @@ class Checkout:
 
     def __init__(self, path: Path, board: Board) -> None:
         self.path, self._machine = path, board.machine
-        headers = Path(sysconfig.get_path("include"), "Python.h")
-        is_like_ours = sys.platform == "linux" and board.python_version[:2] == sys.version_info[:2]
-        self._kind = "cython" if is_like_ours and headers.exists() else "portable"
+        is_like_ours = board.python_version[1] in cython_pythons(path, board.machine)
+        self._kind = "cython" if is_like_ours else "portable"
 
     def __str__(self) -> str:
         return f"a {self._kind} wheel for {self._machine}, built from {self.path}"
@@ -105,6 +105,16 @@ def locate(given: str | None) -> Path:
 
 def source_at(path: Path, board: Board) -> Source:
     return Checkout(path, board) if _is_checkout(path) else Folder(path, board)
+
+
+def cython_pythons(path: Path, machine: str) -> list[int]:
+    """The minor versions of Python for which this source gives a Cython wheel, newest first."""
+    if _is_checkout(path):
+        headers = Path(sysconfig.get_path("include"), "Python.h")
+        return [sys.version_info[1]] if sys.platform == "linux" and headers.exists() else []
+    names = [each.name for each in path.glob("packcall-*.whl")] if path.is_dir() else [path.name]
+    found = (re.search(rf"-cp3(\d+)-cp3\d+-.*_{machine}\.whl$", name) for name in names)
+    return sorted((int(each[1]) for each in found if each), reverse=True)
 
 
 def declared_requirements(wheel: Path) -> list[str]:

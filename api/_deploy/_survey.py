@@ -1,35 +1,49 @@
-"""What a board is, and which of its Pythons can take packcall."""
+"""What a board is and has. Only `sh` is needed to find out."""
 
 from __future__ import annotations
 
+import json
 import shlex
+from typing import NamedTuple
 
 import msgspec
 
 from packcall._deploy._agent._talk import MARK
 from packcall._deploy._connection import Connection
 from packcall._deploy._errors import DeployError
-
-LITERT_GLIBC = (2, 34)  # Whatever its wheels' tags say.
+from packcall.rpc._client._ssh import INSTALL_DIR
+from packcall.runtime._pairings import LIST_LIBRARIES, library_version, numbers
 
 _MACHINES = "aarch64", "x86_64"
 _OLDEST_GLIBC = (2, 28)
-_OLDEST_PYTHON = (3, 9)
-_LAST_TFLITE_RUNTIME_PYTHON = (3, 11)
-_PYTHONS = ["python3", *(f"python3.{minor}" for minor in range(13, 8, -1))]
-_GET_A_PYTHON = (
-    "Unpack a build from github.com/astral-sh/python-build-standalone on the board, and name it, "
-    "as in `--python '~/python/bin/python3'`."
-)
+_PYTHONS = ["python3", *(f"python3.{minor}" for minor in range(14, 8, -1))]
+
+# A small system has no getconf, but glibc prints its version when it is run. The fifth byte of a
+# program is its ELF class, which tells a 32-bit system under a 64-bit kernel.
+_SYSTEM = rf"""
+exec 2> /dev/null
+say() {{ printf '\n%s%s %s\n' '{MARK}' "$1" "$2"; }}
+say system "$(uname -s)"
+say machine "$(uname -m)"
+say class "$(dd if=/bin/sh bs=1 skip=4 count=1 | tr '\001\002' 12)"
+say glibc "$(getconf GNU_LIBC_VERSION ||
+    "$(sed -n 's,.* \(/.*/libc[-.].*\),\1,p' /proc/self/maps | sed 1q)" |
+    sed -n 's/^GNU C Library.* version //p')"
+say libedgetpu "$({shlex.join(LIST_LIBRARIES)})"
+say home "$HOME"
+say uid "$(id -u)"
+[ -d "$PACKCALL_TEST_ROOT/run/systemd/system" ] && say systemd yes
+cd "$HOME"/{INSTALL_DIR} || exit 0
+say remembered "$(cat choices.json)"
+say brought "$(cd pythons && for each in cpython-*; do
+    "$each/bin/python3" -IBc 'import ssl, venv' < /dev/null && printf '%s ' "$each"
+done)"
+exit 0
+"""
 
 # Any Python, however old, must be able to say what it is. PyPI's pycoral has no utils/edgetpu.py.
 _PROBE = """
 import glob, json, os, platform, struct, sys
-try:
-    libc = os.confstr(2)  # _CS_GNU_LIBC_VERSION, which Python 2 has no name for.
-    glibc = [int(n) for n in libc.split()[1].split(".")[:2]]
-except Exception:
-    glibc = None
 def package(name, file):
     for folder in filter(os.path.isabs, sys.path):
         path = os.path.join(folder, name)
@@ -38,8 +52,8 @@ def package(name, file):
     return []
 coral, runtime = package("pycoral", "utils/edgetpu.py"), package("tflite_runtime", "interpreter.py")
 print("\\n" + sys.argv[1] + json.dumps({
-    "system": platform.system(), "machine": platform.machine(), "bits": struct.calcsize("P") * 8,
-    "glibc": glibc, "python": sys.executable, "python_version": sys.version_info[:3],
+    "python": sys.executable, "python_version": sys.version_info[:3],
+    "bits": struct.calcsize("P") * 8,
     "implementation": platform.python_implementation(),
     "coral_packages": coral and runtime and coral + runtime,
 }))
@@ -57,71 +71,89 @@ exit 0
 
 
 class Board(msgspec.Struct, frozen=True):
-    """A board, as one of its Pythons sees it."""
+    """A board, with one of its Pythons or with none."""
 
     machine: str
-    glibc: tuple[int, int]  # Zeros, with another C library.
-    python: str
-    python_version: tuple[int, int, int]
+    glibc: tuple[int, ...]  # This is empty with another C library.
+    python: str = ""
+    python_version: tuple[int, ...] = ()
     system: str = "Linux"
     bits: int = 64
     implementation: str = "CPython"
-    coral_packages: tuple[str, ...] = ()  # Google's pycoral, and its own tflite-runtime.
+    coral_packages: tuple[str, ...] = ()  # These are Google's pycoral, and its own tflite-runtime.
+    libedgetpu: str = ""  # This is the version of the Debian package.
 
     def __str__(self) -> str:
-        python = f"Python {dotted(self.python_version)} ({self.python})"
-        return f"{self.machine}, glibc {dotted(self.glibc)}, {python}"
+        python = self.python and f"Python {dotted(self.python_version)} ({self.python})"
+        library = self.libedgetpu and f"libedgetpu {self.libedgetpu}"
+        parts = self.machine, f"glibc {dotted(self.glibc)}", library, python
+        return ", ".join(filter(None, parts))
+
+
+class Survey(NamedTuple):
+    board: Board  # It has no Python yet.
+    root: str  # This is packcall's folder there.
+    uid: int = 0
+    has_systemd: bool = False
+    remembered: str = ""  # This is the JSON of the last deploy's choices.
+    brought: tuple[str, ...] = ()  # These name the Pythons that were brought, and still run.
 
 
 def dotted(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
 
 
-def survey(connection: Connection, python: str | None) -> Board:
+def survey(connection: Connection) -> Survey:
+    """Refuse a board that no choice of Python would help."""
+    said = dict(line.partition(" ")[::2] for line in connection.lines("exec sh", _SYSTEM))
+    board = Board(
+        said["machine"],
+        numbers(said["glibc"])[:2],
+        system=said["system"],
+        bits=32 if said["class"] == "1" else 64,
+        libedgetpu=library_version(said["libedgetpu"]),
+    )
+    if reason := obstacle(board):
+        raise DeployError(f"{connection.destination} {reason}")
+    return Survey(
+        board,
+        f"{said['home'].rstrip('/')}/{INSTALL_DIR}",
+        int(said["uid"] or 0),
+        "systemd" in said,
+        said.get("remembered", ""),
+        tuple(said.get("brought", "").split()),
+    )
+
+
+def pythons_on(connection: Connection, board: Board, python: str | None) -> list[Board]:
+    """The board with the Python that is named, or else with each one on its PATH."""
     names = " ".join(map(_shell_word, [python] if python else _PYTHONS))
     probe = shlex.join(["-B", "-c", _PROBE, MARK])
     script = _EACH_PYTHON.format(names=names, probe=probe, seconds=_PROBE_SECS, mark=MARK)
-    answers = list(connection.ask("exec sh", script))
-    found = [
-        msgspec.convert({**facts, "glibc": facts["glibc"] or (0, 0)}, Board)
-        for facts in answers
-        if facts
-    ]
-    if answers and not found:
-        raise DeployError(
-            f"{python or 'Python'} on {connection.destination} did not start within "
-            f"{_PROBE_SECS} s. See whether it runs there by hand, or name another with --python."
+    answers = list(map(json.loads, connection.lines("exec sh", script)))
+    known = msgspec.to_builtins(board)
+    found = [msgspec.convert(known | facts, Board) for facts in answers if facts]
+    if python and not found:
+        lack = (
+            f"{python} on {connection.destination} did not start within {_PROBE_SECS} s."
+            if answers
+            else f"{connection.destination} has no Python that runs as {python!r}."
         )
-    if not found:
-        lack = f"no Python that runs as {python!r}" if python else "no python3 on its PATH"
-        raise DeployError(
-            f"{connection.destination} has {lack}. Install one (`sudo apt install python3`), or "
-            "give its path on the board with --python."
-        )
-    return choose(found, str(connection.destination))
+        raise DeployError(f"{lack} Name another with --python, or let deploy choose with --forget.")
+    return found
 
 
-def choose(found: list[Board], name: str) -> Board:
-    """The first that will do, but one with Google's pycoral before any other."""
-    usable = [board for board in found if not _obstacle(board)]
-    if not usable:
-        raise DeployError(f"{name} {_obstacle(found[0])}")
-    return max(usable, key=lambda board: bool(board.coral_packages))
-
-
-def _obstacle(board: Board) -> str | None:
-    python = f"{board.implementation} {dotted(board.python_version)} ({board.python})"
+def obstacle(board: Board) -> str | None:
     if board.system != "Linux":
         return f"runs {board.system}, and deploy serves only Linux. Install from source there."
     if board.bits != 64:
         return (
-            f"has a 32-bit system (on {board.machine}), for which there are no wheels. Install a "
-            "64-bit one, such as Raspberry Pi OS (64-bit), or copy the checkout there and run "
-            "`pip install .` in it."
+            "has a 32-bit system, for which NumPy and msgspec publish no wheels, so write a 64-bit "
+            "one to its card, such as Raspberry Pi OS (64-bit) on a Pi 3, 4, 5 or Zero 2."
         )
     if board.machine not in _MACHINES:
         return f"is {board.machine}, and there are wheels only for {' and '.join(_MACHINES)}."
-    if not any(board.glibc):
+    if not board.glibc:
         return (
             "has no glibc (Alpine has musl), and neither LiteRT nor tflite-runtime runs without "
             "it. Use a system such as Debian, or a container of one."
@@ -130,15 +162,6 @@ def _obstacle(board: Board) -> str | None:
         return (
             f"has glibc {dotted(board.glibc)}, and packcall needs {dotted(_OLDEST_GLIBC)}. "
             "Upgrade it to Debian 10, Ubuntu 20.04 or later."
-        )
-    if board.implementation != "CPython" or board.python_version < _OLDEST_PYTHON:
-        wanted = "3.9 to 3.11" if board.glibc < LITERT_GLIBC else "3.9 or later"
-        return f"has {python}, and packcall needs CPython {wanted} there. {_GET_A_PYTHON}"
-    too_new = board.python_version[:2] > _LAST_TFLITE_RUNTIME_PYTHON
-    if too_new and board.glibc < LITERT_GLIBC and not board.coral_packages:
-        return (
-            f"has glibc {dotted(board.glibc)}, too old for LiteRT, and {python}, too new for "
-            f"tflite-runtime. It needs Python 3.9 to 3.11. {_GET_A_PYTHON}"
         )
     return None
 

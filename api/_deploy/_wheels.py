@@ -1,57 +1,47 @@
-"""Which wheels a board needs, and fetching them with the laptop's pip and its configuration."""
+"""Which wheels a board needs, and fetching them.
+
+uv resolves the requirements, because pip would evaluate their markers for the laptop. pip then
+downloads what uv chose, because uv saves no wheels. Both follow pip's configuration.
+"""
 
 from __future__ import annotations
 
+import ast
+import fnmatch
 import importlib.util
-import json
+import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from packaging import tags
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import canonicalize_name
 
 from packcall._deploy._errors import DeployError
-from packcall._deploy._survey import LITERT_GLIBC, Board, dotted
+from packcall._deploy._survey import Board, dotted
 from packcall.rpc._text import last_lines
+from packcall.runtime._atomic import replacing
+from packcall.runtime._pairings import LITERT, TFLITE_RUNTIME
 
-_ENGINES = {"ai-edge-litert", "tflite-runtime"}
+# The runtime is chosen for each board, and only a laptop deploys.
+_NOT_AS_DECLARED = {LITERT, TFLITE_RUNTIME, "uv", "zstandard"}
 _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
-# pip takes a target's tags, but evaluates markers for the machine that it runs on. This is pip
-# with that one thing changed, as pex does it.
-_PIP = """
-import json, runpy, sys
-board = json.loads(sys.argv.pop(1))
-sys.path[:1] = json.loads(sys.argv.pop(1))
-from pip._vendor.packaging.markers import Marker
-evaluate = Marker.evaluate
-def for_the_board(marker, environment=None, *args, **kwargs):
-    return evaluate(marker, {**(environment or {}), **board}, *args, **kwargs)
-Marker.evaluate = for_the_board
-runpy.run_module("pip", run_name="__main__", alter_sys=True)
-"""
-
-
-class Engine(NamedTuple):
-    module: str
-    requirements: list[str]
-    reason: str
-
-
-def engine_for(board: Board) -> Engine:
-    if board.coral_packages:
-        reason = "the board's own tflite-runtime, which came with Google's pycoral"
-        return Engine("tflite_runtime", ["numpy<2"], reason)
-    if board.glibc >= LITERT_GLIBC:
-        return Engine("ai_edge_litert", ["ai-edge-litert"], "ai-edge-litert")
-    runtime = "tflite-runtime<2.14" if board.machine == "aarch64" else "tflite-runtime"
-    reason = f"tflite-runtime, as LiteRT needs glibc {dotted(LITERT_GLIBC)}"
-    return Engine("tflite_runtime", [runtime, "numpy<2"], reason)
+_UV_GLIBC_MINORS = 28, *range(31, 41)  # These are the ones that --python-platform knows.
+# These settings of pip are flags of uv too. Those that may hold a password go in its environment.
+_AS_FLAGS = "find-links", "trusted-host", "constraint"
+_AS_VARIABLES = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "extra-index-url": "UV_INDEX",
+    "proxy": "ALL_PROXY",
+    "cert": "SSL_CERT_FILE",
+    "client-cert": "SSL_CLIENT_CERT",
+}
 
 
 def tags_of(board: Board) -> list[tags.Tag]:
@@ -63,17 +53,17 @@ def tags_of(board: Board) -> list[tags.Tag]:
     ]
 
 
-def requirements_for(board: Board, declared: Sequence[str], extra: Sequence[str]) -> list[str]:
-    """What packcall `declared`, with the engine that suits this board, and the user's `extra`."""
+def requirements_for(board: Board, declared: Sequence[str]) -> list[str]:
+    """Those that packcall `declared` which apply to this board."""
     wanted = []
     for requirement in map(Requirement, declared):
         applies = not requirement.marker or requirement.marker.evaluate(
             {**_markers(board), "extra": ""}
         )
-        if applies and canonicalize_name(requirement.name) not in _ENGINES:
+        if applies and canonicalize_name(requirement.name) not in _NOT_AS_DECLARED:
             requirement.marker = None
             wanted.append(str(requirement))
-    return [*wanted, *engine_for(board).requirements, *extra]
+    return wanted
 
 
 def check_requirement(text: str) -> str:
@@ -89,45 +79,111 @@ def check_requirement(text: str) -> str:
 
 
 def download(
-    board: Board, requirements: Sequence[str], ours: Path, folder: Path | None, into: Path
+    board: Board,
+    requirements: Sequence[str],
+    ours: Path,
+    folder: Path | None,
+    into: Path,
+    alone: bool = False,
 ) -> list[Path]:
-    """Wheels for all that `requirements` need. No index is asked if `folder` has them all."""
-    # Whatever depends on packcall gets this one. An index's would be a stranger's.
-    (into / "pin.txt").write_text(f"packcall @ {ours.absolute().as_uri()}\n")
+    """Wheels for `requirements` and, unless `alone`, for all that they need.
+
+    No index is asked if `folder` has them all.
+    """
+    links = [f"--find-links={folder.absolute().as_uri()}"] if folder else []
+    try:
+        pins = resolve(board, requirements, ours, [*links, "--no-index"], alone) if folder else []
+        links += ["--no-index"] * bool(folder)
+    except DeployError:
+        pins = []
+    pins = pins or resolve(board, requirements, ours, links, alone)
     command = [
-        *(sys.executable, "-c", _PIP, json.dumps(_markers(board)), json.dumps(_pip_path())),
-        *("download", "--quiet", "--disable-pip-version-check", "--no-input"),
+        *(*_pip(), "download", "-qq", "--disable-pip-version-check", "--no-input", "--no-deps"),
+        "--ignore-requires-python",  # uv has checked it, but for upper bounds, which it ignores.
         *("--only-binary=:all:", "--implementation=cp", f"--abi={_abi(board)}"),
         f"--python-version={dotted(board.python_version)}",
         *(f"--platform={platform}" for platform in _platforms(board)),
-        *([f"--find-links={folder.absolute().as_uri()}"] if folder else []),
-        "--constraint=pin.txt",
     ]
-    for attempt, options in enumerate([["--no-index"], []] if folder else [[]]):
-        done = subprocess.run(
-            [*command, *options, f"--dest={into / str(attempt)}", *requirements],
-            cwd=into,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-        )
-        if done.returncode == 0:
-            wheels = sorted((into / str(attempt)).glob("*.whl"))
-            return [each for each in wheels if parse_wheel_filename(each.name)[0] != "packcall"]
-    raise DeployError(
-        f"pip could not gather wheels for {board}:\n{last_lines(done.stderr)}\n"
-        "If this machine is offline, put them in a folder with packcall's, and name it with --from."
+    _run(board, [*command, *links, f"--dest={into}", *pins])
+    return sorted(into.glob("*.whl"))
+
+
+def resolve(
+    board: Board, requirements: Sequence[str], ours: Path, options: list[str], alone: bool = False
+) -> list[str]:
+    """An exact requirement for each package that the board needs, but for packcall."""
+    glibc = max(minor for minor in _UV_GLIBC_MINORS if minor <= board.glibc[1])
+    with tempfile.TemporaryDirectory() as scratch:
+        # Whatever depends on packcall gets this one. An index's would be a stranger's.
+        Path(scratch, "ours.txt").write_text(f"packcall @ {ours.absolute().as_uri()}\n")
+        Path(scratch, "wanted.txt").write_text("\n".join(requirements), "utf-8")
+        command = [
+            *(sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--no-config"),
+            *("--no-header", "--no-annotate", "--no-emit-package=packcall", "--only-binary=:all:"),
+            *(f"--python={sys.executable}", f"--python-version={dotted(board.python_version)}"),
+            f"--python-platform={board.machine}-manylinux_2_{glibc}",
+            "--index-strategy=unsafe-best-match",  # pip, too, takes the best of all its indexes.
+            *["--no-deps"] * alone,
+            *(f"--overrides={scratch}/ours.txt", f"{scratch}/wanted.txt"),
+        ]
+        flags, environment = _pips_settings()
+        flags = [each for each in flags if each not in options]
+        return _run(board, [*command, *flags, *options], environment).splitlines()
+
+
+def trim(wheel: Path, patterns: Sequence[str]) -> None:
+    """Leave in a wheel only the files that match. Each pattern must match some."""
+    with replacing(wheel) as draft, zipfile.ZipFile(wheel) as old:
+        names = old.namelist()
+        if missing := [each for each in patterns if not fnmatch.filter(names, each)]:
+            raise DeployError(f"{wheel.name} has no {missing[0]}. Pin another version with --with.")
+        with zipfile.ZipFile(draft, "w") as new:
+            for member in old.infolist():
+                if any(fnmatch.fnmatch(member.filename, each) for each in patterns):
+                    new.writestr(member, old.read(member.filename))
+
+
+def _pips_settings() -> tuple[list[str], dict[str, str]]:
+    """pip's configuration, as uv's flags and environment."""
+    listed = subprocess.run([*_pip(), "config", "list"], capture_output=True, text=True).stdout
+    found = dict(line.partition("=")[::2] for line in listed.splitlines())
+    settings = {
+        name.removeprefix(section): ast.literal_eval(value)
+        for section in ("global.", "download.", ":env:.")  # A later one overrides.
+        for name, value in found.items()
+        if name.startswith(section)
+    }
+    flags = [f"--{name}={x}" for name in _AS_FLAGS for x in settings.get(name, "").split()]
+    flags += ["--no-index"] * (settings.get("no-index", "").lower() in ("1", "true", "yes", "on"))
+    given = {variable: settings.get(name) for name, variable in _AS_VARIABLES.items()}
+    return flags, {variable: " ".join(value.split()) for variable, value in given.items() if value}
+
+
+def _run(board: Board, command: list[str], environment: dict[str, str] | None = None) -> str:
+    done = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        env=os.environ | (environment or {}),
     )
+    if done.returncode:
+        raise DeployError(
+            f"wheels could not be gathered for {board}:\n{last_lines(done.stderr)}\n"
+            "If this machine is offline, put them in a folder with packcall's, and name it with "
+            "--from. To drop what an earlier deploy was given with --with, add --forget."
+        )
+    return done.stdout
 
 
-def _pip_path() -> list[str]:
-    """Where pip is, if it is not installed, as in an environment from uv or pipx."""
+def _pip() -> list[str]:
+    """The command. An environment from uv or pipx has no pip, but Python comes with its wheel."""
     if importlib.util.find_spec("pip"):
-        return []
+        return [sys.executable, "-m", "pip"]
     bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
     for folder in sysconfig.get_config_var("WHEEL_PKG_DIR"), bundled:
         if folder and (wheels := sorted(Path(folder).glob("pip-*.whl"))):
-            return [str(wheels[-1])]
+            return [sys.executable, str(wheels[-1] / "pip")]
     raise DeployError(f"gathering wheels needs pip. Install it for {sys.executable}.")
 
 

@@ -9,7 +9,7 @@ from packcall.results._comparison import OutputComparison, TimingComparison
 from packcall.results._document import Result
 from packcall.results._inspection import Inspection
 from packcall.results._run import Run
-from packcall.results._setup import Deployment, Diagnosis
+from packcall.results._setup import Deployment, Diagnosis, SelfTest, Trial
 from packcall.results._sweep import Sweep
 
 __all__ = [
@@ -21,6 +21,8 @@ __all__ = [
     "OutputComparison",
     "Result",
     "Run",
+    "SelfTest",
     "Sweep",
     "TimingComparison",
+    "Trial",
 ]

@@ -10,7 +10,7 @@ import msgspec
 
 from packcall._text import count
 from packcall.results._document import Document
-from packcall.runtime._doctor._finding import FAULT, OK, WARNING, Finding
+from packcall.runtime._doctor._finding import FAULT, OK, SKIPPED, WARNING, Finding
 
 if TYPE_CHECKING:
     from packcall.results._screen import Screen
@@ -29,6 +29,34 @@ _SERVICE = {
 }
 
 
+class Trial(msgspec.Struct):
+    """One model on one target and engine, checked for its outputs, under threads, and timed."""
+
+    target: str
+    model: str
+    status: str
+    engine: str = ""
+    runtime: str = ""
+    median_ms: Optional[float] = None
+    problem: str = ""
+    detail: str = ""  # An error's own text may name people and places, so the report omits it.
+
+
+class SelfTest(msgspec.Struct):
+    board: dict[str, str]
+    trials: list[Trial]
+    file: Optional[str] = None  # Where the report was written.
+
+
+_TRIAL_TITLES = "target", "model", "engine", "runtime", ">median ms", "status", "problem"
+
+
+def _cells(trial: Trial) -> list[str]:
+    median = "" if trial.median_ms is None else f"{trial.median_ms:.3f}"
+    what = [trial.target, trial.model, trial.engine, trial.runtime]
+    return [*what, median, trial.status, trial.problem]
+
+
 class Diagnosis(Document, kw_only=True):
     """What `packcall.doctor` found. It is true if the board is `healthy`."""
 
@@ -36,9 +64,23 @@ class Diagnosis(Document, kw_only=True):
     target: str
     healthy: bool
     findings: list[Finding]
+    self_test: Optional[SelfTest] = None  # None unless it was asked for, and the board was reached.
 
     def __bool__(self) -> bool:
         return self.healthy
+
+    def report(self) -> str:
+        """Return Markdown to attach to an issue. It has no name, address, path or error's text."""
+        lines = [f"# packcall self-test: {'passed' if self.healthy else 'failed'}", ""]
+        if self.self_test:
+            lines += [f"- {name}: {value}" for name, value in self.self_test.board.items()]
+            rows = [[each.lstrip(">") for each in _TRIAL_TITLES], ["---"] * len(_TRIAL_TITLES)]
+            rows += map(_cells, self.self_test.trials)
+            lines += ["", *(f"| {' | '.join(row)} |" for row in rows), ""]
+        for status in FAULT, WARNING, OK, SKIPPED:
+            if checks := dict.fromkeys(x.check for x in self.findings if x.status == status):
+                lines.append(f"- {status}: {', '.join(checks)}")
+        return "\n".join(lines) + "\n"
 
     def _summary(self) -> str:
         faults = (each.summary for each in self.findings if each.status == FAULT)
@@ -54,7 +96,12 @@ class Diagnosis(Document, kw_only=True):
                 style = _STYLES.get(status, "dim")
                 screen.line((status.ljust(9), style), check.ljust(width + 2), line)
                 status = check = ""
+        if self.self_test:
+            screen.heading("Self-test")
+            screen.table(_TRIAL_TITLES, map(_cells, self.self_test.trials))
         screen.heading(self._tally())
+        if self.self_test and self.self_test.file:
+            screen.line(f"The report is in {self.self_test.file}. It has no personal details.")
 
     def _tally(self) -> str:
         found = Counter(each.status for each in self.findings)
@@ -65,7 +112,8 @@ class Diagnosis(Document, kw_only=True):
 class ServiceOutcome(msgspec.Struct):
     action: Literal["start", "keep", "manual"]
     unit: str
-    remedy: Optional[str]  # What is left for the user to do, if the action is "manual".
+    remedy: Optional[str]  # What is left for the user to do, if anything.
+    registered: Optional[bool] = None  # Whether its tracker lists it, if it has one and is running.
 
 
 class Deployment(Document, kw_only=True):
@@ -83,6 +131,8 @@ class Deployment(Document, kw_only=True):
     service: Optional[ServiceOutcome]
     doctor: Optional[Diagnosis]  # None in a dry run, or if it crashed.
     left_to_do: list[str]
+    python: str = ""  # Which was chosen, and why.
+    requirements: tuple[str, ...] = ()  # Those of --with, remembered ones among them.
 
     def __bool__(self) -> bool:
         return self.ok
@@ -94,9 +144,11 @@ class Deployment(Document, kw_only=True):
         if self.doctor is not None:
             self.doctor._show(screen)
             screen.line()
-        parts = [f"Source: {self.source}", f"Engine: {self.engine}", self._outcome()]
+        parts = [f"Source: {self.source}", f"Python: {self.python}", f"Engine: {self.engine}"]
+        parts += [f"With:   {each}" for each in self.requirements] + [self._outcome()]
         if self.service:
             parts.append(_SERVICE[self.service.action][self.dry_run])
+            parts += ["The board has registered with its tracker."] * bool(self.service.registered)
             if self.dry_run:
                 parts += [textwrap.indent(self.service.unit, "  "), self.service.remedy or ""]
         for line in "\n".join(parts).strip().splitlines():

@@ -2,10 +2,11 @@ import json
 import os
 import socket
 
+import numpy as np
 import pytest
 
 import packcall
-from modelgen import tiny
+from modelgen import self_test, tiny
 from packcall import rpc
 from packcall.runtime._targets import _lock
 from packcall.runtime._targets._devices import Tpu
@@ -200,3 +201,40 @@ def test_bench_shows_the_conditions_and_warns_of_them(cli, machine, tmp_path):
     out, err = cli("bench", "m.tflite")
     assert "Cortex-A72, powersave governor, 600 MHz, 49 C, TPU 51 C, load 0.25" in out
     assert "Warning: The powersave governor" in err
+
+
+@pytest.mark.slow
+def test_the_self_test_runs_on_each_target_and_its_report_names_nobody(cli, library, tmp_path):
+    document = cli.json("doctor", "m_edgetpu.tflite", "--self-test")
+    trials = {(x["target"], x["model"], x["status"]) for x in document["self_test"]["trials"]}
+    assert trials == {
+        ("cpu", "float32", "ok"),
+        ("cpu", "int8", "ok"),
+        ("edge_tpu:usb:0", "MODEL", "ok"),
+    }
+    library.fail("segfault")
+    assert "do not match" in cli("doctor", "m_edgetpu.tflite", "--self-test", status=1).out
+    report = (tmp_path / "packcall-self-test.md").read_text()
+    assert "self-test: failed" in report
+    assert "loading: DeviceUnavailableError" in report
+    assert not [x for x in ("/", "m_edgetpu", f" {socket.gethostname()} ") if x in report]
+
+
+@pytest.mark.slow
+def test_the_self_test_notices_wrong_outputs(monkeypatch, tmp_path):
+    arrays = self_test.cases()
+    np.savez(tmp_path / "cases.npz", **arrays | {"outputs": arrays["outputs"][::-1]})
+    for name in "float32", "int8":
+        (tmp_path / f"{name}.tflite").write_bytes(self_test.model(name))
+    monkeypatch.setattr("packcall._self_test._FOLDER", tmp_path)
+    found = packcall.doctor(self_test=True)
+    assert not found
+    assert {each.problem[:15] for each in found.self_test.trials} == {"outputs: off by"}
+
+
+def test_the_built_in_files_are_what_modelgen_makes():
+    for name in "float32", "int8":
+        assert (self_test.FOLDER / f"{name}.tflite").read_bytes() == self_test.model(name)
+    with np.load(self_test.FOLDER / "cases.npz") as stored:
+        for name, array in self_test.cases().items():
+            np.testing.assert_allclose(stored[name], array, atol=1e-6)

@@ -22,9 +22,11 @@ class Board:
     def __init__(self, sshd, folder, capsys):
         self.sshd, self._capsys = sshd, capsys
         self.root = sshd.home / ".local/share/packcall"
-        self.systemd = folder / "systemd"
+        self.systemd = folder / "system"
         self.unit = self.systemd / "etc/systemd/system/packcall.service"
         self.unit.parent.mkdir(parents=True)
+        self.link = self.unit.parent / "multi-user.target.wants/packcall.service"
+        (self.systemd / "run/systemd/system").mkdir(parents=True)
         self.wheels = folder / "wheels"
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
@@ -32,10 +34,11 @@ class Board:
 
         self.program("systemctl", f'exec sh {shlex.join(map(str, [SYSTEMCTL, self.systemd]))} "$@"')
         self.program("journalctl", f"cat {shlex.quote(str(self.systemd / 'log'))}")
+        self.program("dpkg-query", "exit 1")
         self.program("id", "echo 1000")
         self.program("sudo", 'shift; exec "$@"')
         self.program("sync", ":")  # The real one would wait for other tests' files.
-        for name in "python3", *(f"python3.{minor}" for minor in range(9, 14)):
+        for name in "python3", *(f"python3.{minor}" for minor in range(9, 15)):
             self.program(name, "exit 127")
         system = "/usr/bin/python3" if os.path.exists("/usr/bin/python3") else sys.executable
         self.program("python3", f'exec {shlex.quote(system)} "$@"')
@@ -76,6 +79,7 @@ class Board:
 def real_board(tmp_path, monkeypatch, capsys):
     for name in "PACKCALL_CREDENTIALS", "PACKCALL_TRACKER", "TVM_TRACKER_HOST", "TVM_TRACKER_PORT":
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("PACKCALL_SUDO_PASSWORD", raising=False)
     with Sshd(tmp_path) as sshd:
         monkeypatch.setenv("PATH", sshd.environment["PATH"])
         board = Board(sshd, tmp_path, capsys)

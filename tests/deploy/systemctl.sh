@@ -1,6 +1,7 @@
 # A stand-in for systemctl, which really runs the unit's command. $1 is the folder that is its root.
 cd "$1" || exit
 shift
+link=etc/systemd/system/multi-user.target.wants/packcall.service
 
 pid() {
     pid=$(cat pid 2> /dev/null) && grep -qs '^State:.[^Z]' "/proc/$pid/status" && echo "$pid" || echo 0
@@ -24,14 +25,12 @@ os.execv(words[0], words)
 
 case $1 in
 show)
-    case $2 in
-    *UnitPath) echo "$PWD/etc/systemd/system.control $PWD/etc/systemd/system $PWD/lib/systemd/system" ;;
-    *) printf 'MainPID=%s\nUnitFileState=%s\nNeedDaemonReload=no\n' "$(pid)" "$(cat state 2> /dev/null)" ;;
-    esac
+    [ ! -e no-dbus ] || [ "$SUDO_USER" ] || { echo 'Failed to connect to bus' >&2; exit 1; }
+    printf 'MainPID=%s\nNeedDaemonReload=no\n' "$(pid)"
     ;;
 daemon-reload) cp etc/systemd/system/packcall.service loaded 2> /dev/null || rm -f loaded ;;
-enable) echo enabled > state ;;
-disable) rm -f state && stop ;;
+enable) mkdir -p "${link%/*}" && ln -sf ../packcall.service $link ;;
+disable) rm -f $link && stop ;;
 stop) stop ;;
 restart)
     stop

@@ -11,7 +11,10 @@ import pytest
 
 import packcall
 from packcall._deploy import _connection
-from support.wheels import write_packcall
+from packcall._deploy._choice import FURTHER_RUNTIMES, Runtime
+from packcall._deploy._python import fetch, from_conda_forge
+from support.sshd import write_program
+from support.wheels import write_packcall, write_wheel
 
 pytestmark = pytest.mark.one_binding
 
@@ -125,6 +128,68 @@ def test_the_runtime_that_came_with_pycoral_is_kept(board, tmp_path, monkeypatch
     assert found == "None False\n"
 
 
+@pytest.mark.slow
+def test_with_and_python_are_remembered_until_they_are_forgotten(board):
+    board.program("mine", f'exec {shlex.quote(sys.executable)} "$@"')
+    first = board.json("--with=a==1", "--with=b", "--python=mine")
+    assert "Keeping --python mine --with a==1 --with b" in board.deploy("--dry-run").err
+    again = board.json()
+    assert (again["action"], again["board"]) == ("keep", first["board"])
+    assert board.json("--with=A==2", "--dry-run")["requirements"] == ["A==2", "b"]
+    assert board.json("--forget")["requirements"] == []
+    assert "which the board has" in board.json("--dry-run")["python"]
+
+
+@pytest.mark.slow
+def test_a_further_runtime_may_be_a_few_files_of_a_wheel(board, monkeypatch):
+    big = write_wheel(board.wheels, "big", {"big/lib/libsmall.so": "", "big/compiler.py": ""})
+    engine = next(board.wheels.glob("ai_edge*"))
+    monkeypatch.setitem(FURTHER_RUNTIMES, "small", Runtime(["big"], files=["big/lib/*.so"]))
+    download = lambda _, wanted, *__: [big if wanted == ["big"] else engine]  # noqa: E731
+    monkeypatch.setattr("packcall._deploy._deployment.download", download)
+    board.deploy("--with=small")
+    assert [x.name for x in board.root.glob("current/lib/*/*/big/**/*.*")] == ["libsmall.so"]
+
+
+def test_a_dry_run_for_a_board_with_no_python_says_what_it_would_bring(board):
+    board.program("python3", "exit 127")
+    board.program("getconf", "exit 127")
+    plan = board.deploy("--dry-run", *board.service).out
+    assert "from conda-forge, as the board has no Python" in plan
+    assert "User=1000" in plan
+    assert not list(board.sshd.home.iterdir())
+
+
+@pytest.mark.slow
+def test_a_download_with_the_wrong_hash_is_not_used(board, tmp_path, monkeypatch):
+    board.program("python3", "exit 127")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PACKCALL_CONDA_CHANNEL", (tmp_path / "mirror").as_uri())
+    assert "name a Python's .tar.gz with --python" in board.deploy(status=1).err
+    for file, _ in from_conda_forge(os.uname().machine, 11).packages:
+        write_program(tmp_path / "mirror" / file, "changed")
+    assert "wrong SHA-256" in board.deploy(status=1).err
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.very_slow
+def test_a_python_from_a_file_is_remembered_and_goes_with_its_last_release(board, tmp_path):
+    if not (python := from_conda_forge(os.uname().machine, 9)).archive.exists():
+        fetch(python)
+    (file := tmp_path / "python.tar.gz").write_bytes(python.archive.read_bytes()[:-99999])
+    assert "is damaged" in board.deploy("--python", file, status=1).err
+    file.write_bytes(python.archive.read_bytes())
+    assert "/pythons/cpython-3.9." in board.json("--python", file)["board"]["python"]
+    next(board.root.glob("pythons/*/lib/python3.9/ssl.py")).unlink()
+    assert "Sending" in board.deploy("--python", file).err
+    file.unlink()
+    assert board.json()["action"] == "keep"
+    board.deploy("--forget")
+    assert len(list(board.root.glob("pythons/*"))) == 1
+    board.deploy("--force")
+    assert not list(board.root.glob("pythons/*"))
+
+
 def test_a_missing_python_is_named_and_stays_text(board):
     error = board.deploy("--python", '~/it\'s $(touch "$HOME/ran")', status=1).err
     assert "no Python that runs as" in error
@@ -155,6 +220,7 @@ def test_a_refused_login_gives_the_reason(board):
         (["--service", "--tracker=127.0.0.1:1", "--key=k", "--custom-addr=a b"], "must name this"),
         (["--with=mine @ file:///mine-1.tar.gz"], "only wheels"),
         (["--with=PackCall>1"], "never from an index"),
+        (["--with=tflite-runtime", "--with=ai_edge_litert"], "only one"),
         (["--with=--pre"], "is not a requirement"),
     ],
 )

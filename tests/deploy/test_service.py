@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import packcall
 from packcall._deploy._agent._unit import render
 from packcall._deploy._connection import Connection
 from support.wheels import write_packcall
@@ -35,7 +36,7 @@ def test_a_service_starts_is_left_alone_and_follows_an_upgrade(board, credential
     assert {*texts, f"--credentials={copy}"} < set(first["argv"])
     assert copy.read_bytes() == credentials.read_bytes()
     assert copy.stat().st_mode & 0o777 == 0o600
-    assert (board.systemd / "state").read_text() == "enabled\n"
+    assert board.link.exists()
 
     assert board.json(*options)["service"]["action"] == "keep"
     assert board.serving() == first
@@ -73,15 +74,15 @@ def test_the_board_rolls_back_by_itself_when_the_laptop_has_gone(board, monkeypa
     board.deploy(*board.service)
     os.mkfifo(gate := tmp_path / "gate")
     write_packcall(board.wheels, "2", before_serving=f"open({str(gate)!r}).read(); sys.exit(1)")
-    ask = Connection.ask
+    ask = Connection.lines
 
     def interrupted(*args):
         for news in ask(*args):
-            if news.get("step") == "Starting the service":
+            if "Starting the service" in news:
                 raise KeyboardInterrupt
             yield news
 
-    monkeypatch.setattr(Connection, "ask", interrupted)
+    monkeypatch.setattr(Connection, "lines", interrupted)
     board.deploy(status=130)
     gate.write_text("")
     with open(board.root / "lock") as lock:
@@ -128,11 +129,37 @@ def test_an_upgrade_leaves_a_disabled_service_off(board):
     write_packcall(board.wheels, "2", before_serving="sys.exit(1)")
     assert "still disabled" in board.deploy(*board.service, status=1).err
     assert board.unit.read_text() == unit
-    assert not any((board.systemd / name).exists() for name in ("pid", "state"))
+    assert not board.link.exists()
+    assert not (board.systemd / "pid").exists()
+
+
+@pytest.mark.slow
+def test_a_sudo_password_is_asked_for_once_and_dbus_is_not_needed(board, monkeypatch):
+    (board.systemd / "no-dbus").touch()
+    sudo = """[ "$1" = -kS ] && read -r word && [ "$word" = "it's me" ] || exit 1
+    shift 2; SUDO_USER=pi exec "$@" """
+    board.program("sudo", sudo)
+    monkeypatch.setenv("PACKCALL_SUDO_PASSWORD", "wrong")
+    assert "sudo refused" in board.deploy(*board.service, status=1).err
+    assert (board.releases(), board.unit.exists()) == ([], False)
+
+    answers = ["it's me"]
+    options = {"service": True, "host": "127.0.0.1", "port": board.port, "from_": board.wheels}
+    assert packcall.deploy(board.sshd.destination, sudo_password=answers.pop, **options).ok
+    assert (answers, board.serving()["version"]) == ([], "1")
+    assert "it's me" not in board.unit.read_text()
+
+
+@pytest.mark.slow
+def test_a_board_that_does_not_register_is_reported_and_keeps_serving(board):
+    done = board.json(*board.service, "--tracker=127.0.0.1:2", "--key=k", status=1)
+    assert done["service"]["registered"] is False
+    assert "not registered with 127.0.0.1:2: cannot reach" in done["left_to_do"][0]
+    assert board.serving()["version"] == "1"
 
 
 def test_without_systemd_it_gives_the_command(board):
-    board.program("systemctl", "echo 'System has not been booted with systemd' >&2; exit 1")
+    shutil.rmtree(board.systemd / "run")
     error = board.deploy(*board.service, status=1).err
     assert "systemd is not running" in error
     assert f"current/bin/packcall server --host=127.0.0.1 --port={board.port}" in error
@@ -149,7 +176,7 @@ def test_systemd_accepts_the_unit_and_reads_awkward_text_as_text(tmp_path):
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs systemd-analyze")
     unit = tmp_path / "packcall.service"
-    unit.write_text(render(Path("/home", AWKWARD), {"name": AWKWARD}))
+    unit.write_text(render(Path("/home", AWKWARD), {"name": AWKWARD}, 1000))
     verify = ["systemd-analyze", "verify", unit]
     done = subprocess.run(verify, capture_output=True, text=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")

@@ -21,7 +21,15 @@ def main(prog_name):
                 sock.sendall(json.dumps(facts).encode())
 """
 _RPC = """
-import io
+import io, types
+def connect_tracker(host, port, credentials):
+    if port != 1:
+        raise RPCError("cannot reach the tracker")
+    boards = [types.SimpleNamespace(key=Any(), name=Any())]
+    return types.SimpleNamespace(summary=lambda: types.SimpleNamespace(boards=boards))
+class Any:
+    __eq__ = startswith = lambda *_: True
+class RPCError(Exception): pass
 local_session = connect = lambda *args, **options: io.StringIO()
 class BoardBusyError(Exception): pass
 """

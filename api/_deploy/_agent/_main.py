@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from typing import Any
 
 from packcall._deploy._agent._releases import find, install, linked, make_current, prune, skip
 from packcall._deploy._agent._service import Service
-from packcall._deploy._agent._talk import Failure, tell, within
+from packcall._deploy._agent._talk import Failure, tell, within, write
 
 _LOCK_SECS = 900
 _DOCTOR_SECS = 300
@@ -32,12 +33,12 @@ def _plan(root: Path, request: dict[str, Any]) -> dict[str, Any]:
     release = None if request["force"] else find(root, request)
     action = _action(root, release)
     release = release or root / "releases" / "NEW"
-    service = Service(root, request["service"], request["secret"]).plan(release)
+    service = Service(root, request).plan(release)
     return {"action": action, "release": str(release), "service": service}
 
 
-def _apply(root: Path, request: dict[str, Any]) -> dict[str, Any] | None:
-    """None asks for the same request again, with wheels."""
+def _apply(root: Path, request: dict[str, Any]) -> dict[str, Any]:
+    """A result with a `need` asks for the same request again, with that added."""
     root.mkdir(parents=True, exist_ok=True)
     with open(root / "lock", "w") as lock:
         try:
@@ -47,13 +48,16 @@ def _apply(root: Path, request: dict[str, Any]) -> dict[str, Any] | None:
             with within(_LOCK_SECS, f"another deploy has held {lock.name} for {_LOCK_SECS} s"):
                 fcntl.flock(lock, fcntl.LOCK_EX)
 
-        service = Service(root, request["service"], request["secret"])
+        service = Service(root, request)
         release = None if request["force"] else find(root, request)
         action = _action(root, release)
+        if service.needs_password(release):
+            skip(request["wheels"])
+            return {"need": "password"}
         if release:
             skip(request["wheels"])
         elif not request["wheels"]:
-            return None
+            return {"need": "wheels"}
         try:
             prune(root, service.units())
             release = release or install(root, request)
@@ -61,12 +65,15 @@ def _apply(root: Path, request: dict[str, Any]) -> dict[str, Any] | None:
                 signal.signal(stop, lambda *_: None)
             outcome = service.move_to(release)
             make_current(root, release)
+            write(root / "choices.json", json.dumps(request["choices"]))
         finally:
             prune(root, service.units())
             service.prune_credentials()
 
         tell(step="Running doctor")
         doctor = _doctor(release, service.settings or {})
+        if outcome and outcome["action"] != "manual":
+            outcome |= service.registration(release)
     return {"action": action, "release": str(release), "service": outcome, "doctor": doctor}
 
 

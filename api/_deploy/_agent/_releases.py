@@ -22,7 +22,8 @@ _TRIAL = """
 import importlib, sys
 sys.tracebacklimit = 0
 import packcall.cli
-importlib.import_module(sys.argv[1] + ".interpreter")
+for module in sys.argv[1:]:
+    importlib.import_module(module)
 from packcall import rpc
 rpc.local_session().close()
 """
@@ -38,7 +39,7 @@ def find(root: Path, request: dict[str, Any]) -> Path | None:
     for release in filter(None, (linked(root, "current"), linked(root, "previous"))):
         with contextlib.suppress(OSError, Failure):
             if (release / _FINGERPRINT).read_text() == request["fingerprint"]:
-                _try_out(release, request["engine"], "-IB")
+                _try_out(release, request["modules"], "-IB")
                 return release
     return None
 
@@ -66,7 +67,7 @@ def install(root: Path, request: dict[str, Any]) -> Path:
         launcher.chmod(0o755)
 
         tell(step="Trying the new release")
-        _try_out(release, request["engine"], "-I")
+        _try_out(release, request["modules"], "-I")
         with contextlib.suppress(Failure):  # Boards lose power. No link may outrun these files.
             run("sync", "-f", release)
         (release / _FINGERPRINT).write_text(request["fingerprint"])
@@ -95,12 +96,18 @@ def make_current(root: Path, release: Path) -> None:
 
 
 def prune(root: Path, units: str) -> None:
-    """Remove the releases that no link, unit or process names, half-made ones among them."""
+    """Remove the releases and Pythons that nothing names or runs, half-made ones among them."""
     kept = linked(root, "current"), linked(root, "previous")
     named = units + _programs()
     for release in root.glob("releases/*"):
         if release not in kept and release.name not in named:
             shutil.rmtree(release, ignore_errors=True)
+    for venv_file in root.glob("releases/*/pyvenv.cfg"):
+        named += os.fsdecode(venv_file.read_bytes())
+    for python in root.glob("pythons/*"):
+        unpacker = python.name.partition("new.")[2]  # This is the id of a process, if any.
+        if not (Path("/proc", unpacker).exists() if unpacker else python.name in named):
+            shutil.rmtree(python, ignore_errors=True)
 
 
 def _programs() -> str:
@@ -112,10 +119,10 @@ def _programs() -> str:
     return "\n".join(programs)
 
 
-def _try_out(release: Path, engine: str, flags: str) -> None:
+def _try_out(release: Path, modules: list[str], flags: str) -> None:
     quiet = {"PYTHONDONTWRITEBYTECODE": "1"} if "B" in flags else {}  # For its worker.
     try:
-        run(release / "bin" / "python", flags, "-c", _TRIAL, engine, env=os.environ | quiet)
+        run(release / "bin" / "python", flags, "-c", _TRIAL, *modules, env=os.environ | quiet)
     except Failure as failure:
         raise Failure(f"the new release does not work:\n{failure}") from None
 

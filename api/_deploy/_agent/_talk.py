@@ -1,4 +1,4 @@
-"""The agent's dealings with the laptop, and with the board's programs."""
+"""The agent's dealings with the laptop, and with the board's programs and files."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 MARK = "packcall-deploy: "  # A login script may print lines of its own.
@@ -46,6 +47,17 @@ def run(*command: str | os.PathLike[str], timeout: float = 300, **options: Any) 
     if done.returncode:
         raise Failure("\n".join(said) or f"{name} exited with status {done.returncode}")
     return str(done.stdout)
+
+
+def write(path: Path, text: str) -> None:
+    """Whole or not at all, and never readable by another user."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    new = path.with_name(f"{path.name}.new")
+    with open(new, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text.encode("latin-1"))
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(new, path)
 
 
 @contextlib.contextmanager

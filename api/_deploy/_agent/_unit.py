@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -47,10 +48,17 @@ def server_command(release: Path, settings: dict[str, Any]) -> list[str]:
     return [str(release / "bin" / "packcall"), "server", *options]
 
 
-def render(release: Path, settings: dict[str, Any]) -> str:
+def with_credentials(root: Path, settings: dict[str, Any], secret: str | None) -> dict[str, Any]:
+    if not secret:
+        return settings
+    name = hashlib.sha256(secret.encode("latin-1")).hexdigest()[:16]
+    return {**settings, "credentials": str(root / "credentials" / f"{name}.pem")}
+
+
+def render(release: Path, settings: dict[str, Any], uid: int) -> str:
     command = " ".join(map(_quote, [*_EXEC, *server_command(release, settings)]))
-    header = _HEADER + json.dumps({"uid": os.getuid(), "server": settings})
-    return _TEMPLATE.format(header=header, uid=os.getuid(), command=command)
+    header = _HEADER + json.dumps({"uid": uid, "server": settings})
+    return _TEMPLATE.format(header=header, uid=uid, command=command)
 
 
 def settings_in(unit: str) -> dict[str, Any] | None:

@@ -5,22 +5,33 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
+
+import numpy as np
 
 from packcall.ffi import _abi
 from packcall.ffi import _libraries as c
 from packcall.ffi._errors import exception_for, raise_as_it_is
+from packcall.ffi._scalars import DTYPES
 
 _Owner = TypeVar("_Owner", bound="Object")
 _policy: _abi.Policy
 _pack_value, _unpack_value = c.VALUE.pack, c.VALUE.unpack
 _NONE = bytes(c.VALUE.size)
 
+# These serve the common arrays, as fast_paths.h does for Cython. The policy takes the rest.
+_PLAIN = {np.dtype(name): layout for name, layout in DTYPES.items() if name != "bfloat16"}
+_TYPES = {kind | bits << 8 | 1 << 16: (x.str, x.itemsize) for x, (kind, bits) in _PLAIN.items()}
+_ROW_MAJOR_AND_ALIGNED = 0x101
+_CPU = _READ_ONLY = 1
+
 
 class Object:
     """Owns one reference to a native object."""
 
-    __slots__ = ("__weakref__", "_handle", "_owner", "_value")
+    __slots__ = ("__weakref__", "_address", "_handle", "_owner", "_value")
+    _address: int
     _handle: ctypes.c_void_p
     _owner: object
     _value: bytes
@@ -52,7 +63,7 @@ class Function(Object):
         return bits if kind == _abi.INT else _take(bytes(result))
 
     def __repr__(self) -> str:
-        return f"<packcall.Function at {self._handle.value:#x}>"
+        return f"<packcall.Function at {self._address:#x}>"
 
 
 def configure(policy: _abi.Policy) -> None:
@@ -81,7 +92,17 @@ def callback(function: Callable[..., Any]) -> Function:
 
 
 def as_array(tensor: Object) -> Any:
-    return _policy.as_array(tensor)
+    dl = c.Tensor.from_address(tensor._address)
+    if dl.dtype not in _TYPES or dl.device[0] != _CPU or not dl.data:
+        return _policy.as_array(tensor)
+    (typestr, itemsize), ndim = _TYPES[dl.dtype], dl.ndim
+    interface = {
+        "data": (dl.data, dl.flags & _READ_ONLY),
+        "typestr": typestr,
+        "shape": tuple(dl.shape[:ndim]),
+        "strides": tuple([stride * itemsize for stride in dl.strides[:ndim]]),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, tensor=tensor))
 
 
 def call_for_arrays(function: Function, args: tuple[Any, ...], cls: type[Any]) -> Any:
@@ -106,6 +127,12 @@ def _pack(value: Any, keep: list[Object]) -> bytes:
             return _pack_value(_abi.INT, 0, value)
         except struct.error:
             pass  # The policy says why.
+    elif kind is np.ndarray:
+        layout = _PLAIN.get(value.dtype)
+        if layout and value.flags.num & _ROW_MAJOR_AND_ALIGNED == _ROW_MAJOR_AND_ALIGNED:
+            address, owner = c.py_array(value, layout[0])
+            keep.append(owner)
+            return _pack_value(_abi.TENSOR, 0, address)
     elif kind is float:
         return c.FLOAT_VALUE.pack(_abi.FLOAT, 0, value)
     elif kind is bool:
@@ -144,9 +171,10 @@ def _create(function: Callable[..., int], *args: Any) -> bytes:
 
 def _adopt(cls: type[_Owner], value: bytes) -> _Owner:
     """Hand an owned reference over to a new instance of `cls`."""
-    handle = ctypes.c_void_p(_unpack_value(value)[2])
     adopted = object.__new__(cls)
-    adopted._owner, adopted._handle, adopted._value = c.py_owner(handle), handle, value
+    adopted._address = address = _unpack_value(value)[2]
+    adopted._handle = handle = ctypes.c_void_p(address)
+    adopted._owner, adopted._value = c.py_owner(handle), value
     return adopted
 
 

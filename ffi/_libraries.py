@@ -7,7 +7,18 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from ctypes import POINTER, c_char, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p, py_object
+from ctypes import (
+    POINTER,
+    c_char,
+    c_char_p,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    py_object,
+)
 from typing import Any
 
 from packcall.ffi._paths import LIB_DIR
@@ -27,6 +38,14 @@ class Span(ctypes.Structure):
 
 class Container(ctypes.Structure):
     _fields_ = (_HEADER, ("items", Pointer), ("size", c_size_t), ("flags", c_uint32))
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        *(_HEADER, ("data", c_void_p), ("device", c_int32 * 2), ("ndim", c_int32)),
+        *(("dtype", c_uint32), ("shape", POINTER(c_int64)), ("strides", POINTER(c_int64))),
+        *(("byte_offset", c_uint64), ("flags", c_uint32)),
+    )
 
 
 class Opaque(ctypes.Structure):
@@ -59,6 +78,7 @@ py_builtins = _declare(_with_gil.pc_py_builtins, ctypes.c_int, c_void_p)
 py_opaque = _declare(_with_gil.pc_py_opaque, ctypes.c_int, py_object, c_void_p)
 py_bytes = _declare(_with_gil.pc_py_bytes, ctypes.c_int, py_object, c_size_t, c_void_p)
 py_bytes_owner = _declare(_with_gil.pc_py_bytes_owner, c_void_p, c_void_p)
+py_array = _declare(_with_gil.pc_py_array, py_object, py_object, ctypes.c_uint8)
 py_function = _declare(_with_gil.pc_py_function, ctypes.c_int, py_object, c_void_p)
 py_owner = _declare(_with_gil.pc_py_owner, py_object, c_void_p)
 py_set_invoke = _declare(_with_gil.pc_py_set_invoke_object, None, py_object)

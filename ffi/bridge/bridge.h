@@ -41,6 +41,10 @@ PC_API void pc_py_release(void *object);
  */
 PC_API PyObject *pc_py_owner(PCObject *object);
 
+/* A tensor over a row-major NumPy array whose elements are of this DLPack kind, as a pair of its
+ * address and its pc_py_owner. Needs the GIL, and fails as CPython's functions do. */
+PC_API PyObject *pc_py_array(PyObject *array, uint8_t kind);
+
 /* A map of the bridge's packed functions. */
 PC_API int pc_py_builtins(PCValue *out);
 

@@ -24,16 +24,19 @@ void *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *thread_state);
 
 void PyErr_Clear(void);
+PyObject *PyErr_NoMemory(void);
 void PyErr_Fetch(PyObject **type, PyObject **value, PyObject **traceback);
 void PyErr_Restore(PyObject *type, PyObject *value, PyObject *traceback);
 void PyErr_NormalizeException(PyObject **type, PyObject **value, PyObject **traceback);
 int PyException_SetTraceback(PyObject *exception, PyObject *traceback);
 
+PyObject *Py_BuildValue(const char *format, ...);
 PyObject *PyObject_Str(PyObject *object);
 PyObject *PyObject_GetAttrString(PyObject *object, const char *name);
 PyObject *PyObject_CallFunction(PyObject *callable, const char *format, ...);
 PyObject *PyObject_CallMethod(PyObject *object, const char *name, const char *format, ...);
 int PyObject_GetBuffer(PyObject *object, void *buffer, int flags);
+void PyBuffer_Release(void *buffer);
 PyObject *PyUnicode_AsEncodedString(PyObject *text, const char *encoding, const char *errors);
 char *PyBytes_AsString(PyObject *bytes);
 
@@ -41,6 +44,18 @@ PyObject *PyCapsule_New(void *pointer, const char *name, void (*destructor)(PyOb
 int PyCapsule_IsValid(PyObject *capsule, const char *name);
 void *PyCapsule_GetPointer(PyObject *capsule, const char *name);
 int PyCapsule_SetName(PyObject *capsule, const char *name);
+
+enum { PyBUF_ND = 8 };
+
+typedef struct {
+    void *buf;
+    PyObject *obj;
+    intptr_t len, itemsize;
+    int readonly, ndim;
+    char *format;
+    intptr_t *shape, *strides, *suboffsets;
+    void *internal;
+} Py_buffer;
 
 enum { Py_bf_getbuffer = 1, Py_TPFLAGS_BASETYPE = 1 << 10, Py_TPFLAGS_DEFAULT = 1 << 18 };
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from packcall._data._arrays import holds_strings
 from packcall._data._inputs import Given, Input, any_raw, check_files, load_inputs, random_inputs
 from packcall._data._labels import Labels, PackedLabels
 from packcall.ffi import Device
+from packcall.ffi._mapped import sha256
 from packcall.results._document import InputFacts, ModelFacts
 from packcall.rpc._arguments import check_seconds
 from packcall.rpc._runner._jobs import SESSION_TIMEOUT, path_or_bytes
@@ -188,13 +188,12 @@ class ModelFile:
     """A model on this machine. A bad one is refused here, before any board is asked for."""
 
     def __init__(self, source: Source) -> None:
-        self.source = _formats.read(source)
+        self.source = _formats.read(source, may_map=True)
         content = self.source.content
         self.info = runtime.inspect(self.source)
         self.metadata = _formats.format_of(content).metadata(content)
         self.labels = PackedLabels(self.metadata)
-        digest = hashlib.sha256(content).hexdigest()
-        self.facts = ModelFacts(Path(self.source.name).name, len(content), digest)
+        self.facts = ModelFacts(Path(self.source.name).name, len(content), sha256(content))
 
     def is_binary_classifier(self, output: runtime.TensorInfo, labels: Labels | None) -> bool:
         """Whether an output of one number would be the probability of the second of two classes."""

@@ -15,6 +15,7 @@ from packcall.ffi._abi import Scalar
 from packcall.ffi._binding import binding, builtins
 from packcall.ffi._device import CODES, Device
 from packcall.ffi._local import LOCAL
+from packcall.ffi._mapped import MappedBytes
 from packcall.ffi._native import NativeModule, NativeTensor, from_dlpack
 from packcall.ffi._scalars import DTYPES, DataType, Pointer
 
@@ -55,6 +56,8 @@ def _lower(value: Any) -> Any:
         return str.__str__(value)
     if isinstance(value, (bytes, bytearray)):
         return bytes(memoryview(value))
+    if isinstance(value, MappedBytes):
+        return value.native()
     if isinstance(value, np.generic):
         is_number = value.dtype.kind in "biuf" and value.itemsize <= 8
         return value.item() if is_number else binding.opaque(value)

@@ -24,8 +24,8 @@ def format_of(content: bytes) -> Format:
     return next((each for each in FORMATS if each.recognises(header)), FORMATS[0])
 
 
-def read(source: Source) -> ModelBytes:
-    return _info.read(source, format_of)
+def read(source: Source, may_map: bool = False) -> ModelBytes:
+    return _info.read(source, format_of, may_map)
 
 
 def inspect(path_or_bytes: Source) -> ModelInfo:

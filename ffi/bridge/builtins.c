@@ -1,4 +1,6 @@
 /* The bridge's operations as packed functions, in the manner of the core's. */
+#include <stdlib.h>
+
 #include "cpython.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter" /* the signature is not theirs to choose */
@@ -24,6 +26,27 @@ BUILTIN(view) {
     PCTensor *tensor;
     if (pc_tensor_wrap(&dl, flags, pc_retain(args[0].as_object), release_owner, &tensor)) return -1;
     *result = pc_object(&tensor->header);
+    return 0;
+}
+
+typedef struct {
+    PCString string;
+    PCObject *tensor;
+} TensorBytes;
+
+static void delete_tensor_bytes(PCObject *self, int flags) {
+    pc_release(((TensorBytes *)self)->tensor);
+    free(self);
+}
+
+/* (tensor) to bytes that share its memory, which is uint8, never changes, and has a NUL after. */
+BUILTIN(as_bytes) {
+    const PCDLTensor *dl = &((const PCTensor *)args[0].as_object)->dl;
+    TensorBytes *bytes = pc_object_allocate(sizeof *bytes, PC_BYTES, delete_tensor_bytes);
+    if (!bytes) return -1;
+    bytes->string.span = (PCSpan){dl->data, (size_t)pc_tensor_size(dl)};
+    bytes->tensor = pc_retain(args[0].as_object);
+    *result = pc_object(&bytes->string.header);
     return 0;
 }
 
@@ -64,10 +87,15 @@ BUILTIN(after_fork) {
 }
 
 static const PCBuiltin bridge_builtins[] = {
-    {"view", "oibd*", view, PC_FUNCTION_LEAF}, {"from_dlpack", "o", from_dlpack, 0},
-    {"to_dlpack", "tbb", to_dlpack, 0},        {"buffer_base", "", buffer_base, 0},
-    {"close_python", "", close_python, 0},     {"before_fork", "", before_fork, 0},
-    {"after_fork", "", after_fork, 0},         {0},
+    {"view", "oibd*", view, PC_FUNCTION_LEAF},
+    {"from_dlpack", "o", from_dlpack, 0},
+    {"to_dlpack", "tbb", to_dlpack, 0},
+    {"buffer_base", "", buffer_base, 0},
+    {"close_python", "", close_python, 0},
+    {"before_fork", "", before_fork, 0},
+    {"after_fork", "", after_fork, 0},
+    {"as_bytes", "t", as_bytes, 0},
+    {0},
 };
 
 int pc_py_builtins(PCValue *out) { return pc_builtins_create(bridge_builtins, out); }

@@ -19,6 +19,7 @@ import xxhash
 from packcall.ffi import DataType, Device, Pointer
 from packcall.ffi._abi import MAX_DEPTH
 from packcall.ffi._binding import binding
+from packcall.ffi._mapped import MappedBytes
 from packcall.ffi._native import NativeFunction, NativeModule, NativeTensor, as_array
 from packcall.ffi._scalars import DTYPES
 from packcall.rpc._calls._handles import (
@@ -34,7 +35,7 @@ from packcall.rpc._errors import ProtocolError
 from packcall.rpc._text import encodable
 from packcall.rpc._wire import _messages as wire
 from packcall.rpc._wire._channel import Buffer
-from packcall.rpc._wire._payload import Inflow, Outflow
+from packcall.rpc._wire._payload import PIECE, Inflow, Outflow
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -135,6 +136,10 @@ class Packer:
     def _bytes(self, value: bytes, is_text: bool = False) -> None:
         self.tokens.append(wire.Blob(len(value), is_text))
         self.add_payload(Outflow.of_bytes(value))
+
+    def _mapped(self, value: MappedBytes) -> None:
+        self.tokens.append(wire.Blob(len(value), False))
+        self.add_payload(Outflow(len(value), value.pieces(PIECE)))
 
     def _stream(self, value: Outflow) -> None:
         self.tokens.append(wire.Stream())
@@ -243,6 +248,7 @@ _PACK: dict[type, Callable[[Packer, Any], None]] = {
     int: Packer._int,
     str: Packer._str,
     bytes: Packer._bytes,
+    MappedBytes: Packer._mapped,
     **dict.fromkeys((list, tuple, dict), Packer._container),
     np.ndarray: Packer._array,
     NativeTensor: Packer._tensor,

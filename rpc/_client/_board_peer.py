@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 
 from packcall.ffi import Function
 from packcall.ffi._host import DeviceInfo, Host
+from packcall.ffi._mapped import sha256
 from packcall.ffi._registry import check_name
 from packcall.rpc._calls._handles import BorrowedFunction, RemoteFunction
 from packcall.rpc._calls._peer import CallChannel, Peer, ThreadState
@@ -79,7 +79,7 @@ class BoardPeer(Peer, Host):
     def cached(self, data: bytes) -> object:
         if not 0 < len(data) <= self.cache_size:
             return data
-        digest = hashlib.sha256(data).hexdigest()
+        digest = sha256(data)
         return self.ask("recall", digest) or self.ask("remember", digest, data)
 
     @contextlib.contextmanager

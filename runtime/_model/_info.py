@@ -2,18 +2,22 @@
 
 # Annotations are evaluated here, since these classes name a public module as their own.
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Optional, Union
+from itertools import chain
+from typing import NamedTuple, Optional, Union, cast
 
 from packcall.ffi import get_global_func
+from packcall.ffi._mapped import MappedBytes
 from packcall.runtime._model._graph import Graph
 from packcall.runtime._model._metadata import Metadata
 from packcall.runtime._model._tensors import TensorInfo
 
 EDGE_TPU_OP = "edgetpu-custom-op"
 HEADER_SIZE = 8
+_LEAST_MAPPED = 8 << 20
 
 
 class ModelBytes(NamedTuple):
@@ -102,6 +106,8 @@ class Format(NamedTuple):
     """In order of preference. Each registers `packcall.NAME.ENGINE.version`."""
     graph: Optional[Callable[[bytes, Optional[str]], Graph]] = None
     """It takes what `inspect` has accepted, and a signature. A compiled model has no layers."""
+    reads_maps: bool = False
+    """Whether those functions take a `MappedBytes` in place of bytes."""
 
     def engine_version(self, engine: str) -> str:
         """Load an engine and name the runtime behind it. A ModelError says why it does not work."""
@@ -109,7 +115,8 @@ class Format(NamedTuple):
         return text
 
 
-def read(source: Source, format_of: Callable[[bytes], Format]) -> ModelBytes:
+def read(source: Source, format_of: Callable[[bytes], Format], may_map: bool = False) -> ModelBytes:
+    """`may_map` suits a model that will run in another process, and so need not be in memory."""
     if isinstance(source, ModelBytes):
         return source
     if isinstance(source, (bytes, bytearray, memoryview)):
@@ -122,4 +129,9 @@ def read(source: Source, format_of: Callable[[bytes], Format]) -> ModelBytes:
         kind = format_of(header)
         if not kind.recognises(header):  # This refuses it before a large file is read or sent.
             kind.inspect(ModelBytes(name, header))
+        if may_map and kind.reads_maps and os.fstat(file.fileno()).st_size > _LEAST_MAPPED:
+            rest = iter(lambda: file.read(1 << 20), b"")
+            with contextlib.suppress(OSError):  # The temporary folder may have no room.
+                return ModelBytes(name, cast(bytes, MappedBytes.of(chain([header], rest))))
+            file.seek(HEADER_SIZE)
         return ModelBytes(name, header + file.read())

@@ -97,4 +97,5 @@ FORMAT = Format(
     _metadata,
     ("native", "interpreter"),
     _graph,
+    reads_maps=True,
 )

@@ -17,6 +17,7 @@ from contextlib import suppress
 
 from flatbuffers import flexbuffers
 
+from packcall.ffi._mapped import MappedBytes
 from packcall.runtime._model._metadata import MAX_TEXT_BYTES, Detector, Metadata, Normalization
 from packcall.runtime.tflite._flatbuffer import Table, root
 
@@ -67,7 +68,8 @@ def _read_buffer(content: bytes, metadata: Metadata) -> None:
 
 
 def _read_archive(content: bytes, metadata: Metadata) -> None:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+    file = content if isinstance(content, MappedBytes) else io.BytesIO(content)
+    with zipfile.ZipFile(file) as archive:
         names = list(metadata.label_files.values()) or sorted(
             (name for name in archive.namelist() if name.lower().endswith(_TEXT_SUFFIXES)),
             key=lambda name: "label" not in name.lower(),

@@ -136,7 +136,7 @@ def trim(wheel: Path, patterns: Sequence[str]) -> None:
     with replacing(wheel) as draft, zipfile.ZipFile(wheel) as old:
         names = old.namelist()
         if missing := [each for each in patterns if not fnmatch.filter(names, each)]:
-            raise DeployError(f"{wheel.name} has no {missing[0]}. Pin another version with --with.")
+            raise DeployError(f"{wheel.name} has no {missing[0]}, which the board needs.")
         with zipfile.ZipFile(draft, "w") as new:
             for member in old.infolist():
                 if any(fnmatch.fnmatch(member.filename, each) for each in patterns):

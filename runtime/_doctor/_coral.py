@@ -75,6 +75,8 @@ def next_pairing(package: str, version: str) -> str:
     if build == _pairings.OTHER:
         return f"No package tells which runtime this libedgetpu was built for. {get_library()}"
     rows = _pairings.pairings(build, _pairings.numbers(glibc_version()))
+    if not rows:
+        return f"The runtimes for this libedgetpu need a newer glibc. {get_library()}"
     tried = [row for row in rows if (row.package, row.version) == (package, version)]
     if left := rows[rows.index(tried[0]) + 1 :] if tried else rows:
         return (

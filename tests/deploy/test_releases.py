@@ -190,6 +190,12 @@ def test_a_python_from_a_file_is_remembered_and_goes_with_its_last_release(board
     assert not list(board.root.glob("pythons/*"))
 
 
+def test_a_32_bit_system_under_a_64_bit_kernel_is_refused(board):
+    board.program("dd", r"printf '\001'")  # This is the ELF class of its shell.
+    assert "has a 32-bit system" in board.deploy(status=1).err
+    assert not list(board.sshd.home.iterdir())
+
+
 def test_a_missing_python_is_named_and_stays_text(board):
     error = board.deploy("--python", '~/it\'s $(touch "$HOME/ran")', status=1).err
     assert "no Python that runs as" in error

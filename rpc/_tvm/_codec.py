@@ -151,7 +151,11 @@ _PARAMETERS: dict[Op, tuple[Any, ...]] = {
     Op.SET_STREAM: (Place, _STREAM),
     Op.GET_STREAM: (Place,),
 }
-_REQUESTS = {Op.SHUTDOWN, Op.INIT, Op.CALL, Op.READ, Op.WRITE, *_PARAMETERS}
+_LIMITS = {Op.CALL: CALLS.max_payload, Op.INIT: MAX_INIT}
+_REQUESTS = {
+    op.value: (op, _LIMITS.get(op, MAX_PACKET))
+    for op in (Op.SHUTDOWN, Op.INIT, Op.CALL, Op.READ, Op.WRITE, *_PARAMETERS)
+}
 
 
 # ---- From the client -----------------------------------------------------------------------------
@@ -189,10 +193,10 @@ def check_head(length: int, start: bytes) -> Op:
     (code,) = _INT32.unpack(start)
     if code not in _REQUESTS:
         raise ProtocolError(f"the client sent the unknown request {code}")
-    limit = {Op.CALL: CALLS.max_payload, Op.INIT: MAX_INIT}.get(code, MAX_PACKET)
+    op, limit = _REQUESTS[code]
     if length > limit:
         raise ProtocolError(f"the client sent a frame of {length:,} bytes; the limit is {limit:,}")
-    return Op(code)
+    return op
 
 
 def decode(op: Op, body: bytes | bytearray) -> Request:
@@ -225,6 +229,19 @@ def decode(op: Op, body: bytes | bytearray) -> Request:
             ) from None
         raise
     return Request(op, fields + values)
+
+
+def decode_upload(start: bytearray, size: int) -> tuple[int, str, memoryview] | None:
+    """If a call of `size` bytes has a name and bytes, give its handle and those in `start`."""
+    reader = _Reader(memoryview(start))
+    with contextlib.suppress(ProtocolError):
+        handle, count = reader.unpack("<Qi")
+        if count == 2 and isinstance(name := reader.value(), str):
+            (tag,) = reader.unpack("<i")
+            is_bytes = tag == Tag.BYTE_ARRAY or (tag, *reader.unpack("<I")) == (Tag.BYTES,) * 2
+            if is_bytes and reader.unpack("<Q")[0] == len(reader.rest) + size - len(start):
+                return handle, name, reader.rest
+    return None
 
 
 class _Reader:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 import select
 import socket
 import threading
+from collections.abc import Iterator
 
 from packcall.rpc._client._board_peer import BoardPeer
 from packcall.rpc._client._control import Control, explain
@@ -28,6 +30,7 @@ from packcall.rpc._wire._channel import keep_from_children, shut_down, wait_for
 from packcall.rpc._wire._codec import CLOSED
 from packcall.rpc._wire._handshake import read_exactly
 from packcall.rpc._wire._messages import Ended, Hello
+from packcall.rpc._wire._payload import Outflow
 
 MAX_CLIENTS = 64  # All but one are of clients that are being refused, or whose session has ended.
 
@@ -135,6 +138,7 @@ class TvmConnection:
         self._silence = silence
         self._control: Control | None = None
         self._received = bytearray()
+        self._unread = 0  # So many bytes of an upload are still to come.
         self.thread = threading.Thread(target=self._run, name="packcall-tvm", daemon=True)
 
     @property
@@ -171,9 +175,12 @@ class TvmConnection:
 
     def _serve(self, translator: Translator) -> None:
         self._send(_codec.returning())  # Even the old encoding reads this, and then shows itself.
-        while (request := self._receive()).op != Op.SHUTDOWN:
-            self._send(translator.answer(request))
+        while (request := self._receive(translator)).op != Op.SHUTDOWN:
+            reply = translator.answer(request)
             del request  # It may be large.
+            for _ in self._rest_of_upload():  # One that failed may have left some.
+                pass
+            self._send(reply)
 
     def _watch(self) -> None:
         wait_for(self._socket, _HUNG_UP, None)
@@ -187,14 +194,17 @@ class TvmConnection:
         if self._control:
             self._control.abort(explain(ended, self._control.name, ""))
 
-    def _receive(self) -> Request:
+    def _receive(self, translator: Translator) -> Request:
         while True:
             if not (length := LENGTH.unpack(self._read(LENGTH.size))[0]):
                 continue
             start = bytes(self._read(min(length, 4)))
             op = _codec.check_head(length, start)
+            size = length - len(start)
+            if size > MAX_PACKET and (upload := self._start_upload(size, translator)):
+                return upload
             try:
-                return _codec.decode(op, self._read(length - len(start)))
+                return _codec.decode(op, self._read(size))
             except MemoryError:
                 raise ProtocolError(
                     f"the board has no memory for {length:,} bytes at once"
@@ -202,6 +212,27 @@ class TvmConnection:
             except _DiscardedError:
                 assert self._control
                 self._send(failure(self._control.causes[0]))
+
+    def _start_upload(self, size: int, translator: Translator) -> Request | None:
+        """A large file goes on to the worker as it arrives. Any other call is left unread."""
+        start = self._read(_CHUNK)
+        if (found := _codec.decode_upload(start, size)) and translator.is_upload(found[0]):
+            handle, name, first = found
+            self._unread = size - len(start)
+            pieces = itertools.chain([first], self._rest_of_upload())
+            return Request(Op.CALL, [handle, name, Outflow(len(first) + self._unread, pieces)])
+        self._received[:0] = start
+        return None
+
+    def _rest_of_upload(self) -> Iterator[bytearray]:
+        while self._unread:
+            try:
+                piece = self._read(min(self._unread, _CHUNK))
+            except (EOFError, OSError):  # This must not be taken for the loss of the worker.
+                self._leave()
+                raise
+            self._unread -= len(piece)
+            yield piece
 
     def _read(self, size: int) -> bytearray:
         """Memory is taken as bytes arrive, not as they are promised.

@@ -35,7 +35,7 @@ from packcall.rpc._tvm._codec import (
     tag_of,
 )
 from packcall.rpc._tvm._tflite import OldRuntime, for_worker
-from packcall.rpc._wire._payload import PIECE, Outflow
+from packcall.rpc._wire._payload import Outflow
 
 MAX_HANDLES = 1 << 20
 
@@ -60,6 +60,9 @@ class Objects:
         if handle not in self._table:
             raise ValueError(f"the session has no handle {handle:#x}: it was freed, or never given")
         return self._table[handle]
+
+    def holds(self, handle: int, value: object) -> bool:
+        return self._table.get(handle) is value
 
     def free(self, address: Address | None) -> None:
         if address and address.value:
@@ -99,19 +102,19 @@ class Objects:
 
     def result(self, value: Any) -> tuple[Any, ...]:
         """The values that return `value`. What TVM cannot carry stays here, to be passed back."""
+        if (tag := tag_of(value)) is not None:
+            return int(tag), value
         if isinstance(value, Tensor):
             place, dtype = _place(value.device), _dtype(value.dtype)  # These may fail.
             address = self.add(value)
             view = View(address.value, place, dtype, value.shape, 0)
             return Tag.TENSOR.value, view, address
         if isinstance(value, Device):
-            value = _place(value)
-        elif isinstance(value, DataType):
-            value = _dtype(value)
-        elif isinstance(value, Pointer):
-            value = Address(value.address)
-        if (tag := tag_of(value)) is not None:
-            return tag.value, value
+            return self.result(_place(value))
+        if isinstance(value, DataType):
+            return self.result(_dtype(value))
+        if isinstance(value, Pointer):
+            return self.result(Address(value.address))
         tag = Tag.MODULE if isinstance(value, Module) else Tag.OBJECT
         return (Tag.FUNCTION if callable(value) else tag).value, self.add(value)
 
@@ -192,6 +195,10 @@ class Translator:
         except Exception as error:
             return failure(error)
 
+    def is_upload(self, handle: int) -> bool:
+        """That function alone takes an `Outflow` in place of bytes."""
+        return self._objects.holds(handle, self._globals[UPLOAD])
+
     def _is_clean_up(self, request: Request) -> bool:
         op, values = request
         if op == Op.CALL:
@@ -269,7 +276,7 @@ def failure(error: Exception) -> Frame:
     return _codec.exception(message, old=isinstance(error, _codec.OldEncodingError))
 
 
-REMOVE = "tvm.rpc.server.remove"
+UPLOAD, REMOVE = "tvm.rpc.server.upload", "tvm.rpc.server.remove"
 
 _LINK_FIRST = "Link all into one shared library on the host, with export_library, and upload that."
 _UNSUPPORTED = {
@@ -282,12 +289,12 @@ _UNSUPPORTED = {
 def tvm_globals(session: Session, objects: Objects) -> dict[str, Callable[..., Any]]:
     board = session._peer
 
-    def upload(name: str, contents: memoryview) -> None:
-        if not isinstance(contents, memoryview):
+    def upload(name: str, contents: memoryview | Outflow) -> None:
+        if isinstance(contents, memoryview):
+            contents = Outflow(len(contents), [contents])
+        if not isinstance(contents, Outflow):
             raise TypeError(f"expected the file's bytes, not {type(contents).__name__}")
-        pieces = (contents[at : at + PIECE] for at in range(0, len(contents), PIECE))
-        args = check_file_name(name), None, Outflow(len(contents), pieces)
-        board.call("upload", f"upload {name}", args)
+        board.call("upload", f"upload {name}", (check_file_name(name), None, contents))
 
     def listdir(path: str) -> str:
         if path not in ("", "."):
@@ -320,7 +327,7 @@ def tvm_globals(session: Session, objects: Objects) -> dict[str, Callable[..., A
         return evaluate
 
     return {
-        "tvm.rpc.server.upload": upload,
+        UPLOAD: upload,
         "tvm.rpc.server.download": session.download,
         REMOVE: session.remove,
         "tvm.rpc.server.listdir": listdir,

@@ -93,6 +93,12 @@ def peak_memory(process):
     return int(status.partition("VmHWM:")[2].split()[0]) << 10
 
 
+def reset_peak_memory(process):
+    """Return the new peak, which is what the process holds now."""
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    return peak_memory(process)
+
+
 def eventually(condition, within=20):
     """For what has no event to wait on, such as the end of a process that is not our child."""
     deadline = time.monotonic() + within

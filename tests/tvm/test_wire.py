@@ -11,7 +11,7 @@ from packcall import rpc
 from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm._codec import Op
 from packcall.rpc._tvm._gateway import MAX_CLIENTS
-from support.boards import Board, eventually, peak_memory, within
+from support.boards import Board, eventually, peak_memory, reset_peak_memory, within
 
 pytestmark = pytest.mark.one_binding
 
@@ -253,6 +253,33 @@ def test_a_promised_size_takes_no_memory(client, board):
     client.socket.shutdown(socket.SHUT_WR)
     client.stream.read()
     assert peak_memory(board.supervisor) - before < 16 << 20
+
+
+@pytest.mark.parametrize("tag", [struct.pack("<i", 9), struct.pack("<iI", 66, 66)])
+def test_an_upload_is_streamed(client, board, tag):
+    upload, download = (client.function(f"tvm.rpc.server.{x}") for x in ("upload", "download"))
+    data = random.Random(0).randbytes(1 << 20) * 24 + b"end"
+    before = reset_peak_memory(board.supervisor)
+    assert "../a" in client.complaint(call(upload, text("../a"), tag + sized(data)))
+    assert client.ask(call(upload, text("a"), tag + sized(data)))[0] == Op.RETURN
+    assert peak_memory(board.supervisor) - before < 8 << 20
+    assert client.ask(call(download, text("a")))[1].endswith(sized(data))
+    other = call(client.function("board.ignore"), text("a"), tag + sized(data))
+    assert client.ask(other)[0] == Op.RETURN
+
+
+def test_a_client_that_leaves_in_an_upload_frees_the_board(board):
+    with Client(board) as client:
+        contents = struct.pack("<i", 9) + sized(bytes(16 << 20))
+        request = call(client.function("tvm.rpc.server.upload"), text("a"), contents)
+        client.socket.sendall(request[:-1])
+    with within(5), eventually(lambda: connect_if_free(board)):
+        pass
+
+
+def connect_if_free(board):
+    with contextlib.suppress(rpc.BoardBusyError):
+        return board.connect()
 
 
 def test_a_client_whose_session_has_ended_takes_no_memory(client, board):

@@ -171,14 +171,16 @@ class Packer:
         self.add_payload(Outflow.of_array(array))
 
     def _tensor(self, tensor: NativeTensor) -> None:
-        _, _, device, dtype, shape, _ = tensor._layout()
         by_value = self._fetch or (self._call and tensor not in self._peer.exports)
-        if self._peer.talks_to_board or (by_value and device.kind == "cpu"):
-            numpy_dtype(dtype)
-            self._array(as_array(tensor))
-        else:
-            where = wire.BoardDevice(device.kind, device.index)
-            self.tokens.append(wire.TensorHandle(self._export(tensor), str(dtype), shape, where))
+        if by_value or self._peer.talks_to_board:
+            try:
+                return self._array(as_array(tensor))
+            except ValueError:  # Asking for its device first would cost more than the view does.
+                if self._peer.talks_to_board or tensor.device.kind == "cpu":
+                    raise
+        _, _, device, dtype, shape, _ = tensor._layout()
+        where = wire.BoardDevice(device.kind, device.index)
+        self.tokens.append(wire.TensorHandle(self._export(tensor), str(dtype), shape, where))
 
     def _dtype(self, value: DataType) -> None:
         self.tokens.append(wire.TypeName(str(value)))

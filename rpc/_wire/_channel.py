@@ -15,9 +15,10 @@ from typing import Any
 
 from packcall.rpc._wire._codec import CLOSED
 
-# Below this size, copying the parts of a frame together is cheaper than another system call.
-_JOIN_BELOW = 256 * 1024
-_RECORD = 16 * 1024  # TLS sends at most this much as one record.
+# Below this size, copying the parts of a frame together is cheaper than another system call. Above
+# it, the peer also gains by reading the envelope while the payload is being sent.
+_JOIN_BELOW = 64 * 1024
+RECORD = 16 * 1024  # TLS sends at most this much as one record.
 # A router may forget a connection that is idle during a long call, while heartbeats use another.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 60}
 
@@ -41,7 +42,7 @@ class Channel:
             self._stream = io.BufferedReader(io.FileIO(sock.fileno(), closefd=False))
 
     def read(self, size: int) -> bytes:
-        if size > _RECORD:
+        if size > RECORD:
             data = io.BytesIO(bytes(size))  # Unlike a bytearray, it gives bytes with no copy.
             with data.getbuffer() as view:
                 filled = self.readinto(view)
@@ -138,7 +139,7 @@ class _Records(io.RawIOBase):
 
 def _write_corked(sock: socket.socket, data: Buffer) -> None:
     """Otherwise each TLS record leaves on its own, ends in a short packet, and wakes the peer."""
-    if len(data) <= _RECORD:
+    if len(data) <= RECORD:
         return sock.sendall(data)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
     sock.sendall(data)  # If this fails, the channel is never used again.

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from packcall.ffi import Function, Module, get_global_func, list_global_func_names, load_module
 from packcall.ffi._native import NativeModule, NativeTensor, as_array
 from packcall.rpc._arguments import check_file_name
-from packcall.rpc._calls._values import Held, numpy_dtype
+from packcall.rpc._calls._values import Held
 from packcall.rpc._wire._payload import PIECE, Inflow
 
 
@@ -38,7 +38,7 @@ def services(root: Path, cache: Cache) -> dict[str, Callable[..., Any]]:
         "get_function": get_global_func,
         "get_functions": _get_functions,
         "find": NativeModule._find,
-        "read_tensor": _view,
+        "read_tensor": as_array,
         "write_tensor": _write_tensor,
         "upload": lambda name, digest, stream: folder.upload(name, digest, stream.rest()),
         "restore": folder.restore,
@@ -56,16 +56,8 @@ def _get_functions(prefix: str) -> dict[str, Function]:
     return {name: get_global_func(name) for name in names}
 
 
-def _view(tensor: NativeTensor) -> Any:
-    try:
-        return as_array(tensor)
-    except TypeError:  # NumPy has yet to learn of bfloat16.
-        numpy_dtype(tensor.dtype)
-        return as_array(tensor)
-
-
 def _write_tensor(tensor: NativeTensor, stream: Inflow) -> None:
-    target = _view(tensor)
+    target = as_array(tensor)
     if not target.flags.writeable:
         raise ValueError("cannot copy into a read-only tensor")
     if stream.remaining != target.nbytes:

@@ -5,12 +5,15 @@
 using packcall::Function;
 using packcall::TensorView;
 
+static constexpr auto ranks = [](TensorView a, TensorView b, TensorView c) {
+    return a.ndim() + b.ndim() + c.ndim();
+};
+
 PACKCALL_EXPORT(add, add);
 PACKCALL_EXPORT_LEAF(leaf_add, add);
 PACKCALL_EXPORT(echo, echo);
-PACKCALL_EXPORT(arrays, [](TensorView a, TensorView b, TensorView c) {
-    return a.ndim() + b.ndim() + c.ndim();
-});
+PACKCALL_EXPORT(arrays, ranks);
+PACKCALL_EXPORT_LEAF(leaf_arrays, ranks);
 PACKCALL_EXPORT(call_back, [](Function callback, int64_t calls) {
     for (int64_t call = 0; call < calls; call++) callback(call);
 });

@@ -51,8 +51,9 @@ struct Attribute {
     void operator()(T &) const {}
 };
 
+// Inlined, a view stays in registers, and its origin costs nothing until there is an error.
 template <class T>
-T parameter(Origin origin, const PCValue &value) try {
+[[gnu::always_inline]] inline T parameter(Origin origin, const PCValue &value) try {
     T converted = Convert<T>::from(value);
     Attribute{origin}(converted);
     return converted;

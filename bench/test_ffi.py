@@ -47,6 +47,7 @@ CASES = {  # Our function, the peers' function, the arguments, and the result
     "Leaf add(int, int)": ("leaf_add", "add", "1, 2", 3),
     "add(int, int), GIL released": ("add", "add", "1, 2", 3),
     "Three NumPy arrays, GIL released": ("arrays", "arrays", "a, b, c", 6),
+    "Three NumPy arrays, leaf": ("leaf_arrays", "arrays", "a, b, c", 6),
     "Echo a short string": ("echo", "echo", "text", NAMES["text"]),
     "1,000 callbacks on the same thread": ("call_back", "call_back", "callback, calls", None),
     "1,000 callbacks from a native thread": (*["call_back_in_thread"] * 2, "callback, calls", None),
@@ -57,7 +58,8 @@ TARGETS = [
     ("add(int, int), GIL released", "tvm_ffi", 0.6),
     ("Three NumPy arrays, GIL released", "tvm_ffi", 0.25),
     ("Three NumPy arrays, GIL released", "nanobind", 0.5),
-    ("Three NumPy arrays, GIL released", "pybind11", None),
+    ("Three NumPy arrays, GIL released", "pybind11", 1.3),
+    ("Three NumPy arrays, leaf", "pybind11", 1.3),
     ("Echo a short string", "tvm_ffi", 0.3),
     ("1,000 callbacks on the same thread", "tvm_ffi", 0.9),
     ("1,000 callbacks from a native thread", "tvm_ffi", 0.1),
@@ -113,18 +115,36 @@ def test_import(ratio):
 
 
 CTYPES_CHILD = """
-import sys, timeit, packcall
-add = packcall.load_module(sys.argv[1])["add"]
-assert (packcall.backend, add(1, 2)) == ("ctypes", 3)
+import sys, timeit, numpy as np, packcall
+from packcall.ffi._arrays import to_array
+from packcall.ffi._binding import builtins
+from packcall.ffi._native import as_array
+
+class Subclass(np.ndarray):
+    pass
+
+add, arrays = map(packcall.load_module(sys.argv[1]).get_function, ("add", "arrays"))
+a = np.zeros((4, 4), "float32")
+s, t, echo = a.view(Subclass), packcall.tensor(a), builtins["make_tuple"]
+assert (packcall.backend, add(1, 2), arrays(a, a, a), arrays(s, s, s)) == ("ctypes", 3, 6, 6)
 for line in sys.stdin:
-    print(timeit.timeit("f(1, 2)", "f = add", number=int(line), globals=globals()), flush=True)
+    number, statement = line.split(" ", 1)
+    print(timeit.timeit(statement, number=int(number), globals=globals()), flush=True)
 """
 
 
-def test_ctypes_call(ratio, built):
-    """A process has one binding, so ours runs in a child that takes turns with this process."""
-    plain = ctypes.CDLL(str(built("packcall"))).plain_add
-    plain.restype, plain.argtypes = ctypes.c_int64, [ctypes.c_int64] * 2
+class InChild:
+    def __init__(self, child, statement):
+        self._child, self._statement = child, statement
+
+    def timeit(self, number):
+        print(number, self._statement, file=self._child.stdin, flush=True)
+        return float(self._child.stdout.readline())
+
+
+@pytest.fixture(scope="module")
+def on_ctypes(built):
+    """A process has one binding, so that one runs in a child that takes turns with this process."""
     with subprocess.Popen(
         [sys.executable, "-c", CTYPES_CHILD, built("packcall")],
         env={**os.environ, "PACKCALL_BACKEND": "ctypes"},
@@ -132,11 +152,25 @@ def test_ctypes_call(ratio, built):
         stdout=subprocess.PIPE,
         text=True,
     ) as child:
+        yield functools.partial(InChild, child)
 
-        class InChild:
-            def timeit(self, number):
-                print(number, file=child.stdin, flush=True)
-                return float(child.stdout.readline())
 
-        name, peer = "ctypes binding, add(int, int)", timer(plain, "1, 2", 3)
-        ratio(name, InChild(), peer, peer_name="plain ctypes", at_most=4)
+def test_ctypes_call(ratio, built, on_ctypes):
+    plain = ctypes.CDLL(str(built("packcall"))).plain_add
+    plain.restype, plain.argtypes = ctypes.c_int64, [ctypes.c_int64] * 2
+    name, peer = "ctypes binding, add(int, int)", timer(plain, "1, 2", 3)
+    ratio(name, on_ctypes("add(1, 2)"), peer, peer_name="plain ctypes", at_most=4)
+
+
+@pytest.mark.parametrize(
+    ("way", "direct", "general"),
+    [
+        ("in", "arrays(a, a, a)", "arrays(s, s, s)"),
+        ("out", "[*map(as_array, echo(t, t, t))]", "[*map(to_array, echo(t, t, t))]"),
+    ],
+    ids=["in", "out"],
+)
+def test_ctypes_arrays(ratio, on_ctypes, way, direct, general):
+    """The general way is the policy's, which serves any array."""
+    name = f"ctypes binding, three arrays {way}"
+    ratio(name, on_ctypes(direct), on_ctypes(general), peer_name="the general way", at_most=0.3)

@@ -23,7 +23,7 @@ from packcall import rpc
 from packcall.runtime import tflite
 from peers import rpc_grpc, rpc_socket
 from ratios import Measured
-from support.boards import Board, churn, peak_memory
+from support.boards import Board, churn, peak_memory, reset_peak_memory
 from support.proxy import Proxy
 
 pytestmark = pytest.mark.timeout(300)
@@ -153,8 +153,16 @@ def theirs(client, kind, size):
 
 @pytest.mark.parametrize("name", [*JOBS, *ARGUMENTS])
 def test_beside_a_raw_socket(ratio, remote, raw, name, job):
-    most = {"call": 2, "pass": None}.get(job[0], 1.5)
+    most = {"call": 1.7, "pass": None}.get(job[0], 1.5)
     ratio(name, ours(remote, *job), theirs(raw, *job), peer_name="raw socket", at_most=most)
+
+
+@pytest.mark.skipif(OTHER_CORE == BOARD_CORE, reason="needs two cores")
+@pytest.mark.parametrize(("name", "most"), [("Small call", None), ("Send a 150 KB tensor", 1.4)])
+def test_on_two_cores(ratio, remote, raw, name, job, most):
+    sides = ours(remote, *job), theirs(raw, *job)
+    with on_core(OTHER_CORE):
+        ratio(f"{name}, on two cores", *sides, peer_name="raw socket", at_most=most)
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -171,7 +179,27 @@ def test_beside_grpcio(ratio, remote, grpcio, name, job):
 
 @pytest.mark.parametrize("name", JOBS)
 def test_beside_tvm(ratio, remote, tvm, name, job):
-    ratio(name, ours(remote, *job), tvm(*job), peer_name="TVM")
+    most = 1.2 if job[0] == "call" else None
+    ratio(name, ours(remote, *job), tvm(*job), peer_name="TVM", at_most=most)
+
+
+@pytest.fixture(scope="module")
+def for_tvm(tmp_path_factory):
+    with Board(tmp_path_factory.mktemp("for_tvm"), "--tvm-compat") as running:
+        yield running
+
+
+def test_a_tvm_clients_call(ratio, for_tvm, tvm):
+    name, to_us = "A TVM client's small call", tvm("call_packcall", for_tvm.port)
+    ratio(name, to_us, tvm("call"), peer_name="TVM's server", at_most=1.5)
+
+
+def test_a_tvm_clients_upload(figure, for_tvm, tvm, quick):
+    tvm("call_packcall", for_tvm.port).timeit(1)
+    before = reset_peak_memory(for_tvm.supervisor)
+    tvm("upload", (8 if quick else 256) * MIB).timeit(1)
+    extra = (peak_memory(for_tvm.supervisor) - before) / MIB
+    figure("Extra memory in the supervisor for a TVM upload of 256 MiB", extra, "MiB", at_most=8)
 
 
 def test_connecting(ratio, board, tvm):
@@ -213,20 +241,25 @@ def test_a_model_over_a_slow_network(ratio, board, quick, how, cores):
             lambda: list(run(frames)),
             Measured(run_on_the_board),
             peer_name="local",
-            at_most=1.15 if how == "map" else None,
+            at_most=1.1 if how == "map" else None,
             seconds=15,
         )
 
 
-def test_an_idle_server(figure, board):
-    board.footprint()  # This waits for the spare worker to be ready.
-    memory = [each.memory_full_info() for each in board.processes()]
+def test_an_idle_server(figure, tmp_path):
+    def own_memory(process):
+        totals = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        return int(totals.partition("Pss_Anon:")[2].split()[0]) << 10
+
+    with Board(tmp_path) as board:
+        board.footprint()  # This waits for the spare worker to be ready.
+        memory = [each.memory_full_info() for each in board.processes()]
+        once = sum(map(own_memory, board.processes())) + max(each.shared for each in memory)
     # An upper bound: only the pages that the worker was forked with are counted once.
-    supervisor, nursery, worker = memory
-    total = supervisor.rss + nursery.rss + worker.uss
-    resident = sum(each.rss for each in memory)
-    figure("Idle server, all 3 processes", total / 1e6, "MB", at_most=100)
-    figure("Idle server, counting shared pages in each process", resident / 1e6, "MB")
+    supervisor, fork_server, worker = memory
+    total = supervisor.rss + fork_server.rss + worker.uss
+    figure("Idle server, all 3 processes", total / 1e6, "MB", at_most=55)
+    figure("Idle server, counting the libraries' pages once", once / 1e6, "MB")
 
 
 def test_memory_while_sending(figure, remote, quick):
@@ -235,9 +268,7 @@ def test_memory_while_sending(figure, remote, quick):
         "client": psutil.Process(),
         "worker": psutil.Process(remote.get_function("board.getpid")()),
     }
-    for each in sides.values():
-        Path(f"/proc/{each.pid}/clear_refs").write_text("5")  # This resets the peak.
-    before = {name: peak_memory(each) for name, each in sides.items()}
+    before = {name: reset_peak_memory(each) for name, each in sides.items()}
     before["worker"] += array.nbytes
     packcall.tensor(array, remote.cpu(0))
     remote.get_function("board.ignore")(array.reshape(1024, -1)[::-1])

@@ -63,6 +63,7 @@ __all__ = [
     "device",
     "doctor",
     "empty",
+    "evaluate",
     "from_dlpack",
     "get_global_func",
     "list_global_func_names",
@@ -86,6 +87,7 @@ _LATE = {
     "compare_timings": "_compare._timings",
     "deploy": "_deploy._deployment",
     "doctor": "_doctor",
+    "evaluate": "_evaluate",
     "inspect": "_inspect",
     "load_results": "results._sweep",
     "run": "_run",
@@ -101,6 +103,7 @@ if TYPE_CHECKING:
     from packcall._compare._timings import compare_timings
     from packcall._deploy._deployment import deploy
     from packcall._doctor import doctor
+    from packcall._evaluate import evaluate
     from packcall._inspect import inspect as inspect
     from packcall._report import write_report
     from packcall._run import run

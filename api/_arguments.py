@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import importlib
 import math
 import numbers
 import os
@@ -14,6 +15,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple, Optional, Union
+
+from packcall.ffi import Error
 
 StrPath = Union[str, "os.PathLike[str]"]
 
@@ -181,3 +184,14 @@ def settings(value: Mapping[str, Any] | Iterable[str] | str | None) -> dict[str,
             raise ValueError(f"{key!r} is given twice")
         found[key] = setting
     return found
+
+
+def extra(module: str, purpose: str, name: str) -> Any:
+    """Import a library of one of packcall's extras."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise Error(
+            f"{purpose} needs {module.partition('.')[0]}, which does not load ({error}). Install "
+            f"packcall's `{name}` extra, as with `pip install '.[{name}]'` in its checkout."
+        ) from None

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -14,7 +14,8 @@ import msgspec
 
 from packcall import _board, rpc
 from packcall._arguments import Progress, StrPath, check_keywords, quiet
-from packcall._data._inputs import Inputs
+from packcall._data._inputs import Inputs, is_made, is_path
+from packcall._evaluate import Evaluator
 from packcall._job import LOADING, TIMING, Job, Loaded, Workload, job_from, one_run
 from packcall._report import check_report, save_report
 from packcall.ffi import ModelError, Timings
@@ -64,7 +65,7 @@ class ModelJob(Job, _jobs.Job):
 
     `model` is a path or bytes. `inputs` has a file for each input, in order or by name; without
     any, the inputs are random. The job may hold a board for `session_timeout` seconds: by default
-    600, and any `duration`.
+    600, and any `duration`. With `data`, the result also has its `accuracy` on that set.
     """
 
     __module__ = "packcall.rpc"
@@ -77,9 +78,12 @@ class ModelJob(Job, _jobs.Job):
             isinstance(file, (str, os.PathLike)) for file in files
         ):
             raise TypeError("inputs is a list of paths, or a dict of them by the input's name")
-        paths = tuple(map(_jobs.absolute, files))
+        paths = tuple(each if is_made(each) else _jobs.absolute(each) for each in files)
         inputs = dict(zip(self.inputs, paths)) if named else paths
         vars(self).update(model=_jobs.path_or_bytes("model", self.model), inputs=inputs)
+        for name in "data", "labels":
+            if is_path(value := getattr(self, name)):
+                vars(self)[name] = _jobs.absolute(value)
         super().__post_init__()
         if self.duration and self.session_timeout == _jobs.SESSION_TIMEOUT:
             vars(self).update(session_timeout=self.session_timeout + self.duration)
@@ -88,7 +92,22 @@ class ModelJob(Job, _jobs.Job):
         return f"<packcall.rpc.ModelJob {_jobs.describe(self.model)}, threads={self.threads}>"
 
     def _prepare(self) -> Callable[[rpc.Session], _jobs.Measured]:
-        return functools.partial(_for_runner, Workload(self).checked())
+        if self.data is None:
+            return functools.partial(_for_runner, Workload(self).checked(), None)
+        evaluated, timed = self._workloads()
+        return functools.partial(_for_runner, timed, evaluated)
+
+    def _workloads(self) -> tuple[Workload, Workload]:
+        """One to evaluate, and one to time: on its inputs if it has all, or else on a sample."""
+        evaluated, timed = (Workload(Job(**{**vars(self), "inputs": ()})) for _ in range(2))
+        inputs = self.inputs
+        if len(inputs) < len(timed.ports().inputs):
+            named = inputs.items() if isinstance(inputs, Mapping) else []
+            evaluated.fixed = [f"{name}={value}" for name, value in named] or list(inputs)
+            inputs = ()
+        first = Evaluator(evaluated, self.data).first_sample()
+        timed.job = replace(timed.job, inputs=inputs or first)
+        return evaluated, timed.checked()
 
 
 def measure(
@@ -223,8 +242,14 @@ def _timing_warnings(result: Benchmark) -> Iterator[str]:
     yield from measurement_warnings(conditions, samples, threads, tpu_path)
 
 
-def _for_runner(workload: Workload, session: rpc.Session) -> _jobs.Measured:
-    result = measure(workload, session)
+def _for_runner(
+    timed: Workload, evaluated: Workload | None, session: rpc.Session
+) -> _jobs.Measured:
+    result = measure(timed, session)
+    if evaluated and evaluated.job.evaluate:
+        evaluator = Evaluator(evaluated, evaluated.job.data)
+        result.accuracy = evaluator.run(session, evaluated.create(session.cpu(0)))
+        result.accuracy.board = result.board.name
     document = result.to_dict()
     timings = Timings(ms / 1e3 for ms in result.samples_ms)
     return timings, document, document["conditions"], document["warnings"]

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import os
+import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from packcall._arguments import StrPath, UsageError
+from packcall._text import printable
 from packcall.ffi import Error
+from packcall.runtime._atomic import replacing
+
+# Where a spreadsheet may start a cell, with whichever separator, and see a formula.
+_FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_VALUE = re.compile(r"\s*(\d+([.,/:-]\d+){0,2}(e[+-]?\d+)?%?|true|false)\s*", re.IGNORECASE)
 
 
 class SaveError(OSError):
@@ -88,3 +97,34 @@ def distinct_names(paths: Sequence[str]) -> list[str]:
     uses = Counter(each[-length:] for each in set(parts) for length in range(1, len(each) + 1))
     ends = ((each[-length:] for length in range(1, len(each) + 1)) for each in parts)
     return [os.path.join(*next(end for end in tails if uses[end] == 1)) for tails in ends]
+
+
+@contextlib.contextmanager
+def csv_writer(path: StrPath, titles: Sequence[str]) -> Iterator[Callable[[Sequence[Any]], None]]:
+    """Give a function that writes a row for a spreadsheet. The file appears only when whole."""
+    # Excel takes a file for UTF-8 only if it starts with the byte-order mark.
+    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(titles)
+        yield lambda row: writer.writerow(map(_as_text, row))
+
+
+def writable_csv(flag: str, name: StrPath, others: object) -> str:
+    path = writable(flag, name, others)
+    if (start := start_of(path, 8)).startswith(b"{") or b"\0" in start:
+        raise UsageError(f"{flag} would overwrite {path}, which is not a CSV file")
+    return path
+
+
+def writable_archive(flag: str, name: StrPath, others: object) -> str:
+    if Path(name).suffix.lower() != ".npz":
+        raise UsageError(f"{flag} {os.fspath(name)!r}: the name must end in .npz")
+    return writable(flag, name, others)
+
+
+def _as_text(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from taking a name for a formula, a number or a date."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if _VALUE.fullmatch(text) else _FORMULA.sub(r"\1'", text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -13,13 +14,24 @@ from packcall import _arguments, runtime
 from packcall._arguments import StrPath, integer, take, usage
 from packcall._board import Place, is_private
 from packcall._data._arrays import holds_strings
-from packcall._data._inputs import Given, Input, any_raw, check_files, load_inputs, random_inputs
+from packcall._data._images import implied_normalization, layout_of
+from packcall._data._inputs import (
+    Given,
+    Givens,
+    Input,
+    any_raw,
+    check_files,
+    load_inputs,
+    random_inputs,
+)
 from packcall._data._labels import Labels, PackedLabels
+from packcall._data._preparation import RESIZES, Preparation, raw_type
+from packcall._tasks._task import Evidence
 from packcall.ffi import Device
 from packcall.ffi._mapped import sha256
 from packcall.results._document import InputFacts, ModelFacts
 from packcall.rpc._arguments import check_seconds
-from packcall.rpc._runner._jobs import SESSION_TIMEOUT, path_or_bytes
+from packcall.rpc._runner._jobs import SESSION_TIMEOUT, absolute, path_or_bytes
 from packcall.runtime import _formats, _targets
 from packcall.runtime._measure._sustained import MAX_RATE, MAX_SECS, MAX_STREAMS
 from packcall.runtime._measure._timing import Plan
@@ -30,9 +42,10 @@ from packcall.runtime._model._metadata import Normalization
 #: The keywords of every verb that loads a model, and of those that time it.
 LOADING = (
     *("target", "delegate", "delegate_option", "threads", "engine", "signature", "shape"),
-    *("mean", "std", "xnnpack"),
+    *("mean", "std", "resize", "bgr", "like", "raw", "xnnpack"),
 )
 TIMING = *Plan.__struct_fields__, "duration", "rate", "streams", "beside", "cpus", "tag"
+SCORING = "labels", "label_column", "label_offset", "limit"
 
 DURATION = 10.0  # Of a sustained load that is given only a rate, streams or other models.
 
@@ -61,6 +74,10 @@ class Job:
     delegate_options: Mapping[str, object] = field(default_factory=dict, hash=False)
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
+    resize: str | None = None
+    bgr: bool = False
+    like: StrPath | None = None
+    raw: Any = None
     xnnpack: bool = True
     duration: float | None = None
     rate: float | None = None
@@ -68,6 +85,12 @@ class Job:
     beside: Any = ()  # It becomes pairs of another model and its rate.
     cpus: Sequence[int] | str | None = None
     tag: str | None = None
+    data: Any = None  # A labelled set to evaluate on as well, with the options below.
+    evaluate: bool = True  # If not, the set gives only an input to time.
+    labels: Any = None
+    label_column: str | int | None = None
+    label_offset: int | None = None
+    limit: int | None = None
 
     def __post_init__(self) -> None:
         target = self._target()
@@ -83,6 +106,8 @@ class Job:
             session_timeout=check_seconds("session_timeout", self.session_timeout),
             mean=None if self.mean is None else _arguments.floats(self.mean),
             std=None if self.std is None else _arguments.floats(self.std),
+            bgr=bool(self.bgr),
+            like=None if self.like is None else absolute(self.like),
             xnnpack=bool(self.xnnpack),
             cpus=None if self.cpus is None else _cores(self.cpus),
         )
@@ -90,8 +115,12 @@ class Job:
         self._check_load()
         if not (self.tag is None or (isinstance(self.tag, str) and 0 < len(self.tag) <= _MAX_TAG)):
             raise ValueError(f"tag is 1 to {_MAX_TAG} characters of text, not {self.tag!r}")
-        if self._normalization() and not self.inputs:
-            raise ValueError("--mean and --std apply only to an image INPUT")
+        if self.resize not in (None, *RESIZES):
+            raise ValueError(f"resize must be one of {', '.join(RESIZES)}, not {self.resize!r}")
+        if (self._preparation() != Preparation() or self.like) and not (self.inputs or self.data):
+            raise ValueError("--mean, --std and the like apply only to an image or other INPUT")
+        for name in self._evaluation() if self.data is None else ():
+            raise ValueError(f"{_arguments.flag(name)} applies only with --data")
         if self.engine not in (engines := ("auto", *_formats.ENGINES)):
             raise ValueError(f"engine must be one of {', '.join(engines)}, not {self.engine!r}")
         if not (self.signature is None or isinstance(self.signature, str)):
@@ -127,9 +156,15 @@ class Job:
     def _plan(self) -> Plan:
         return Plan(self.runs, self.warmup, self.max_secs, self.profile)
 
-    def _normalization(self) -> Normalization | None:
+    def _preparation(self) -> Preparation:
         given = {name: value for name in ("mean", "std") if (value := getattr(self, name))}
-        return Normalization(**given) if given else None
+        with usage("--raw"):
+            raw = None if self.raw is None else raw_type(self.raw)
+        return Preparation(Normalization(**given) if given else None, self.resize, self.bgr, raw)
+
+    def _evaluation(self) -> dict[str, Any]:
+        """The keywords of `evaluate` that go with `data`."""
+        return {name: value for name in SCORING if (value := getattr(self, name)) is not None}
 
 
 def _positive(name: str, value: object, most: int) -> float:
@@ -195,10 +230,33 @@ class ModelFile:
         self.labels = PackedLabels(self.metadata)
         self.facts = ModelFacts(Path(self.source.name).name, len(content), sha256(content))
 
-    def is_binary_classifier(self, output: runtime.TensorInfo, labels: Labels | None) -> bool:
-        """Whether an output of one number would be the probability of the second of two classes."""
-        files = [labels] if labels else self.labels.for_output(output.name)
-        return output.name in self.metadata.sigmoids or any(len(each) == 2 for each in files)
+    def preparations(self, infos: Sequence[runtime.TensorInfo]) -> dict[str, Preparation]:
+        """What the model states for each input, by its name."""
+        usual = Preparation()
+        if task := self.labels.ultralytics_task:
+            resize = "crop" if task == "classify" else "letterbox"
+            usual = Preparation(Normalization((0,), (255,)), resize)
+        stated = self.metadata.normalizations
+        return {
+            each.name: replace(usual, normalization=stated.get(each.name, usual.normalization))
+            for each in infos
+        }
+
+    def evidence(
+        self,
+        outputs: Sequence[runtime.TensorInfo],
+        arrays: Sequence[Any] = (),
+        inputs: Sequence[Input] = (),
+        labels: Labels | None = None,
+        task: str | None = None,
+    ) -> Evidence:
+        """What there is to tell the model's task by, after a run on `inputs` gave `arrays`."""
+        image = None
+        for each in (x for x in inputs[::-1] if x.frame or x.array.ndim == 4):
+            with contextlib.suppress(ValueError):
+                layout = layout_of(runtime.TensorInfo("", each.array.shape, each.array.dtype, 0, 0))
+                image = layout.width, layout.height
+        return Evidence(outputs, arrays, image, self.metadata, self.labels, labels, task)
 
 
 class Workload:
@@ -206,8 +264,21 @@ class Workload:
 
     def __init__(self, job: Job) -> None:
         self.job, self.file = job, ModelFile(job.model)
+        self.asked, self.stated = job._preparation(), self.file.preparations(self.ports().inputs)
+        if job.like:
+            self._borrow(ModelFile(job.like))
         self.companions: list[Workload] = []
-        self._read: tuple[object, list[Input]] | None = None
+        self.fixed: Sequence[Any] = ()  # The inputs that go with each sample of a data set.
+        self._read: tuple[Givens, object, list[Input]] | None = None
+
+    def _borrow(self, twin: ModelFile) -> None:
+        """Take what another model states of its first input, or else what its quantisation does."""
+        first = twin.info.inputs[0]
+        stated = twin.preparations([first])[first.name]
+        if not (stated.normalization or (first.scale and first.dtype.itemsize == 1)):
+            raise ValueError(f"--like: {twin.facts.name} neither states a mean nor has 8-bit input")
+        normalization = stated.normalization or implied_normalization(first)
+        self.stated = dict.fromkeys(self.stated, replace(stated, normalization=normalization))
 
     def ports(self) -> Signature:
         """The inputs and outputs as the file declares them, with the job's shapes put in."""
@@ -226,19 +297,24 @@ class Workload:
             inputs[known[key]] = inputs[known[key]]._replace(shape=tuple(shape), dynamic_axes=())
         return Signature(tuple(inputs), ports.outputs)
 
-    def checked(self, output: str | None = None) -> Workload:
-        """Refuse all that can be seen to be wrong without a board. This reads the inputs."""
+    def checked(
+        self, output: str | None = None, given: Givens = (), is_sample: bool = False
+    ) -> Workload:
+        """Refuse all that can be seen to be wrong without a board. This reads the inputs.
+
+        Those are `given`, or else the job's. One that `is_sample` of many may be unreadable.
+        """
         self.job._target().check_model(self.file.source.name, self.file.info)
         infos = self.ports().inputs
-        if self.job.inputs:
-            check_files(infos, self.job.inputs, output)
+        if given := given or self.job.inputs:
+            check_files(infos, given, output)
             # A dynamic batch takes its stored size. That is 1 but for a rare model, whose raw
             # files would be refused here.
             sized = [info._replace(shape=tuple(map(abs, info.shape))) for info in infos]
-            sure = sized == list(infos) or not any_raw(self.job.inputs)
+            sure = not is_sample and (sized == list(infos) or not any_raw(given))
             known = all(holds_strings(x) or not isinstance(x.dtype, str) for x in infos)
             if sure and known and not any(-1 in info.shape[1:] for info in infos):
-                self._inputs_for(sized)
+                self.inputs_for(sized, given)
         self.companions = [self._companion(*each) for each in self.job.beside]
         return self
 
@@ -267,17 +343,16 @@ class Workload:
 
     def load(self, dev: Device) -> Loaded:
         model = self.create(dev)
-        return Loaded(self.job, self.file, model, self._inputs_for(model.inputs))
+        return Loaded(self.job, self.file, model, self.inputs_for(model.inputs, self.job.inputs))
 
-    def _inputs_for(self, infos: Sequence[runtime.TensorInfo]) -> list[Input]:
-        """What was read to check the job is kept, since a pipe can be read only once."""
-        if not self.job.inputs:
+    def inputs_for(self, infos: Sequence[runtime.TensorInfo], given: Givens) -> list[Input]:
+        """What was read last is kept, since a pipe can be read only once."""
+        if not given:
             return random_inputs(infos)
         key = [(info.shape, info.dtype) for info in infos]
-        if not self._read or self._read[0] != key:
-            asked, stated = self.job._normalization(), self.file.metadata.normalizations
-            self._read = key, load_inputs(infos, self.job.inputs, asked, stated)
-        return self._read[1]
+        if not (self._read and self._read[0] is given and self._read[1] == key):
+            self._read = given, key, load_inputs(infos, given, self.asked, self.stated)
+        return self._read[2]
 
 
 class Loaded(NamedTuple):

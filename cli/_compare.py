@@ -18,18 +18,17 @@ from packcall.cli._terminal import present
 _LIMITS = {"fail_slower", "fail_memory", "fail_size", "fail_load"}
 _FOR_TIMINGS = ["allow_unmatched", "max_secs", "cpus"]
 _FOR_OUTPUTS = ["tolerance", "min_cosine", "min_top1", "random", "seed", "labels", "layers"]
+_FOR_OUTPUTS += ["min_agreement", "disagreements", "task"]
 _STATUS = {"passed": 0, "incomplete": 1, "failed": 3, "undecided": 4}
 _SHARED = [*_options.BOARD, *_options.LOADING]
 
 
 def _for_b(option: click.Parameter) -> _options.Decorator:
-    return click.option(
-        f"{option.opts[0]}-b",
-        type=option.type,
-        metavar=option.metavar,
-        multiple=option.multiple,
-        help=f"B's own {option.opts[0]}.",
-    )
+    name = f"{option.opts[0]}-b"
+    if option.name == "bgr":
+        return click.option(f"{name}/--no-bgr-b", default=None, help="B's own order of channels.")
+    details = {key: getattr(option, key) for key in ("type", "metavar", "multiple")}
+    return click.option(name, help=f"B's own {option.opts[0]}.", **details)
 
 
 @click.command()
@@ -100,6 +99,18 @@ def _for_b(option: click.Parameter) -> _options.Decorator:
     is_flag=True,
     help="Outputs: compare the inner tensors too, and name the layer where most error enters.",
 )
+@click.option(
+    "--min-agreement",
+    metavar="PERCENT",
+    help="Outputs: fail if less of the boxes, masks or keypoints is found by both. If no limit is "
+    "given, 90%.",
+)
+@click.option(
+    "--disagreements",
+    metavar="FILE.csv",
+    help="Outputs: list every class, box, mask or keypoint that differs.",
+)
+@_options.task_option
 @_options.labels_option
 @click.option(
     "--detailed-status",
@@ -124,10 +135,10 @@ def compare(
 ) -> None:
     """Compare two models' outputs or timings, or the timings in two results files.
 
-    A is the reference. Models get the same inputs: each INPUT is a file as for `packcall run`, or
-    a folder of them. Without INPUT, the values are random. Options apply to both models, unless
-    one that ends in -b gives B its own. Results files come from `packcall bench --json` or
-    `packcall sweep`.
+    A is the reference, and either side may be an .npz of stored outputs. Models get the same
+    inputs: each INPUT is a file as for `packcall run`, or a folder of them. Without INPUT, the
+    values are random. Options apply to both models, unless one that ends in -b gives B its own.
+    Results files come from `packcall bench --json` or `packcall sweep`.
 
     \b
     Examples:

@@ -23,6 +23,7 @@ from packcall.ffi import Error
 _COMMANDS = {
     "bench": "Time a model.",
     "run": "Run a model on your inputs and show its outputs.",
+    "eval": "Measure a model's accuracy on a labelled set.",
     "inspect": "Show a model's inputs, outputs, operators and labels.",
     "sweep": "Time many models, on many boards, targets and thread counts.",
     "compare": "Compare two models' outputs, or two results files' timings.",

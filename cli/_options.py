@@ -15,6 +15,8 @@ import click
 from click.core import ParameterSource
 
 from packcall._arguments import floats
+from packcall._data._preparation import RESIZES
+from packcall._tasks import NAMES
 from packcall.runtime._formats import ENGINES
 from packcall.runtime._measure._timing import MAX_RUNS, Plan
 from packcall.runtime._model import MAX_THREADS
@@ -99,6 +101,11 @@ report_option = click.option(
     "--report",
     metavar="FILE.html",
     help="Also write a page of tables and plots, which works offline. Needs the report extra.",
+)
+task_option = click.option(
+    "--task",
+    type=click.Choice(NAMES),
+    help="What the outputs are. By default, it is told from their shapes.",
 )
 labels_option = click.option(
     "--labels",
@@ -189,6 +196,22 @@ LOADING = [
     ),
     click.option("--std", type=parsed_by(floats), metavar="S[,S,S]", help="See --mean."),
     click.option(
+        "--resize",
+        type=click.Choice(RESIZES),
+        help="How an image is fitted to the input. By default, as the model states, or stretch.",
+    ),
+    click.option("--bgr", is_flag=True, help="Give the channels as OpenCV does, blue first."),
+    click.option(
+        "--like",
+        metavar="MODEL",
+        help="Prepare images as for this model, such as a float model's quantised twin.",
+    ),
+    click.option(
+        "--raw",
+        metavar="TYPE[,SCALE[,ZERO]]",
+        help="What .bin and .raw files hold, such as int8,0.58,83. By default, the input's type.",
+    ),
+    click.option(
         "--xnnpack/--no-xnnpack",
         default=True,
         help="Without XNNPACK, a TFLite model runs on the built-in kernels.",
@@ -239,4 +262,21 @@ TIMING = [
     ),
     click.option("--cpus", metavar="LIST", help="Keep to these cores, such as 4-7 or 0,2."),
     click.option("--tag", metavar="TEXT", help="Mark the result, as with the name of a commit."),
+]
+SCORING = [
+    labels_option,
+    click.option(
+        "--limit", type=click.IntRange(1), metavar="N", help="Take so many samples, evenly."
+    ),
+    click.option(
+        "--label-column",
+        metavar="NAME|N",
+        help="The column of a CSV file that has the labels. By default, the last.",
+    ),
+    click.option(
+        "--label-offset",
+        type=int,
+        metavar="N",
+        help="Add this to each label, such as 1 if only the model has a background class.",
+    ),
 ]

@@ -7,12 +7,14 @@ from typing import Any
 import click
 
 import packcall
-from packcall._sweep._sweep import RETRIES, settings
+from packcall._sweep._sweep import REDO, RETRIES, settings
 from packcall._text import count
 from packcall.cli import _options
 from packcall.cli._options import given, together
 from packcall.cli._terminal import present
 from packcall.rpc._runner._batch import MAX_RETRIES
+
+_LIMITS = {"max_latency", "max_memory", "max_size", "min"}
 
 
 @click.command()
@@ -47,6 +49,38 @@ from packcall.rpc._runner._batch import MAX_RETRIES
     help="Add each result to this JSON Lines file, and skip the cells that it has.",
 )
 @click.option("--retry-failed", is_flag=True, help="Run the cells that failed before, too.")
+@click.option(
+    "--redo", type=click.Choice(REDO), help="Measure again all cells, or those with warnings."
+)
+@click.option(
+    "--data", metavar="DATA", help="Add each row's accuracy, as `packcall eval` finds it."
+)
+@together(_options.SCORING)
+@click.option(
+    "--max-latency",
+    metavar="[p99=]MS",
+    help="Name the best candidate whose median, or other statistic, is within this.",
+)
+@click.option("--max-memory", metavar="MIB", help="The most peak memory of a candidate.")
+@click.option("--max-size", metavar="MIB", help="The most size of a candidate's file.")
+@click.option(
+    "--min",
+    multiple=True,
+    metavar="METRIC=VALUE",
+    help="The least accuracy of a candidate, as with top1=0.9. May be repeated.",
+)
+@click.option(
+    "--baseline",
+    metavar="MODEL[,...]",
+    help="Give ratios to this row. After the model may come a target, board, thread count or tag.",
+)
+@click.option(
+    "--for",
+    "for_",
+    multiple=True,
+    metavar="MODEL:KEY=VALUE",
+    help="Set an option for the models of this name or pattern only. May be repeated.",
+)
 @click.option("--csv", metavar="FILE", help="Also write the table, for a spreadsheet.")
 @_options.json_option
 @_options.report_option
@@ -89,6 +123,7 @@ def sweep(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     Examples:
       packcall sweep a.tflite b.tflite --threads 1,2 --results runs.jsonl
       packcall sweep *.tflite --on coral --each-board --tracker 127.0.0.1:9190
+      packcall sweep a.tflite b.tflite --data val/ --max-latency 33 --min top1=0.9
       packcall sweep nightly.toml --csv table.csv --report sweep.html
       packcall sweep --results runs.jsonl --csv table.csv
     """
@@ -99,3 +134,5 @@ def sweep(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     if models and rows.failed:
         hint = " Add --retry-failed to run them again." if "results" in asked else ""
         raise click.ClickException(f"{rows.failed} of {count(len(rows), 'cell')} failed.{hint}")
+    if rows.choice is not None and not rows.choice.passed and asked.keys() & _LIMITS:
+        raise click.ClickException("no candidate meets the limits")

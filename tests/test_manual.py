@@ -87,8 +87,8 @@ def provide_files(text, build_library):
     for name in "a.npy", "b.npy":
         np.save(name, np.ones((2, 3), "float32"))
     np.save("image.npy", np.zeros((1, 8, 8, 3), "uint8"))
-    for name in "cat.jpg", "images/cat.jpg", "photos/cat.jpg":
-        Path(name).parent.mkdir(exist_ok=True)
+    for name in "cat.jpg", "images/cat.jpg", "photos/cat.jpg", "val/0/cat.jpg":
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (16, 16), "red").save(name)
     Path("labels.txt").write_text("red\ngreen\nblue\n")
     Path("lib.cpp").write_text("#include <packcall/packcall.h>\n")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from packcall import _board
 from packcall._arguments import StrPath, UsageError, take
@@ -20,10 +21,12 @@ from packcall._data._inputs import Input, load_inputs, random_inputs
 from packcall._job import LOADING, Workload, job_from
 from packcall._tasks._outputs import real_values
 from packcall.runtime import TensorInfo
-from packcall.runtime._model._metadata import Normalization
 
 #: The keywords of which B can have its own, with `_b` added.
-OF_EACH_SIDE = "on", "board", "target", "delegate", "delegate_option", "threads", "engine"
+OF_EACH_SIDE = (
+    *("on", "board", "target", "delegate", "delegate_option", "threads", "engine"),
+    *("mean", "std", "resize", "bgr"),
+)
 KEYWORDS = *_board.KEYWORDS, *LOADING, *(f"{name}_b" for name in OF_EACH_SIDE)
 
 _NOTABLE_SHARE = 0.02  # Of an input's range.
@@ -74,19 +77,31 @@ class Pairing(NamedTuple):
 def pair_ports(a: Workload, b: Workload) -> tuple[Pairing, Pairing]:
     """Pair the inputs and the outputs from the files alone, or say why they cannot be paired."""
     (inputs_a, outputs_a), (inputs_b, outputs_b) = _ports(a), _ports(b)
-    inputs, outputs = _pair("input", inputs_a, inputs_b), _pair("output", outputs_a, outputs_b)
+    inputs, outputs = pair("input", inputs_a, inputs_b), pair("output", outputs_a, outputs_b)
     for ours, theirs in zip(outputs.a, outputs.b):
         # A file may leave an output's shape empty, to be found by a run.
         known = all(info.shape and -1 not in info.shape for info in (ours, theirs))
-        if known and not a.job.shapes and squeezed(ours.shape) != squeezed(theirs.shape):
+        if known and not a.job.shapes and not alike(ours.shape, theirs.shape):
             raise ValueError(
                 f"the outputs cannot be compared: A gives {ours}, and B gives {theirs}."
             )
     return inputs, outputs
 
 
-def squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
+def alike(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two shapes differ only in sizes of 1, or in where their channels are."""
+    return _axes(a, b) is not None
+
+
+def aligned(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    """Lay an array out in a shape that is alike."""
+    return np.ascontiguousarray(array.transpose(_axes(array.shape, shape))).reshape(shape)
+
+
+def _axes(shape: Sequence[int], wanted: Sequence[int]) -> Sequence[int] | None:
+    orders = [range(len(shape)), *[(0, 2, 3, 1), (0, 3, 1, 2)] * (len(shape) == len(wanted) == 4)]
+    sizes = [size for size in wanted if size != 1]
+    return next((x for x in orders if [shape[i] for i in x if shape[i] != 1] == sizes), None)
 
 
 def _ports(workload: Workload) -> tuple[Sequence[TensorInfo], Sequence[TensorInfo]]:
@@ -97,7 +112,7 @@ def _ports(workload: Workload) -> tuple[Sequence[TensorInfo], Sequence[TensorInf
     return ports.inputs, ports.outputs
 
 
-def _pair(noun: str, a: Sequence[TensorInfo], b: Sequence[TensorInfo]) -> Pairing:
+def pair(noun: str, a: Sequence[TensorInfo], b: Sequence[TensorInfo]) -> Pairing:
     if len(a) != len(b):
         ours, theirs = (", ".join(map(str, side)) or "none" for side in (a, b))
         raise ValueError(
@@ -119,15 +134,11 @@ class Feeder:
     """Makes each case's inputs. `loaded` are A's, with the sizes that they have once loaded."""
 
     def __init__(
-        self,
-        a: Workload,
-        b: Workload,
-        pairing: Pairing,
-        loaded: Sequence[TensorInfo],
-        asked: Normalization | None,
+        self, workloads: Sequence[Workload], pairing: Pairing, loaded: Sequence[TensorInfo]
     ) -> None:
+        a, b = workloads
         self.warnings: dict[str, None] = {}
-        self._asked = asked
+        self._asked = a.asked, b.asked
         # B's inputs take A's names, which are those that files and archives go by.
         theirs = [
             info._replace(
@@ -139,11 +150,7 @@ class Feeder:
             for ours, info in zip(loaded, pairing.b)
         ]
         self._infos = list(loaded), theirs
-        stated = b.file.metadata.normalizations
-        self._stated = (
-            dict(a.file.metadata.normalizations),
-            {x.name: stated[y.name] for x, y in zip(loaded, pairing.b) if y.name in stated},
-        )
+        self._stated = a.stated, {x.name: b.stated[y.name] for x, y in zip(loaded, pairing.b)}
         self._last: tuple[Case, list[tuple[Input, Input]]] | None = None
 
     def inputs(self, case: Case) -> list[tuple[Input, Input]]:
@@ -155,7 +162,7 @@ class Feeder:
     def _random(self, seed: int) -> list[tuple[Input, Input]]:
         """Draw in the coarser type, whose values the finer can hold, within what both can hold."""
         pairs = list(zip(*self._infos))
-        sources = [max(pair, key=_coarseness) for pair in pairs]
+        sources = [max(each, key=_coarseness) for each in pairs]
         inputs = []
         for (a, b), source, drawn in zip(pairs, sources, random_inputs(sources, seed)):
             if a.scale and b.scale:
@@ -169,14 +176,14 @@ class Feeder:
 
     def _read(self, case: Case) -> list[tuple[Input, Input]]:
         ours = self._load(case, 0)
-        alike = self._infos[0] == self._infos[1] and self._stated[0] == self._stated[1]
-        theirs = ours if alike else self._load(case, 1)
+        is_same = all(each[0] == each[1] for each in (self._infos, self._asked, self._stated))
+        theirs = ours if is_same else self._load(case, 1)
         if not isinstance(ours, ValueError) and not isinstance(theirs, ValueError):
             return list(map(self._reconcile, *self._infos, ours, theirs))
         # An array has the type of one side, and is converted for the other.
         for side, (read, other) in enumerate([(ours, theirs), (theirs, ours)]):
             if not isinstance(read, ValueError):
-                if isinstance(other, ValueError) and any(each.image_size for each in read):
+                if isinstance(other, ValueError) and any(each.frame for each in read):
                     raise other
                 return [
                     (self._convert(each, source, a), self._convert(each, source, b))
@@ -187,7 +194,9 @@ class Feeder:
 
     def _load(self, case: Case, side: int) -> list[Input] | ValueError:
         try:
-            inputs = load_inputs(self._infos[side], case.given, self._asked, self._stated[side])
+            inputs = load_inputs(
+                self._infos[side], case.given, self._asked[side], self._stated[side]
+            )
         except ValueError as error:
             return error
         self.warnings.update({each.warning: None for each in inputs if each.warning})
@@ -200,12 +209,19 @@ class Feeder:
 
         A float input that nothing describes takes what the pixels mean to the quantised one.
         """
-        if not ours.image_size:
+        if not ours.frame:
             return ours, self._convert(ours, a, b)
-        if not self._asked and a.shape == b.shape:
-            if a.scale and b.dtype.kind == "f" and b.name not in self._stated[1]:
+        told = [
+            x.normalization or y[a.name].normalization for x, y in zip(self._asked, self._stated)
+        ]
+        if (
+            a.shape == b.shape
+            and ours.frame == theirs.frame
+            and self._asked[0].bgr == self._asked[1].bgr
+        ):
+            if a.scale and b.dtype.kind == "f" and not told[1]:
                 return ours, self._borrow("B", theirs, b, ours, a)
-            if b.scale and a.dtype.kind == "f" and a.name not in self._stated[0]:
+            if b.scale and a.dtype.kind == "f" and not told[0]:
                 return self._borrow("A", ours, a, theirs, b), theirs
         return ours, theirs
 
@@ -215,21 +231,20 @@ class Feeder:
         borrowed = self._convert(twins, twin, info)
         if np.abs(borrowed.array - own.array).max() > 2 * twin.scale:
             low, high = real_range(twin)
-            std = 255 / (high - low)
             self.warnings[
                 f"{side} states no normalisation, so it got the numbers that the pixels stand for "
                 f"in the quantised model, from {low:.3g} to {high:.3g}. `packcall run` gives it "
-                f"-1 to 1, unless told --mean {0 - low * std:.6g} --std {std:.6g}."
+                f"-1 to 1, unless given the quantised model as --like."
             ] = None
         return borrowed
 
     def _convert(self, value: Input, source: TensorInfo, to: TensorInfo) -> Input:
-        if squeezed(source.shape) != squeezed(to.shape):
+        if not alike(source.shape, to.shape):
             raise ValueError(
                 f"the models take different shapes, {list(source.shape)} and {list(to.shape)}, "
                 f"for input {to.signature_name or to.name!r}. Only images can be given to both."
             )
-        array = value.array if source.shape == to.shape else value.array.reshape(to.shape)
+        array = value.array if source.shape == to.shape else aligned(value.array, to.shape)
         if (source.dtype, source.scale, source.zero_point) == (to.dtype, to.scale, to.zero_point):
             return value._replace(array=array)
         real = real_values(source, array)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from packcall._arguments import Tolerance
-from packcall._compare._cases import squeezed
+from packcall._compare._cases import aligned, alike
+from packcall._data._preparation import Frame
 from packcall._tasks._outputs import class_scores, real_values
-from packcall.results._comparison import CaseDifference, Difference
+from packcall._tasks._task import Task
+from packcall.results._comparison import CaseDifference, Difference, TaskAgreement
 from packcall.runtime import TensorInfo
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+MIN_AGREEMENT = 0.9
 
 _WORST = 5
 _FLOAT_SHARE, _QUANTISED_SHARE = 0.01, 0.05
@@ -28,6 +32,7 @@ class Limits(NamedTuple):
     tolerance: Tolerance | None = None
     min_cosine: float | None = None
     min_top1: float | None = None
+    min_agreement: float | None = None
 
 
 class Tally:
@@ -54,11 +59,11 @@ class Tally:
             self._worst = sorted([*self._worst, found], key=lambda each: -each.max_diff)[:_WORST]
 
     def _measure(self, case: str, ours: NDArray[Any], theirs: NDArray[Any]) -> CaseDifference:
-        if squeezed(ours.shape) != squeezed(theirs.shape):
+        if not alike(theirs.shape, ours.shape):
             fault = f"shapes {list(ours.shape)} and {list(theirs.shape)}"
             return CaseDifference(case, math.inf, fault=fault)
         a = real_values(self._a, ours).astype(np.float64).ravel()
-        b = real_values(self._b, theirs).astype(np.float64).ravel()
+        b = real_values(self._b, aligned(theirs, ours.shape)).astype(np.float64).ravel()
         if sides := [name for name, x in (("A", a), ("B", b)) if np.isnan(x).any()]:
             return CaseDifference(case, math.inf, fault=f"NaN from {' and '.join(sides)}")
         finite = np.isfinite(a) & np.isfinite(b)
@@ -159,3 +164,32 @@ def _percent(share: float | None) -> str:
 
 def _below(value: float | None, limit: float | None) -> bool:
     return value is not None and limit is not None and value < limit
+
+
+class TaskTally:
+    """Compares what two models found, where their values say little: boxes, masks, keypoints."""
+
+    def __init__(self, a: Task, b: Task, write: Callable[[Sequence[str]], None]) -> None:
+        self.task, self._b, self._write = a, b, write
+        self._same = self._total = 0.0
+        self._count = 0
+        self._first: list[tuple[str, str, str, str]] = []
+
+    def add(self, case: str, arrays: Sequence[Any], frames: Sequence[Frame | None]) -> None:
+        ours, theirs = self.task.decode(arrays[0], frames[0]), self._b.decode(arrays[1], frames[1])
+        found = self.task.compare(ours, theirs)
+        self._same, self._total = self._same + found.same, self._total + found.total
+        for each in found.disagreements:
+            self._count += 1
+            self._write(row := (case, *each))
+            self._first += [row][: 2 * _WORST - len(self._first)]
+
+    def result(self, limits: Limits) -> tuple[TaskAgreement, list[str], list[str]]:
+        """Return the agreement, any failure, and any warning."""
+        share = self._same / self._total if self._total else 1.0
+        least = MIN_AGREEMENT if limits == Limits() else limits.min_agreement
+        found = TaskAgreement(self.task.name, share, self.task.measure, self._count, self._first)
+        limit = "--min-agreement" if limits.min_agreement else "the default --min-agreement"
+        failed = f"{_percent(share)} {found.measure}, and {limit} is {_percent(least)}."
+        idle = "Neither model found anything in these inputs, so their agreement says little."
+        return found, [failed] * _below(share, least), [idle] * (not self._total)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from packcall._compare._cases import aligned, alike
 from packcall._job import Workload
 from packcall._tasks._outputs import real_values
 from packcall.results._comparison import LayerDifference
@@ -52,9 +53,7 @@ class LayerTally:
     def add(self, position: int, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
         a, b = self._pairs[position]
         x, y = real_values(a, ours).astype(np.float64), real_values(b, theirs).astype(np.float64)
-        if y.ndim == 4 and x.shape != y.shape:  # One side may have its channels first.
-            turned = (y.transpose(axes) for axes in ((0, 2, 3, 1), (0, 3, 1, 2)))
-            y = next((each for each in turned if each.shape == x.shape), y)
+        y = aligned(y, x.shape) if alike(y.shape, x.shape) else y
         with np.errstate(all="ignore"):
             noise = np.square(x.ravel() - y.ravel()).sum() if x.size == y.size else math.inf
             self._signal[position] += np.square(x).sum()

@@ -1,4 +1,4 @@
-"""Arrays in memory, in NumPy's files and as raw bytes.
+"""Arrays in memory, in NumPy's files, as raw bytes and as sound.
 
 Stored numbers are never cast and nothing is unpickled. An array's header is checked before its data
 is read, so a wrong file costs no memory.
@@ -7,20 +7,21 @@ is read, so a wrong file costs no memory.
 from __future__ import annotations
 
 import math
-import zipfile
-from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from packcall.runtime._atomic import replacing
+from packcall._arguments import extra
 from packcall.runtime._model._tensors import STRING
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from packcall.runtime import TensorInfo
+
+_MOST_AUDIO_CHANNELS = 8
+_MAX_FRAMES = 1 << 27  # This is over 45 minutes at 48 kHz.
 
 
 def holds_strings(info: TensorInfo) -> bool:
@@ -31,22 +32,80 @@ def size_in_bytes(info: TensorInfo) -> int:
     return math.prod(info.shape) * info.dtype.itemsize
 
 
-def read_raw(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
-    size = size_in_bytes(info)
+def read_raw(
+    stream: IO[bytes], info: TensorInfo, declared: TensorInfo | None = None
+) -> tuple[NDArray[Any], str]:
+    """Return the values, and what they were taken for: the input's own type, unless `declared`."""
+    stored = declared._replace(shape=info.shape) if declared else info
+    size = size_in_bytes(stored)
     data = stream.read(size + 1)
     if len(data) != size:
         found = "more" if len(data) > size else len(data)
-        raise ValueError(f"input {info} takes {size} bytes, but the file has {found}")
-    return np.frombuffer(data, info.dtype).reshape(info.shape)
+        hint = "" if declared else ". If it has another type, declare that with --raw"
+        raise ValueError(f"input {info} takes {size} bytes, but the file has {found}{hint}")
+    array = np.frombuffer(data, stored.dtype).reshape(info.shape)
+    if not declared:
+        return array, f"raw bytes, taken for the input's own {info.dtype}"
+    note = (
+        f"raw {stored.dtype}"
+        + f" of scale {stored.scale:g}, zero point {stored.zero_point}" * bool(stored.scale)
+    )
+    return from_real(stored.dequantize(array) if stored.scale else array, info), note
+
+
+def from_real(values: NDArray[Any], info: TensorInfo) -> NDArray[Any]:
+    """Return real numbers in the input's type."""
+    if info.scale:
+        return info.quantize(values)
+    with np.errstate(all="ignore"):
+        converted = values.astype(info.dtype)
+    if info.dtype.kind != "f" and (converted != values).any():
+        raise ValueError(f"input {info} is not quantised, so it cannot hold these values")
+    return converted
+
+
+def read_wav(stream: IO[bytes], info: TensorInfo) -> tuple[NDArray[Any], str]:
+    """Return a waveform from -1 to 1, and what was done to it. It is never resampled."""
+    soundfile = extra("soundfile", "Reading .wav files", "eval")
+    sizes = [size for size in info.shape if size != 1] or [1]
+    if len(sizes) > 2 or (len(sizes) == 2 and sizes[1] > _MOST_AUDIO_CHANNELS):
+        raise ValueError(
+            f"input {info} does not take a waveform. Compute its features, and give a .npy file."
+        )
+    length, channels = (*sizes, 1)[:2]
+    try:
+        with soundfile.SoundFile(stream) as sound:
+            samples = sound.read(
+                min(length, _MAX_FRAMES) if length > 0 else _MAX_FRAMES, "float32", True
+            )
+            note = f"{sound.frames:,} samples at {sound.samplerate} Hz"
+            is_longer = sound.frames > len(samples)
+    except soundfile.SoundFileError as error:
+        raise ValueError(
+            f"the sound cannot be decoded: {getattr(error, 'error_string', error)}"
+        ) from None
+    if samples.shape[1] != channels:
+        samples, note = samples.mean(1, keepdims=True).repeat(channels, 1), f"{note}, mixed down"
+    if is_longer or len(samples) < length:
+        note += f", {'cut' if is_longer else 'padded'} to {max(length, len(samples)):,}"
+        samples = np.pad(samples, [(0, max(length - len(samples), 0)), (0, 0)])
+    if info.dtype == np.int16 and not info.scale:
+        samples = np.rint(samples * 32768).clip(-32768, 32767)
+    return from_real(samples.reshape(info.shape), info), note
+
+
+def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape of a .npy array, whether it is in Fortran's order, and its type."""
+    try:
+        first_version = npy.read_magic(stream) == (1, 0)
+        read = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+        return read(stream)
+    except Exception as error:  # NumPy lets the errors of Python's own parser through.
+        raise ValueError("it is not an array written by numpy.save") from error
 
 
 def read_npy(stream: IO[bytes], info: TensorInfo) -> NDArray[Any]:
-    try:
-        first_version = npy.read_magic(stream) == (1, 0)
-        read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(stream)
-    except Exception as error:  # NumPy lets the errors of Python's own parser through.
-        raise ValueError("it is not an array written by numpy.save") from error
+    shape, _, dtype = read_header(stream)
     _batched(shape, dtype, info)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects. Save the strings as str or bytes.")
@@ -82,18 +141,3 @@ def _batched(shape: tuple[int, ...], dtype: np.dtype[Any], info: TensorInfo) -> 
             else "Give an array of that type and shape."
         )
     )
-
-
-def save_outputs(
-    path: str, infos: Sequence[TensorInfo], arrays: Sequence[NDArray[Any]]
-) -> list[str]:
-    """Write an .npz archive and return its keys: the outputs' names, if those are distinct."""
-    keys = [info.name for info in infos]
-    if len(set(filter(None, keys))) != len(keys):
-        keys = [f"arr_{position}" for position in range(len(keys))]
-    # numpy.savez takes names as keyword arguments, so it cannot save an output called "file".
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for key, array in zip(keys, arrays):
-            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(bytes) if array.dtype.hasobject else array)
-    return keys

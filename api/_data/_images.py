@@ -1,6 +1,6 @@
 """Turning a picture into the input that a model expects.
 
-The picture is turned upright, laid over white where it is transparent, and stretched to the input's
+The picture is turned upright, laid over white where it is transparent, and brought to the input's
 size with the Lanczos filter. Its pixels run from 0 to 255, and a `Normalization` says what number
 each becomes. Only an input of plain wide integers takes 16-bit pixels as they are. Pillow is
 imported at first use.
@@ -8,11 +8,13 @@ imported at first use.
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from packcall._data._preparation import Frame, Preparation
 from packcall.runtime import TensorInfo
 from packcall.runtime._model._metadata import Normalization, listed
 
@@ -24,14 +26,18 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _NOTABLY_CLIPPED = 0.05
 _WIDENED = ("I", "PNG"), ("I", "PPM")  # Pillow gives their 16 bits as 32.
 _NEARLY_BLACK = 16  # The brightest pixel of a 12-bit sensor, once 16 bits are scaled to 8.
+_RESIZED = {"stretch": "resized", "crop": "centre-cropped", "letterbox": "letterboxed"}
+_BARS = 114  # The grey of a letterbox, as YOLO's models were trained with.
 _LEVELS = np.arange(256).reshape(-1, 1, 1)
+
+_frame = functools.lru_cache(64)(Frame.of)
 
 
 class NotAnImageError(ValueError):
     """The file is in no format that Pillow knows."""
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     height: int
     width: int
     channels: int
@@ -40,7 +46,7 @@ class _Layout(NamedTuple):
 
 class Picture(NamedTuple):
     array: NDArray[Any]
-    size: tuple[int, int]  # The width and height of the upright original.
+    frame: Frame
     note: str  # What was done to it.
     warning: str | None
 
@@ -50,44 +56,54 @@ def is_image(value: object) -> bool:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
-def read_image(
-    stream: IO[bytes],
-    info: TensorInfo,
-    asked: Normalization | None = None,
-    stated: Normalization | None = None,
-) -> Picture:
+def open_image(source: IO[bytes] | str) -> Image:
     from PIL import Image, UnidentifiedImageError
 
     try:
-        image = Image.open(stream)
+        return Image.open(source)
     except UnidentifiedImageError:
-        raise NotAnImageError from None
+        raise NotAnImageError("it is not an image in a format that Pillow opens") from None
+    except FileNotFoundError:
+        raise
     except Exception as error:  # Pillow's decoders raise many types for damaged data.
         raise ValueError(f"the image cannot be decoded: {error}") from error
-    return from_image(image, info, asked, stated)
+
+
+def as_shown(image: Image) -> Image:
+    """A copy of the picture as a viewer shows it, to draw on."""
+    return _flattened(_to_8_bits(upright(image), _is_deep(image)), 3).copy()
 
 
 def from_image(
     image: Image,
     info: TensorInfo,
-    asked: Normalization | None = None,
-    stated: Normalization | None = None,
+    asked: Preparation | None = None,
+    stated: Preparation | None = None,
 ) -> Picture:
     """Make the input `info` from an image, as the user `asked` or else as the model `stated`."""
-    deep = image.mode.startswith("I;16") or (image.mode, image.format) in _WIDENED
+    asked, stated = asked or Preparation(), stated or Preparation()
+    ours, theirs = asked.normalization, stated.normalization
+    deep = _is_deep(image)
     narrowed = not deep and ";16" in str(getattr(image, "tile", ""))[:300] and image.format != "BMP"
-    image, layout = _upright(image), _layout_of(info)
-    note = f"{image.width}x{image.height} image"
-    if image.size != (layout.width, layout.height):
-        note += f" resized to {layout.width}x{layout.height}"
-    warning = None
-    if (deep or narrowed) and not asked and _takes_16_bits(info):
+    image, layout = upright(image), layout_of(info)
+    size, resize = (layout.width, layout.height), asked.resize or stated.resize or "stretch"
+    frame = _frame(image.size, size, resize)
+    note, warning = f"{image.width}x{image.height} image", None
+    if image.size != size:
+        note += f" {_RESIZED[resize]} to {layout.width}x{layout.height}"
+    if (asked.bgr or stated.bgr) and layout.channels < 3:
+        raise ValueError(f"input {info} is grey, so --bgr does not apply")
+    if (deep or narrowed) and not ours and _takes_16_bits(info):
         if narrowed:
             raise ValueError("Pillow reads only 8 of a colour image's 16 bits. Give a .npy file.")
-        values, formula = _deep_pixels(image, layout).astype(info.dtype), "pixels unchanged"
+        grey = _resized(_from_array(np.asarray(image, np.float32)), frame, size, 0)
+        pixels = np.rint(grey).clip(0, 0xFFFF).repeat(layout.channels, axis=2)
+        values, formula = pixels.astype(info.dtype), "pixels unchanged"
     else:
-        pixels = _pixels(_to_8_bits(image, deep), layout)
-        values, formula = _encode(pixels, info, asked, stated)
+        pixels = _resized(_flattened(_to_8_bits(image, deep), layout.channels), frame, size, _BARS)
+        if asked.bgr or stated.bgr:
+            pixels, note = pixels[..., [2, 1, 0, 3][: layout.channels]], f"{note}, in BGR order"
+        values, formula = _encode(pixels, info, ours, theirs)
         if deep or narrowed:
             formula = f"16 bits scaled to 8, then {formula}"
             if pixels.max() <= _NEARLY_BLACK:
@@ -96,11 +112,37 @@ def from_image(
                     f"{pixels.max()} of 255. If it uses fewer bits, scale it yourself, or give a "
                     ".npy file."
                 )
-        warning = warning or _warning(pixels, info, asked, stated)
+        warning = warning or _warning(pixels, info, ours, theirs)
     if layout.channels_first:
         values = values.transpose(2, 0, 1)
     array = np.ascontiguousarray(values).reshape(info.shape)
-    return Picture(array, image.size, f"{note}, {formula}", warning)
+    return Picture(array, frame, f"{note}, {formula}", warning)
+
+
+def _is_deep(image: Image) -> bool:
+    return image.mode.startswith("I;16") or (image.mode, image.format) in _WIDENED
+
+
+def _from_array(pixels: NDArray[Any]) -> Image:
+    from PIL import Image
+
+    return Image.fromarray(pixels)
+
+
+def _resized(image: Image, frame: Frame, size: tuple[int, int], bars: int) -> NDArray[Any]:
+    """The frame's part of the picture, as height x width x channels."""
+    from PIL import Image
+
+    (width, height), lanczos = size, Image.Resampling.LANCZOS
+    across, down = width / (frame.right - frame.left), height / (frame.bottom - frame.top)
+    inner = round(frame.width * across), round(frame.height * down)
+    if inner[0] >= width and inner[1] >= height:
+        box = frame.left, frame.top, min(frame.right, image.width), min(frame.bottom, image.height)
+        return np.asarray(image.resize(size, lanczos, box)).reshape(height, width, -1)
+    pixels = np.asarray(image.resize(inner, lanczos)).reshape(inner[1], inner[0], -1)
+    left, top = round(-frame.left * across), round(-frame.top * down)
+    margins = (top, height - inner[1] - top), (left, width - inner[0] - left), (0, 0)
+    return np.pad(pixels, margins, constant_values=bars)
 
 
 def _warning(
@@ -111,7 +153,7 @@ def _warning(
 ) -> str | None:
     """Why the mean and std look wrong, if they do."""
     if not asked:
-        if stated and _is_8_bit(info) and _clipped_share(_LEVELS, info, stated) >= _NOTABLY_CLIPPED:
+        if stated and _is_8_bit(info) and _cannot_hold(info, stated):
             return (
                 f"The model's metadata asks for {stated}, which input {info} cannot hold, so it "
                 "was set aside. To choose, give --mean and --std."
@@ -136,6 +178,11 @@ def _warning(
     )
 
 
+def implied_normalization(info: TensorInfo) -> Normalization:
+    """What pixels stand for in a quantised 8-bit input that takes them as they are."""
+    return Normalization((0 - real_range(info)[0] / info.scale,), (1 / info.scale,))
+
+
 def real_range(info: TensorInfo) -> list[float]:
     """The least and the greatest number that a quantised tensor can stand for."""
     limits = np.iinfo(info.dtype)
@@ -145,6 +192,11 @@ def real_range(info: TensorInfo) -> list[float]:
 def _clipped_share(pixels: NDArray[Any], info: TensorInfo, normalization: Normalization) -> float:
     (low, high), real = real_range(info), _normalized(pixels, normalization)
     return float(np.mean((real < low - info.scale) | (real > high + info.scale)))
+
+
+@functools.lru_cache(16)
+def _cannot_hold(info: TensorInfo, normalization: Normalization) -> bool:
+    return _clipped_share(_LEVELS, info, normalization) >= _NOTABLY_CLIPPED
 
 
 def _normalized(pixels: NDArray[Any], normalization: Normalization) -> NDArray[np.float64]:
@@ -162,7 +214,7 @@ def _takes_16_bits(info: TensorInfo) -> bool:
     return info.dtype.kind in "iu" and not info.scale and np.iinfo(info.dtype).max >= 0xFFFF
 
 
-def _upright(image: Image) -> Image:
+def upright(image: Image) -> Image:
     from PIL import ExifTags, ImageOps
 
     try:
@@ -173,41 +225,28 @@ def _upright(image: Image) -> Image:
         raise ValueError(f"the image cannot be decoded: {error}") from error
 
 
-def _layout_of(info: TensorInfo) -> _Layout:
+def layout_of(info: TensorInfo) -> Layout:
     batched = len(info.shape) > 2 and info.shape[0] == 1
     shape = info.shape[1:] if batched else info.shape
     if len(shape) == 3 and shape[2] in _MODES:
-        return _Layout(shape[0], shape[1], shape[2])
+        return Layout(shape[0], shape[1], shape[2])
     if len(shape) == 3 and shape[0] in _MODES:
-        return _Layout(shape[1], shape[2], shape[0], channels_first=True)
+        return Layout(shape[1], shape[2], shape[0], channels_first=True)
     if len(shape) == 2 and min(shape) > 1:
-        return _Layout(shape[0], shape[1], 1)
+        return Layout(shape[0], shape[1], 1)
     raise ValueError(
         f"it is an image, but input {info.name!r} has shape {list(info.shape)}, which is not "
         "that of one image. Give a .npy file."
     )
 
 
-def _pixels(picture: Image, layout: _Layout) -> NDArray[np.uint8]:
-    """The picture as height x width x channels."""
+def _flattened(picture: Image, channels: int) -> Image:
     from PIL import Image
 
-    if picture.has_transparency_data and layout.channels != 4:
+    if picture.has_transparency_data and channels != 4:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    picture = picture.convert(_MODES[layout.channels])
-    picture = picture.resize((layout.width, layout.height), Image.Resampling.LANCZOS)
-    return np.asarray(picture).reshape(layout.height, layout.width, layout.channels)
-
-
-def _deep_pixels(picture: Image, layout: _Layout) -> NDArray[np.float32]:
-    """A 16-bit grey picture as height x width x channels."""
-    from PIL import Image
-
-    grey = Image.fromarray(np.asarray(picture, np.float32))
-    grey = grey.resize((layout.width, layout.height), Image.Resampling.LANCZOS)
-    pixels: NDArray[np.float32] = np.rint(np.asarray(grey)).clip(0, 0xFFFF)
-    return pixels[..., None].repeat(layout.channels, axis=2)
+    return picture if picture.mode == _MODES[channels] else picture.convert(_MODES[channels])
 
 
 def _to_8_bits(picture: Image, deep: bool) -> Image:
@@ -237,7 +276,7 @@ def _encode(
     """The pixels in the input's type, and the formula that made them."""
     if asked is None and info.dtype in (np.uint8, np.int8) and not _overrules(stated, info):
         formula = "pixels unchanged" if info.dtype == np.uint8 else "as pixel - 128"
-        return (pixels.astype(np.int16) + np.iinfo(info.dtype).min).astype(info.dtype), formula
+        return pixels if info.dtype == np.uint8 else (pixels ^ 128).view(np.int8), formula
 
     normalization = asked or stated or Normalization()
     origin = "" if asked else " by the model's metadata" if stated else " by default"
@@ -252,13 +291,14 @@ def _encode(
     return pixels.astype(info.dtype), "pixels unchanged"
 
 
+@functools.lru_cache(16)
 def _overrules(stated: Normalization | None, info: TensorInfo) -> bool:
     """Whether the metadata asks an 8-bit input for more than the pixels as they are.
 
     Such an input is usually quantised over the range of its pixels, so the two cancel out. A
     symmetric one is not.
     """
-    if not (stated and info.scale) or _clipped_share(_LEVELS, info, stated) >= _NOTABLY_CLIPPED:
+    if not (stated and info.scale) or _cannot_hold(info, stated):
         return False
     steps = (_normalized(_LEVELS, stated) - real_range(info)[0]) / info.scale
     return bool(np.abs(steps - _LEVELS).max() > 1.5)

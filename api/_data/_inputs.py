@@ -8,26 +8,35 @@ from __future__ import annotations
 import io
 import os
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Union
 
 import numpy as np
 from numpy.lib import format as npy
 
-from packcall._data._arrays import fitted, holds_strings, read_npy, read_raw, size_in_bytes
-from packcall._data._images import NotAnImageError, from_image, is_image, read_image
-from packcall.runtime import TensorInfo
+from packcall._data._archives import DAMAGED
+from packcall._data._arrays import (
+    fitted,
+    from_real,
+    holds_strings,
+    read_npy,
+    read_raw,
+    read_wav,
+    size_in_bytes,
+)
+from packcall._data._images import NotAnImageError, from_image, is_image, open_image
+from packcall._data._preparation import Frame, Preparation
+from packcall.runtime import Model, Outputs, TensorInfo
 from packcall.runtime._measure._timing import random_array
-from packcall.runtime._model._metadata import Normalization
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
-#: The value of one input. A path may be written as NAME=FILE.
+#: The value of one input: a path, "zeros" or "output:NAME", each of which may follow NAME=.
 Given = Union[str, "os.PathLike[str]", "NDArray[Any]", "Image"]
 #: The values of a run, in order or by the inputs' names or indices.
 Givens = Union[Sequence[Given], Mapping[Any, Given]]
@@ -35,6 +44,7 @@ Inputs = Union[Given, Givens]
 
 # Some image formats have no magic number, so these are never offered to Pillow.
 _RAW_SUFFIXES = (".raw", ".bin")
+_FED_BACK = "output:"
 _MAX_PIPED_BYTES = 1 << 30
 _MOST_CHANNELS = 8
 
@@ -44,8 +54,9 @@ class Input(NamedTuple):
 
     array: NDArray[Any]
     source: str
-    image_size: tuple[int, int] | None = None  # The width and height of the original, if an image.
+    frame: Frame | None = None  # Only an image has one.
     warning: str | None = None
+    fed_by: str | None = None  # The output that gives it its value after the first frame.
 
 
 def is_path(value: object) -> bool:
@@ -59,8 +70,8 @@ def any_raw(given: Givens) -> bool:
 
 def check_files(infos: Sequence[TensorInfo], given: Givens, output: str | None = None) -> None:
     """Refuse files that are missing, wrongly named, or would be replaced by the `output` file."""
-    values: Any = given if _holds_all(given, infos) else _assign(given, infos)
-    for path in filter(is_path, values):
+    values: Any = given if _holds_all(given, infos) else assign(given, infos)
+    for path in (each for each in values if is_path(each) and not is_made(each)):
         status = os.stat(path)
         if output and os.path.exists(output) and os.path.samestat(status, os.stat(output)):
             raise ValueError(f"{output} is an input. Save the outputs under another name.")
@@ -69,29 +80,33 @@ def check_files(infos: Sequence[TensorInfo], given: Givens, output: str | None =
 def load_inputs(
     infos: Sequence[TensorInfo],
     given: Givens,
-    asked: Normalization | None = None,
-    stated: Mapping[str, Normalization] | None = None,
+    asked: Preparation | None = None,
+    stated: Mapping[str, Preparation] | None = None,
 ) -> list[Input]:
     """Make a value for each of `infos`, from one .npz archive or from a value for each.
 
-    Images are normalised as the user `asked`, or else as the model `stated` for that input.
+    Images are prepared as the user `asked`, or else as the model `stated` for that input.
     """
     if path := _holds_all(given, infos):
         with _blame(path):
             inputs = _read_npz(path, infos)
     else:
         inputs = []
-        for info, value in zip(infos, _assign(given, infos)):
-            normalizations = asked, (stated or {}).get(info.name)
+        for info, value in zip(infos, assign(given, infos)):
+            preparations = asked, (stated or {}).get(info.name)
             with _blame(value if is_path(value) else f"the {type(value).__name__}"):
-                if not is_path(value):
-                    inputs.append(_from_memory(value, info, *normalizations))
+                if is_made(value):
+                    inputs.append(_made(value, info))
+                elif not is_path(value):
+                    inputs.append(_from_memory(value, info, *preparations))
                 elif _suffix(value) == ".npz":
                     inputs += _read_npz(value, [info], [each for each in infos if each is not info])
                 else:
-                    inputs.append(_read_file(value, info, *normalizations))
-    if asked and not any(each.image_size for each in inputs):
-        raise ValueError("a mean and std apply only to images, and no input is an image")
+                    inputs.append(_read_file(value, info, *preparations))
+    if asked and asked.is_for_images and not any(each.frame for each in inputs):
+        raise ValueError(
+            "--mean, --std, --resize and --bgr apply only to images, and no input is one"
+        )
     return inputs
 
 
@@ -161,7 +176,7 @@ def _holds_all(given: Givens, infos: Sequence[TensorInfo]) -> str | None:
     return path if position is None else None
 
 
-def _assign(given: Givens, infos: Sequence[TensorInfo]) -> list[Any]:
+def assign(given: Givens, infos: Sequence[TensorInfo]) -> list[Any]:
     """Put the values in the model's order: the named where they say, the rest in the gaps."""
     if len(given) != len(infos):
         raise ValueError(
@@ -185,21 +200,67 @@ def _assign(given: Givens, infos: Sequence[TensorInfo]) -> list[Any]:
     return [os.fspath(value) if is_path(value) else value for value in values]
 
 
-def _position(key: object, infos: Sequence[TensorInfo]) -> int:
+def _position(key: object, infos: Sequence[TensorInfo], noun: str = "input") -> int:
     for position, info in enumerate(infos):
         if str(key) in (*names_of(info), str(position)):
             return position
     names = ", ".join(repr(names_of(info)[0]) for info in infos)
-    raise ValueError(f"the model has no input {key!r}. The inputs are {names}.")
+    raise ValueError(f"the model has no {noun} {key!r}. The {noun}s are {names}.")
+
+
+def is_made(value: object) -> bool:
+    """Whether the value is `zeros` or `output:NAME`, and not a file that is called so."""
+    is_word = isinstance(value, str) and (value == "zeros" or value.startswith(_FED_BACK))
+    return is_word and not os.path.exists(str(value))
+
+
+def _made(word: str, info: TensorInfo) -> Input:
+    _require_sizes(info)
+    zeros = np.full(info.shape, b"" if holds_strings(info) else info.zero_point, object)
+    fed_by = word.removeprefix(_FED_BACK) if word != "zeros" else None
+    source = f"zeros, and then output {fed_by}" if fed_by else "zeros"
+    return Input(zeros if holds_strings(info) else zeros.astype(info.dtype), source, fed_by=fed_by)
+
+
+def split_named(
+    arguments: Sequence[Any], infos: Sequence[TensorInfo]
+) -> tuple[list[str], list[Any]]:
+    """Part the arguments of the form NAME=VALUE from the others."""
+    is_named = [isinstance(x, str) and _split_name(x, infos)[0] is not None for x in arguments]
+    parts = zip(arguments, is_named)
+    return list(compress(arguments, is_named)), [each for each, named in parts if not named]
+
+
+class Feedback:
+    """Carries outputs to the inputs that are fed by them, from each frame to the next."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._last: Outputs | None = None
+
+    def run(self, inputs: Sequence[Input]) -> Outputs:
+        self._last = self._model(*map(self._value, inputs, self._model.inputs))
+        return self._last
+
+    def _value(self, given: Input, info: TensorInfo) -> NDArray[Any]:
+        if given.fed_by is None:
+            return given.array
+        position = _position(given.fed_by, self._model.outputs, "output")
+        if self._last is None:
+            return given.array
+        source, array = self._model.outputs[position], self._last[position]
+        if source[2:5] == info[2:5]:  # They have one type, scale and zero point.
+            return array  # type: ignore[no-any-return]
+        return from_real(source.dequantize(array) if source.scale else array, info)
 
 
 def _from_memory(
-    value: Any, info: TensorInfo, asked: Normalization | None, stated: Normalization | None
+    value: Any, info: TensorInfo, asked: Preparation | None, stated: Preparation | None
 ) -> Input:
     if is_image(value) and not holds_strings(info):
         _require_sizes(info)
         picture = from_image(value, info, asked, stated)
-        return Input(picture.array, picture.note, picture.size, picture.warning)
+        return Input(picture.array, picture.note, picture.frame, picture.warning)
     if not hasattr(value, "__array__"):
         raise TypeError(f"an input is a path, an array or an image, not {type(value).__name__}")
     return Input(fitted(np.asarray(value), info), "an array")
@@ -224,7 +285,7 @@ def _require_sizes(info: TensorInfo) -> None:
 
 
 def _read_file(
-    path: str, info: TensorInfo, asked: Normalization | None, stated: Normalization | None
+    path: str, info: TensorInfo, asked: Preparation | None, stated: Preparation | None
 ) -> Input:
     suffix = Path(path).suffix.lower()
     if suffix == ".tflite":
@@ -241,11 +302,15 @@ def _read_file(
         if holds_strings(info):  # The model parses it, whether it is text or an encoded image.
             whole = np.array(_drain(stream).read(), object).reshape([1] * len(info.shape))
             return Input(fitted(whole, info), f"{path}, as one string")
+        if suffix == ".wav":
+            array, note = read_wav(stream, info)
+            return Input(array, f"{path}, {note}")
         _require_sizes(info)
         if suffix in _RAW_SUFFIXES:
-            return Input(read_raw(stream, info), f"{path}, raw bytes")
+            array, note = read_raw(stream, info, asked.raw if asked else None)
+            return Input(array, f"{path}, {note}")
         try:
-            picture = read_image(stream, info, asked, stated)
+            picture = from_image(open_image(stream), info, asked, stated)
         except NotAnImageError:
             if stream.seek(0, os.SEEK_END) != size_in_bytes(info):
                 raise ValueError(
@@ -254,8 +319,8 @@ def _read_file(
                 ) from None
             stream.seek(0)
             warning = f"{path} was taken for raw bytes by its size alone. If it is, name it .raw."
-            return Input(read_raw(stream, info), f"{path}, raw bytes", warning=warning)
-        return Input(picture.array, f"{path}, {picture.note}", picture.size, picture.warning)
+            return Input(read_raw(stream, info)[0], f"{path}, raw bytes", warning=warning)
+        return Input(picture.array, f"{path}, {picture.note}", picture.frame, picture.warning)
 
 
 def _drain(pipe: IO[bytes]) -> IO[bytes]:
@@ -277,7 +342,7 @@ def _read_npz(
                 with archive.open(members[key]) as stream, _blame(f"array {key!r}"):
                     inputs.append(Input(read_npy(stream, info), f"{path}, array {key}"))
             return inputs
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except DAMAGED as error:
         raise ValueError(f"it is not an archive written by numpy.savez ({error})") from error
 
 
@@ -302,3 +367,8 @@ def _choose_keys(
         f"it holds the arrays {keys}, but the inputs are {by_name}. "
         "Save them under those names, or without names in that order."
     )
+
+
+def frame_of(inputs: Sequence[Input]) -> Frame | None:
+    """That of the first picture, in which a run's findings are given."""
+    return next((each.frame for each in inputs if each.frame), None)

@@ -24,6 +24,9 @@ from typing import IO, Any, NamedTuple
 
 from packcall.runtime._model._metadata import MAX_TEXT_BYTES, Metadata
 
+#: The ids of COCO's 80 classes, among the 91 that its annotations count to.
+COCO_IDS = [i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+
 _INDEXED = re.compile(r'\{?"?([0-9]{1,9})(?:\.0)?"?(?: ?[:,;] ?| )(.*)')
 _QUOTED = re.compile(r"""(["'])(.*)\1\}?""")
 _BACKGROUND = re.compile(r"\?+|_*(background|unlabell?ed)_*", re.IGNORECASE)
@@ -37,6 +40,7 @@ _NAMES_KEYS = (
 _STRUCTURED = re.compile(rf"\A\s*[\[{{]|^(?:{'|'.join(_NAMES_KEYS)}) ?:", re.MULTILINE)
 _LABEL_MAP_ITEM = re.compile(r"^\s*item\s*:?\s*\{([^{}]*)", re.MULTILINE)
 _LABEL_MAP_FIELD = re.compile(r"""(\w+)\s*:\s*(?:"([^"]*)"|'([^']*)'|(\d+))""")
+_ULTRALYTICS_TASK = re.compile(rb"""task["']?: *["']?(detect|segment|classify|pose|obb)\b""")
 _MAX_YAML = 2 << 20  # Its parser takes seconds for each MiB.
 
 
@@ -85,6 +89,10 @@ class Labels:
 
     def __len__(self) -> int:
         return len(self._indexed or self._filled)
+
+    def by_own_index(self) -> dict[int, str]:
+        """The labels where no model says how many classes there are."""
+        return self._indexed or _in_order(self._filled)
 
     def first(self, count: int) -> list[str]:
         return (list(self._indexed.values()) or [line.text for line in self._filled])[:count]
@@ -151,6 +159,9 @@ class PackedLabels:
         for name, content in metadata.texts.items():
             with contextlib.suppress(ValueError):
                 self.files[name] = Labels(f"{name} in the model", io.BytesIO(content))
+        tasks = (_ULTRALYTICS_TASK.search(each[:4096]) for each in metadata.texts.values())
+        #: Such as "detect" or "pose", if Ultralytics exported the model.
+        self.ultralytics_task = next((each[1].decode() for each in tasks if each), None)
         self.warnings = [
             f"The model's metadata names the labels {name}, which are missing or unreadable. "
             "The file may be cut short."
@@ -179,7 +190,7 @@ def _structured(source: str, text: str) -> list[str]:
         fields = (_LABEL_MAP_FIELD.findall(item) for item in items)
         document: Any = [{key: "".join(value) for key, *value in each} for each in fields]
     elif source.lower().endswith((".json", ".yaml", ".yml")) or _STRUCTURED.search(text):
-        document = _parsed(text)
+        document = parse_yaml(text)
     else:
         return []
     if isinstance(document, dict):
@@ -194,7 +205,7 @@ def _structured(source: str, text: str) -> list[str]:
     return []
 
 
-def _parsed(text: str) -> Any:
+def parse_yaml(text: str) -> Any:
     """Return None for what is neither JSON nor YAML. A printed dict or list is YAML."""
     import yaml
 

@@ -16,20 +16,25 @@ from packcall._files import saving, start_of, writable
 from packcall._text import count
 from packcall.ffi import Error
 from packcall.results._benchmark import Benchmark, Row
-from packcall.results._comparison import Comparison, OutputComparison, Table, TimingComparison
-from packcall.results._document import Result
+from packcall.results._comparison import Comparison, OutputComparison, TimingComparison
+from packcall.results._document import Result, Table
+from packcall.results._evaluation import Evaluation
 from packcall.results._markup import DOCTYPE
 from packcall.results._sweep import Results, load_results
 from packcall.runtime._atomic import replacing
 
+_MOST_ROWS = 100
 _R = TypeVar("_R", bound=Result)
 
 
-def write_report(results: Results | Comparison, path: StrPath, title: str | None = None) -> None:
+def write_report(
+    results: Results | Comparison | Evaluation, path: StrPath, title: str | None = None
+) -> None:
     """Write a page of tables and plots, which works offline. This needs the `report` extra.
 
-    `results` is what `bench`, `sweep`, `load_results` or a comparison returned, a list of rows, or
-    a results file. An older page is replaced only by a whole one, and no other kind of file is.
+    `results` is what `bench`, `sweep`, `load_results`, `evaluate` or a comparison returned, a list
+    of rows, or a results file. An older page is replaced only by a whole one, and no other kind of
+    file is.
     """
     path = check_report(path, [results]) or ""
     rows: Iterable[Row | tuple[str, Row]] = ()
@@ -46,11 +51,15 @@ def write_report(results: Results | Comparison, path: StrPath, title: str | None
         usual = " and ".join(name or side for side, (name, _) in sides)
     elif isinstance(results, OutputComparison):
         usual = f"{results.a.model.name} and {results.b.model.name}"
+    elif isinstance(results, Evaluation):
+        verdict = [[text] for text in (results._summary(), *map(": ".join, results._facts()))]
+        tables = [("Accuracy", ["finding"], verdict), *results._tables(_MOST_ROWS)]
+        usual, warnings = f"{results.model.name} on {results.data}", results.warnings
     elif isinstance(results, Benchmark):
         rows, usual = [results], f"{results.model.name} on {results.board.name}"
     else:
-        rows = sweep = load_results(results)  # type: ignore[arg-type]
-        usual = f"Sweep of {count(len(sweep), 'cell')}"
+        rows = results = load_results(results)  # type: ignore[arg-type]
+        usual = f"Sweep of {count(len(results), 'cell')}"
     try:
         from packcall._report._page import page
     except (ImportError, ValueError) as error:  # The second is for a bad $MPLBACKEND.

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from packcall._report import _plots
 from packcall._report._detail import detail
 from packcall._report._digest import MAX_LISTED, Digest, Entry, Groups
+from packcall._report._pictures import pictures
 from packcall._report._style import CSS
 from packcall._text import milliseconds, printable
-from packcall.results._comparison import OutputComparison
 from packcall.results._markup import DOCTYPE, Html, join, left_out, note, shortened, table, tag
+from packcall.results._sweep import Sweep
 
 if TYPE_CHECKING:
     from packcall.results._benchmark import Row
@@ -43,11 +44,18 @@ def page(
     """
     digest = Digest(rows)
     fields = digest.telling_fields()
+    findings = [(heading, join(_findings(titles, lines))) for heading, titles, lines in tables]
+    choice = result.choice if isinstance(result, Sweep) else None
+    ratios = choice is None or all(each.baseline is None for each in choice.rankings)
     with _plots.style():
         sections = [
-            *_pictures(result),
-            *((heading, join(_findings(titles, lines))) for heading, titles, lines in tables),
-            ("Comparison" if digest.results > 1 else "Result", join(_comparison(digest, fields))),
+            *findings[:1],
+            *pictures(result),
+            *findings[1:],
+            (
+                "Comparison" if digest.results > 1 else "Result",
+                join(_comparison(digest, fields, ratios)),
+            ),
             ("Trend", join(_trends(digest, fields))),
             ("Latency distributions", join(_distributions(digest, fields))),
             ("Failed cells", join(_groups(digest.failures, "failure", "failed cells"))),
@@ -65,17 +73,6 @@ def page(
     ]
     head = tag("head", _HEAD, tag("title", title))
     return f"{DOCTYPE}\n{tag('html', head, tag('body', join(body, chr(10))), lang='en')}\n"
-
-
-def _pictures(result: object) -> Iterator[tuple[str, Html]]:
-    """The sections that are particular to one kind of result."""
-    if isinstance(result, OutputComparison) and result.layers:
-        names = [each.name for each in result.layers]
-        worst = names.index(result.worst_layer) if result.worst_layer else None
-        plot = _plots.layers([each.sqnr_db for each in result.layers], worst)
-        caption = f"Most error enters at the dot: {result.worst_layer}." * (worst is not None)
-        figure = tag("figure", plot, tag("figcaption", f"Higher is closer. {caption}"))
-        yield "Error by layer", tag("div", figure, class_="pair")
 
 
 def _counted(how_many: int, noun: str) -> str:
@@ -106,7 +103,7 @@ def _findings(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> Iterator
         yield left_out(sum(1 for _ in rest), "rows")
 
 
-def _comparison(digest: Digest, fields: Sequence[str]) -> Iterator[Html]:
+def _comparison(digest: Digest, fields: Sequence[str], ratios: bool) -> Iterator[Html]:
     """The median and the names that vary come first, so that a phone shows them unscrolled."""
     if not digest.listed:
         return
@@ -124,7 +121,7 @@ def _comparison(digest: Digest, fields: Sequence[str]) -> Iterator[Html]:
             number if several else "",
             tag("b", _figure(entry.median_ms)),
             *(getattr(entry.name, each) for each in fields),
-            f"{entry.median_ms / least:,.2f}" if several and least > 0 else "",
+            f"{entry.median_ms / least:,.2f}" if several and ratios and least > 0 else "",
             *map(_figure, (latency.min, latency.p90, latency.p99, entry.load_ms)),
             f"{entry.peak_rss_mb:.0f}",
             f"{entry.runs:,}",
@@ -134,7 +131,7 @@ def _comparison(digest: Digest, fields: Sequence[str]) -> Iterator[Html]:
     titles = [">#", ">median", *(_TITLES.get(each, each) for each in fields), ">ratio", ">min"]
     titles += [">p90", ">p99", ">load", ">MiB", ">runs", ">warnings"]
     yield table(titles, [line(rank, entry) for rank, entry in enumerate(digest.listed, 1)])
-    ratio = " The ratio is to the lowest median." if several else ""
+    ratio = " The ratio is to the lowest median." if several and ratios else ""
     yield note(f"Times are in ms. MiB is the peak memory of the whole worker process.{ratio}")
     yield left_out(digest.results - len(digest.listed), "results, which are slower")
 

@@ -21,7 +21,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from packcall._report._samples import Course, Distribution
-from packcall._text import printable
+from packcall._text import large, printable
+from packcall.results._choice import Ranking
 from packcall.results._markup import Html, shortened, tag
 
 _BLUE, _PALE, _ORANGE, _INK, _GREY = "#2563a8", "#a9c6e8", "#c2570c", "#1c2430", "#5b6675"
@@ -42,6 +43,7 @@ _STYLE: dict[str, Any] = {
     "ytick.color": _GREY,
 }
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,.9f}".rstrip("0").rstrip("."))
+_MOST_DOTS = 100
 _ROW_HEIGHT = 42
 _LOG_FROM = 20  # The slowest over the fastest.
 
@@ -107,12 +109,59 @@ def trend(tags: Sequence[str], values: Sequence[float]) -> Html:
     return _svg(figure, "Median latency by tag")
 
 
+def trade_off(ranking: Ranking, across: str, up: str) -> Html:
+    """Accuracy against latency. Each dot has its number in the table, and its interval."""
+    figure, axes = _small(across, f"{up} (%)")
+    front = [(x.latency_ms, 100 * (x.accuracy or 0)) for x in ranking.candidates if x.pareto]
+    axes.step(*zip(*front), where="post", color=_ORANGE, linewidth=1.2)
+    for rank, each in enumerate(ranking.candidates[:_MOST_DOTS], 1):
+        x, y, colour = (
+            each.latency_ms,
+            100 * (each.accuracy or 0),
+            _ORANGE if each.pareto else _BLUE,
+        )
+        axes.plot([x, x], np.multiply(each.interval or np.nan, 100), color=_PALE, zorder=1)
+        axes.plot(x, y, "o", color=colour, markerfacecolor="white" if each.unmet else colour)
+        axes.annotate(str(rank), (x, y), (5, -12), textcoords="offset points", color=_INK)
+    axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
+    return _svg(figure, "Accuracy against latency")
+
+
 def layers(sqnr_db: Sequence[float], worst: int | None) -> Html:
     figure, axes = _small("layer, in running order", "SQNR (dB)")
     axes.plot(sqnr_db, ".-", color=_BLUE, linewidth=1.2)
     if worst is not None:
         axes.plot(worst, sqnr_db[worst], "o", color=_ORANGE, markersize=9)
     return _svg(figure, "Signal-to-noise ratio by layer")
+
+
+def matrix(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Html:
+    """Mistakes are shaded apart from the diagonal, which would otherwise wash them out."""
+    labels = [shortened(printable(each), 18) for each in names]
+    margin, side = 34 + 7 * max(map(len, labels)), max(30 * len(names), 180)
+    figure, axes = _figure(
+        margin + side + 8, margin + side + 8, left=margin, right=8, bottom=margin, top=8
+    )
+    values, right = np.array(counts, float), np.eye(len(names), dtype=bool)
+    edges = np.arange(len(names) + 1) - 0.5
+    for part, colours in (right, "Blues"), (~right, "Oranges"):
+        shown = np.ma.masked_where(~part | (values == 0), values)
+        axes.pcolormesh(
+            edges,
+            edges,
+            shown,
+            cmap=colours,
+            vmin=0,
+            vmax=1.8 * max(values[part].max(initial=1), 1),
+        )
+    for (row, column), value in np.ndenumerate(values):
+        if value:
+            text = large(int(value)).replace(" ", "")
+            axes.text(column, row, text, ha="center", va="center", color=_INK, fontsize=9)
+    axes.set_xticks(range(len(names)), labels, rotation=90 * (margin > 50))
+    axes.set_yticks(range(len(names)), labels)
+    axes.set(xlabel="taken for", ylabel="truth", ylim=(edges[-1], edges[0]))
+    return _svg(figure, "Confusion matrix")
 
 
 def boxes(labels: Sequence[str], quantiles: Sequence[Sequence[float]], width: int) -> Html:

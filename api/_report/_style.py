@@ -36,6 +36,9 @@ figure { margin: 0 }
 svg { display: block; width: 100%; height: auto }
 .pair svg, .narrow svg { max-width: 480px }
 svg text { font-family: system-ui, sans-serif !important }
+.matrix svg { max-width: 620px }
+.tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(160px, 1fr)); gap: 14px }
+.tiles img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #f1f4f8 }
 .verdict { font-size: 1.15em }
 .narrow { display: none }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 14px; font-size: .9em;

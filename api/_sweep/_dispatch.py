@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import queue
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import msgspec
@@ -78,6 +79,10 @@ class Dispatch:
         self._finished = queue.SimpleQueue()
         self._counts: dict[Board, tuple[int, float]] = {}  # Of a key's boards, and when.
         self.to_do = sum(1 for _ in self._pending([]))
+        self._scored = {  # For each group, a cell whose row has its accuracy.
+            each.group: each.cell for each in grid.tasks() if journal.is_done(each.cell, True)
+        }
+        self._held: dict[Hashable, list[Task]] = {}  # Behind the cell that is evaluating for them.
 
     def run(self, retries: int, executor: Executor | None, progress: Progress) -> None:
         """Time every cell that the journal lacks. However this ends, the boards are given back."""
@@ -102,6 +107,10 @@ class Dispatch:
                     continue
                 lane.running -= 1
                 self._journal.append(row := self._row(task, future))
+                if not isinstance(row, Failure):
+                    self._scored.setdefault(task.group, task.cell)
+                if held := self._held.pop(task.group, None):
+                    lane.tasks = itertools.chain(held, lane.tasks)
                 reporter.on_row(row)
 
     def _pending(self, places: list[Place]) -> Iterator[Task]:
@@ -112,7 +121,12 @@ class Dispatch:
         """Start what the lane has room for, and return how many jobs it has."""
         width = self._width(lane.places[0], elsewhere)
         while lane.running < width and (task := next(lane.tasks, None)):
-            future = self._runners[task.place].submit(task.job())
+            if task.group in self._held:
+                self._held[task.group].append(task)
+                continue
+            if evaluate := bool(task.template.data) and task.group not in self._scored:
+                self._held[task.group] = []
+            future = self._runners[task.place].submit(task.job(evaluate))
             future.add_done_callback(functools.partial(self._arrive, lane, task))
             lane.running += 1
         return lane.running
@@ -149,7 +163,7 @@ class Dispatch:
         error = future.exception()
         if error and "attempts" not in vars(error):  # The executor broke, and not the cell.
             raise error
-        for file in task.model, *self._grid.inputs:
+        for file in task.model, *task.files:
             if file.has_changed():
                 error = ValueError(f"{file.path} changed during the sweep. Run the sweep again.")
         if error:
@@ -158,4 +172,6 @@ class Dispatch:
             return Failure(cell=task.cell, model=task.model.facts, error=cause, board_name=board)
         row = msgspec.convert(future.result().document, Benchmark)
         row.cell, row.model = task.cell, task.model.facts
+        if task.template.data and task.group in self._scored:
+            row.accuracy = self._journal.read(self._scored[task.group]).accuracy  # type: ignore[union-attr]
         return row

@@ -7,19 +7,23 @@ reached or waited for. Stored results are found by it, so what goes into it must
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from packcall import runtime
 from packcall._bench import ModelJob
 from packcall._board import Place
+from packcall._data._datasets import digest_of, read_dataset
+from packcall._data._inputs import is_made, is_path
+from packcall._data._preparation import raw_type
 from packcall._files import distinct_names
 from packcall._sweep._places import name_of
 from packcall.ffi import ModelError
@@ -28,7 +32,10 @@ from packcall.results._document import ModelFacts
 from packcall.rpc._text import encodable
 
 _CHUNK = 1 << 20
-_ADDED = "mean", "std", "xnnpack", "duration", "rate", "streams", "cpus", "tag"
+_ADDED = (
+    *("mean", "std", "resize", "bgr", "xnnpack", "duration", "rate", "streams", "cpus", "tag"),
+    "label_offset",
+)
 
 
 class File:
@@ -66,55 +73,66 @@ class Task(NamedTuple):
     place: Place
     model: File
     template: ModelJob
+    files: Sequence[File]  # Its other files.
 
-    def job(self) -> ModelJob:
-        return dataclasses.replace(self.template, model=self.model.path, threads=self.cell.threads)
+    @property
+    def group(self) -> Hashable:
+        """The cells that differ only in their threads, and so have one accuracy."""
+        return self.model, self.place, self.cell.target
+
+    def job(self, evaluate: bool) -> ModelJob:
+        changes: dict[str, Any] = {"threads": self.cell.threads, "evaluate": evaluate}
+        return dataclasses.replace(self.template, model=self.model.path, **changes)
 
 
 class Grid:
-    """`templates` has a job for each target, with every setting but the model and the threads.
+    """For each model's path, `plans` has its thread counts, and a job for each of its targets.
 
     No model suits both the CPU and a TPU. If there are models and targets of both kinds, the grid
     `is_paired`: each model has only the targets that it suits.
     """
 
     def __init__(
-        self,
-        models: Sequence[str],
-        places: Sequence[Place],
-        templates: Sequence[ModelJob],
-        threads: Sequence[int],
+        self, plans: Mapping[str, tuple[Sequence[int], Sequence[ModelJob]]], places: Sequence[Place]
     ) -> None:
-        files = map(File, models)
+        files = map(File, plans)
         self.models = list({(f.facts.name, f.facts.sha256): f for f in files}.values())
         for model, name in zip(self.models, distinct_names([each.path for each in self.models])):
             model.facts = replace(model.facts, name=encodable(name))
         self.places = places
-        self._jobs = _pair(self.models, templates)
-        self.is_paired = any(len(jobs) < len(templates) for jobs in self._jobs.values())
-        self._threads = list(dict.fromkeys(threads))
-        inputs = templates[0].inputs
-        named = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
-        self._inputs = {str(name): File(str(path)) for name, path in named}
-        self._beside = {path: File(path) for path, _ in templates[0].beside}
-        self.inputs = [*self._inputs.values(), *self._beside.values()]
+        self._threads = {each: list(dict.fromkeys(plans[each.path][0])) for each in self.models}
+        self._jobs = _pair(asked := {each: plans[each.path][1] for each in self.models})
+        self.is_paired = self._jobs != asked
+        self._file, self._data = functools.cache(File), functools.cache(_data_digest)
 
     def __len__(self) -> int:
-        return sum(map(len, self._jobs.values())) * len(self.places) * len(self._threads)
+        cells = sum(len(jobs) * len(self._threads[model]) for model, jobs in self._jobs.items())
+        return cells * len(self.places)
 
     def tasks(self, places: Sequence[Place] = ()) -> Iterator[Task]:
         for model, jobs in self._jobs.items():
-            for place, job, threads in itertools.product(
-                places or self.places, jobs, self._threads
-            ):
-                cell_id = self._identify(model, place, job, threads)
+            axes = places or self.places, jobs, self._threads[model]
+            for place, job, threads in itertools.product(*axes):
+                cell_id, files = self._identify(model, place, job, threads)
                 cell = Cell(cell_id, *name_of(place), job.target, threads)
-                yield Task(cell, place, model, job)
+                yield Task(cell, place, model, job, files)
 
-    def _identify(self, model: File, place: Place, job: ModelJob, threads: int) -> str:
+    def _identify(
+        self, model: File, place: Place, job: ModelJob, threads: int
+    ) -> tuple[str, list[File]]:
+        """Return the cell's id, and the other files that went into it."""
+        files = []
+
+        def content(value: Any) -> Any:
+            if not is_path(value) or is_made(value):
+                return value
+            files.append(file := self._file(os.fspath(value)))
+            return file.facts.sha256
+
+        inputs = job.inputs.items() if isinstance(job.inputs, Mapping) else enumerate(job.inputs)
         parts: dict[str, object] = {
             "model": [model.base_name, model.facts.sha256],
-            "inputs": {name: file.facts.sha256 for name, file in self._inputs.items()},
+            "inputs": {str(name): content(value) for name, value in inputs},
             "place": name_of(place),
             "target": [job.target, job.delegate, job.delegate_options],
             "load": [threads, job.engine, job.signature],
@@ -124,20 +142,30 @@ class Grid:
         # What later releases add counts only if it is set, so that older cells keep their ids.
         added = {name: getattr(job, name) for name in _ADDED}
         parts.update({name: x for name, x in added.items() if x != getattr(ModelJob, name)})
+        parts.update({name: content(x) for name in ("like", "labels") if (x := getattr(job, name))})
+        if job.raw is not None:
+            parts["raw"] = list(map(str, raw_type(job.raw)[2:5]))
         if job.beside:
-            parts["beside"] = [[self._beside[path].facts.sha256, rate] for path, rate in job.beside]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+            parts["beside"] = [[content(path), rate] for path, rate in job.beside]
+        if job.data:
+            parts["data"] = self._data(job.data, job.label_column, job.limit)
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24], files
 
 
-def _pair(models: Sequence[File], templates: Sequence[ModelJob]) -> dict[File, Sequence[ModelJob]]:
+def _data_digest(data: str, label_column: str | int | None, limit: int | None) -> str:
+    return digest_of(read_dataset(data, label_column, limit))
+
+
+def _pair(asked: dict[File, Sequence[ModelJob]]) -> dict[File, Sequence[ModelJob]]:
     """A target that no model suits keeps them all, so that its cells fail and say why."""
-    on_cpu = [job for job in templates if job.target == "cpu"]
-    on_tpu = [job for job in templates if job.target != "cpu"]
-    if on_cpu and on_tpu:
-        compiled = {model: _is_compiled(model) for model in models}
+    if len({job.target == "cpu" for jobs in asked.values() for job in jobs}) > 1:
+        compiled = {model: _is_compiled(model) for model in asked}
         if len(set(compiled.values())) > 1:
-            return {model: on_tpu if compiled[model] else on_cpu for model in models}
-    return dict.fromkeys(models, templates)
+            return {
+                model: [job for job in jobs if (job.target != "cpu") == compiled[model]] or jobs
+                for model, jobs in asked.items()
+            }
+    return asked
 
 
 def _is_compiled(model: File) -> bool:

@@ -32,6 +32,7 @@ class Journal:
         self._store = RowStore()
         self._spans: dict[str, slice] = {}
         self._failed: set[str] = set()
+        self._redone: set[str] = set()
         if path and os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError(f"{path} is not a file, so it cannot keep the results")
         try:
@@ -43,11 +44,20 @@ class Journal:
     def is_done(self, cell: Cell, retry_failed: bool) -> bool:
         return cell.id in self._spans and not (retry_failed and cell.id in self._failed)
 
+    def set_aside(self, everything: bool) -> None:
+        """Count every cell as not done, or those with warnings. Their new rows will say so."""
+        for cell_id, span in list(self._spans.items()):
+            if everything or getattr(self._store.get(span), "warnings", None):
+                self._redone.add(cell_id)
+                del self._spans[cell_id]
+
     def read(self, cell: Cell) -> Row:
         return self._store.get(self._spans[cell.id])
 
     def append(self, row: Row) -> None:
         """Once this returns, the row survives a power cut."""
+        if not isinstance(row, Failure) and row.cell:
+            row.redone = row.cell.id in self._redone
         self._write(row)
         self._keep(row)
 

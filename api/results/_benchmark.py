@@ -12,6 +12,7 @@ import numpy as np
 from packcall import runtime
 from packcall._text import count, large, milliseconds, shapes
 from packcall.results._document import Document, InputFacts, ModelFacts, port_text
+from packcall.results._evaluation import Evaluation
 from packcall.runtime import Placement
 from packcall.runtime._measure._conditions import Conditions
 from packcall.runtime._measure._sustained import Point, Sustained
@@ -117,6 +118,8 @@ class Benchmark(Document, kw_only=True):
     peak_rss_mb: float  # Of the whole process that ran the model, in MiB.
     profile: Optional[Profile]
     sustained: Optional[Sustained] = None
+    accuracy: Optional[Evaluation] = None  # Only in a sweep with data.
+    redone: bool = False  # It replaces the earlier rows of its cell.
     conditions: Optional[Conditions] = None  # An older board does not report them.
     warnings: list[str]
     samples_ms: list[float]  # Of a sustained load, up to 2,048 that are evenly spaced.

@@ -11,13 +11,11 @@ import msgspec
 from packcall._text import count, milliseconds
 from packcall.results import _markup
 from packcall.results._benchmark import Row
-from packcall.results._document import Document, InputFacts, ModelFacts, port_text
+from packcall.results._document import Document, InputFacts, ModelFacts, Table, port_text
 
 if TYPE_CHECKING:
     from packcall.results._screen import Screen
 
-#: A heading, the columns' titles, and rows of text. A title's leading > aligns its column right.
-Table = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "memory": ("Peak memory", "{:.1f} MiB".format),
@@ -94,6 +92,16 @@ class LayerDifference(msgspec.Struct):
     name_b: str
 
 
+class TaskAgreement(msgspec.Struct):
+    """How far two models found the same boxes, masks or keypoints."""
+
+    task: str
+    agreement: float
+    measure: str  # What that share is, in words.
+    disagreements: int
+    first: list[tuple[str, str, str, str]]  # Each is an input, what differs, A's and B's.
+
+
 class Side(msgspec.Struct):
     model: ModelFacts
     board: str
@@ -112,6 +120,7 @@ class OutputComparison(Comparison, kw_only=True):
     inputs: int
     skipped: list[str]  # Why each input that is not counted could not be used.
     outputs: list[Difference]
+    found: Optional[TaskAgreement] = None
     layers: Optional[list[LayerDifference]] = None  # In running order.
     worst_layer: Optional[str] = None  # Where most error enters. None if no layer differs.
 
@@ -120,7 +129,7 @@ class OutputComparison(Comparison, kw_only=True):
 
     def _tables(self) -> list[Table]:
         models = [
-            (name, side.model.name, side.board, side.target, side.engine, str(side.threads))
+            (name, side.model.name, side.board, side.target, side.engine, str(side.threads or ""))
             for name, side in (("A", self.a), ("B", self.b))
         ]
         fed = [
@@ -148,6 +157,11 @@ class OutputComparison(Comparison, kw_only=True):
                 differences,
             ),
         ]
+        if found := self.found:
+            heading = f"{found.task.capitalize()}: {found.agreement:.1%} {found.measure}"
+            rest = found.disagreements - len(found.first)
+            more = [(f"and {rest} more: see --disagreements", "", "", "")] * (rest > 0)
+            tables.append((heading, ("input", "differs", "A", "B"), [*found.first, *more]))
         if self.layers:
             worst = (
                 f"Most error enters at {self.worst_layer}" if self.worst_layer else "None differs"

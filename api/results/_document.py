@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import io
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from packcall.results._screen import Screen
 
 SCHEMA_VERSION = 1
+
+#: A heading, the columns' titles, and rows of text. A title's leading > aligns its column right.
+Table = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 
 
 class Result:

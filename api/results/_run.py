@@ -12,6 +12,8 @@ from packcall.results._document import Document, InputFacts, ModelFacts, port_te
 from packcall.runtime import Outputs, Placement
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from packcall.results._screen import Screen
 
 _SCORE_COLUMNS = ">score", ">class", "label"
@@ -57,7 +59,7 @@ class Detection(msgspec.Struct):
     index: int
     label: Optional[str]
     score: float
-    box: Box  # In fractions of the image, as the model gave it.
+    box: Box  # In fractions of the original picture, and not clipped to it.
     box_px: Optional[Box]  # In the upright image file, if the input was one.
 
 
@@ -69,6 +71,38 @@ class Detections(msgspec.Struct):
     labels: Optional[str] = None  # Where the labels came from.
 
 
+class Region(msgspec.Struct):
+    index: int
+    label: Optional[str]
+    share: float  # Of the picture's pixels.
+
+
+class Mask(msgspec.Struct):
+    output: str
+    classes: list[Region]  # The largest first.
+    labels: Optional[str]  # Where the labels came from.
+
+
+class Keypoint(msgspec.Struct):
+    index: int
+    label: Optional[str]
+    score: float
+    x: float  # In fractions of the original picture.
+    y: float
+    x_px: Optional[int] = None
+    y_px: Optional[int] = None
+
+
+class Pose(msgspec.Struct):
+    keypoints: list[Keypoint]
+
+
+class Poses(msgspec.Struct):
+    outputs: list[str]
+    min_score: float
+    people: list[Pose]
+
+
 class Run(Document, kw_only=True):
     """What `packcall.run` found."""
 
@@ -78,20 +112,34 @@ class Run(Document, kw_only=True):
     placement: Optional[Placement] = None
     inputs: list[InputFacts]
     outputs: list[Output]
+    task: Optional[str] = None  # What the outputs were taken for.
     detections: Optional[Detections] = None
+    mask: Optional[Mask] = None
+    poses: Optional[Poses] = None
     warnings: list[str]
 
     @property
     def arrays(self) -> Outputs:
-        """The outputs as the model stored them, by position or name. They are not in the JSON."""
+        """The outputs as the model stored them, by position or name. `Runs` keeps none."""
         arrays: Outputs = vars(self)["_arrays"]
         return arrays
 
+    @property
+    def classes_by_pixel(self) -> NDArray[np.int32] | None:
+        """A segmenter's class at each pixel of the original, or -1 outside a crop."""
+        return vars(self).get("_classes_by_pixel")
+
     def _summary(self) -> str:
+        return f"{self.model.name}: {self._findings()}"
+
+    def _findings(self) -> str:
         found: list[Score | Detection] = [each.top[0] for each in self.outputs if each.top]
         found += self.detections.objects if self.detections else []
-        best = (f"{each.label or f'class {each.index}'} {each.score:.3g}" for each in found[:3])
-        return f"{self.model.name}: {', '.join(best) or count(len(self.outputs), 'output')}"
+        best = [f"{each.label or f'class {each.index}'} {each.score:.3g}" for each in found]
+        regions = self.mask.classes if self.mask else []
+        best += (f"{each.label or f'class {each.index}'} {each.share:.0%}" for each in regions)
+        best += [count(len(self.poses.people), "pose")] if self.poses else []
+        return ", ".join(best[:3]) or count(len(self.outputs), "output")
 
     def _show(self, screen: Screen) -> None:
         if self.placement:
@@ -99,18 +147,72 @@ class Run(Document, kw_only=True):
         for each in self.inputs:
             screen.line(("input   ", "dim"), port_text(each))
             screen.line("        ", (each.source, "dim"))
+        decoded = [name for x in (self.detections, self.poses) if x for name in x.outputs]
         for output in self.outputs:
             screen.line(
                 ("output  ", "dim"),
                 port_text(output),
                 (", dequantised" * bool(output.scale), "dim"),
             )
-            if not (self.detections and output.name in self.detections.outputs):
+            if output.name not in decoded:
                 _show_output(output, screen)
         if self.detections:
             _show_detections(self.detections, screen)
-        if saved := vars(self).get("_saved"):
-            screen.line(f"Saved in {saved[0]} as {', '.join(map(repr, saved[1]))}.")
+        if self.mask:
+            screen.line()
+            rows = ((f"{x.share:.1%}", str(x.index), x.label or "") for x in self.mask.classes)
+            screen.table((">pixels", ">class", "label"), rows)
+        if self.poses:
+            _show_poses(self.poses, screen)
+        _show_saved(self, screen)
+
+
+class Runs(Document, kw_only=True):
+    """What `packcall.run` found in a folder, or in several files. It is a sequence of `Run`."""
+
+    names: list[str]  # Of each run's input.
+    runs: list[Run]
+    skipped: list[str]  # Why each other input could not be used.
+    warnings: list[str]
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __getitem__(self, index: int) -> Run:
+        return self.runs[index]
+
+    def _summary(self) -> str:
+        return f"{self.runs[0].model.name}: {count(len(self), 'run')}"
+
+    def _show(self, screen: Screen) -> None:
+        screen.table(("input", "found"), zip(self.names, map(Run._findings, self.runs)))
+        screen.line()
+        for each in self.runs[0].inputs:
+            screen.line((f"The first was {each.source}.", "dim"))
+        _show_saved(self, screen)
+
+
+def _show_saved(result: Run | Runs, screen: Screen) -> None:
+    for line in vars(result).get("_saved", ()):
+        screen.line(line)
+
+
+def _show_poses(poses: Poses, screen: Screen) -> None:
+    screen.line()
+    rows = [
+        (str(person), f"{x.score:.4f}", *_place(x), x.label or str(x.index))
+        for person, pose in enumerate(poses.people, 1)
+        for x in pose.keypoints
+    ]
+    screen.table((">pose", ">score", ">x", ">y", "keypoint"), rows)
+    if not rows:
+        screen.line(f"No keypoint scores {poses.min_score:g} or more.")
+
+
+def _place(point: Keypoint) -> tuple[str, str]:
+    if point.x_px is None:
+        return f"{point.x:.3f}", f"{point.y:.3f}"
+    return str(point.x_px), str(point.y_px)
 
 
 def _show_output(output: Output, screen: Screen) -> None:

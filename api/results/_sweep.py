@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import csv
+import functools
 import os
-import re
 import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, Union, overload
 
 import msgspec
 
-from packcall._text import count, milliseconds, printable
+from packcall._files import csv_writer
+from packcall._text import count, milliseconds
 from packcall.results._benchmark import Benchmark, Failure, Row
+from packcall.results._choice import Choice, Criteria, Named, choose
 from packcall.results._document import SCHEMA_VERSION, Result
 from packcall.results._file import decode, read_results
-from packcall.runtime._atomic import replacing
 from packcall.runtime._measure._timing import Latency
 
 if TYPE_CHECKING:
@@ -28,10 +29,8 @@ _COLUMNS = [
     *(f"{name}_ms" for name in Latency.__struct_fields__),
     *("runs", "load_ms", "first_run_ms", "peak_rss_mb", "engine", "machine", "started"),
     *("sha256", "warnings", "error_type", "error", "settings", "tag", "fps", "late"),
+    *("size_bytes", "metric", "accuracy", "accuracy_low", "accuracy_high", "pareto"),
 ]
-# Where a spreadsheet may start a cell, with whichever separator, and see a formula.
-_FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-_VALUE = re.compile(r"\s*(\d+([.,/:-]\d+){0,2}(e[+-]?\d+)?%?|true|false)\s*", re.IGNORECASE)
 
 
 class RowStore:
@@ -61,16 +60,43 @@ class Sweep(Result, Sequence[Row]):
     Attributes:
         ran, resumed: How many cells were timed now, and how many were already in the file.
         failed: How many rows are failures.
+        choice: Which row to ship, if the rows have accuracy or there are limits. Or else None.
     """
 
-    def __init__(self, rows: Iterable[Row], ran: int = 0) -> None:
-        self._store = RowStore()
-        self._spans: list[slice] = []
+    def __init__(self, rows: Iterable[Row], ran: int = 0, criteria: Criteria | None = None) -> None:
+        self._store, self._criteria = RowStore(), criteria
+        kept: dict[int, slice] = {}
+        by_cell: dict[str, list[int]] = defaultdict(list)
         self.failed = 0
-        for row in rows:
-            self._spans.append(self._store.put(row))
-            self.failed += isinstance(row, Failure)
+        for position, row in enumerate(rows):
+            if isinstance(row, Failure):
+                self.failed += 1
+            elif row.cell:
+                for earlier in by_cell.pop(row.cell.id, ()) if row.redone else ():
+                    del kept[earlier]
+                by_cell[row.cell.id].append(position)
+                self._criteria = self._criteria or (
+                    Criteria() if row.accuracy is not None else None
+                )
+            kept[position] = self._store.put(row)
+        self._spans = list(kept.values())
         self.ran, self.resumed = ran, len(self) - ran
+
+    @functools.cached_property
+    def choice(self) -> Choice | None:
+        if not self._criteria:
+            return None
+        names = self._names()
+        varies = [len({each[i] for each, _ in names}) > 1 for i in (3, 4)]
+
+        def named() -> Iterator[Named]:
+            for position, (row, (name, telling)) in enumerate(zip(self, names)):
+                if isinstance(row, Benchmark):
+                    more = compress((name.target, count(name.threads, "thread")), varies)
+                    words = [*map(str, name), os.path.basename(name.model), row.tag or ""]
+                    yield Named(position, row, (name.model, *more, telling), words)
+
+        return choose(named(), self._criteria)
 
     def __len__(self) -> int:
         return len(self._spans)
@@ -85,20 +111,28 @@ class Sweep(Result, Sequence[Row]):
         return self._store.get(self._spans[index])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sweep, (list(self), self.ran)
+        return Sweep, (list(self), self.ran, self._criteria)
 
     def to_dict(self) -> dict[str, Any]:
         return {**self._counts(), "results": [row.to_dict() for row in self]}
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the table for a spreadsheet. An old file is replaced only by a whole one."""
-        # Excel takes a file for UTF-8 only if it starts with the byte-order mark.
-        with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-            writer = csv.DictWriter(file, _COLUMNS)
-            writer.writeheader()
-            for row, (_, telling) in zip(self, self._names()):
-                fields = {**_fields(row), "settings": telling}
-                writer.writerow({name: _as_text(value) for name, value in fields.items()})
+        ranked = {
+            each.row: {
+                "metric": ranking.metric,
+                "accuracy": each.accuracy,
+                **dict(zip(("accuracy_low", "accuracy_high"), each.interval or ())),
+                "pareto": int(each.pareto),
+            }
+            for ranking in (self.choice.rankings if self.choice is not None else ())
+            for each in ranking.candidates
+            if ranking.metric
+        }
+        with csv_writer(path, _COLUMNS) as write:
+            for position, (row, (_, telling)) in enumerate(zip(self, self._names())):
+                fields = {**_fields(row), "settings": telling, **ranked.get(position, {})}
+                write([fields.get(name) for name in _COLUMNS])
 
     def _json(self) -> Iterator[bytes]:
         yield msgspec.json.encode(self._counts())[:-1] + b',"results":['
@@ -106,8 +140,9 @@ class Sweep(Result, Sequence[Row]):
             yield b"," * bool(position) + msgspec.json.encode(row)
         yield b"]}"
 
-    def _counts(self) -> dict[str, int]:
-        counts = {"ran": self.ran, "resumed": self.resumed, "failed": self.failed}
+    def _counts(self) -> dict[str, Any]:
+        counts: dict[str, Any] = {"ran": self.ran, "resumed": self.resumed, "failed": self.failed}
+        counts["choice"] = None if self.choice is None else self.choice.to_dict()
         return {"schema_version": SCHEMA_VERSION, "cells": len(self), **counts}
 
     def _names(self) -> list[tuple[RowName, str]]:
@@ -116,7 +151,11 @@ class Sweep(Result, Sequence[Row]):
         return list(zip((name for name, _ in described), telling_apart(described)))
 
     def _summary(self) -> str:
-        return f"of {count(len(self), 'cell')}" + f", {self.failed} failed" * bool(self.failed)
+        cells = f"of {count(len(self), 'cell')}" + f", {self.failed} failed" * bool(self.failed)
+        return cells if self.choice is None else f"{cells}. {self.choice._summary()}"
+
+    def _remarks(self) -> list[tuple[str, str]]:
+        return [] if self.choice is None else self.choice._remarks()
 
     def _show(self, screen: Screen) -> None:
         lines: list[tuple[str, str, Sequence[str]]] = []
@@ -129,6 +168,7 @@ class Sweep(Result, Sequence[Row]):
                 times = row.latency_ms.median, row.latency_ms.p90, row.load_ms
                 figures = [*map(milliseconds, times), f"{row.peak_rss_mb:.0f} MiB"]
                 said = [*([row.sustained.verdict] if row.sustained else []), *row.warnings]
+                said += row.accuracy.warnings if row.accuracy is not None else []
             marks = ",".join(str(notes.setdefault(each, len(notes) + 1)) for each in said)
             where = name.on, name.board, name.target, str(name.threads), telling
             digests[name.model].add(row.model.sha256)
@@ -141,6 +181,8 @@ class Sweep(Result, Sequence[Row]):
         if notes:
             screen.line()
             screen.fields([(str(number), note) for note, number in notes.items()])
+        if self.choice is not None:
+            self.choice._show(screen)
 
 
 #: A results file, one row, or several.
@@ -234,6 +276,7 @@ def _fields(row: Row) -> dict[str, object]:
         "target": name.target,
         "threads": name.threads,
         "sha256": row.model.sha256,
+        "size_bytes": row.model.size_bytes,
     }
     if isinstance(row, Failure):
         cause = {"error_type": row.error.type, "error": " ".join(row.error.message.splitlines())}
@@ -254,11 +297,3 @@ def _fields(row: Row) -> dict[str, object]:
         "started": row.started,
         "warnings": " ".join(row.warnings),
     }
-
-
-def _as_text(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from taking a name for a formula, a number or a date."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if _VALUE.fullmatch(text) else _FORMULA.sub(r"\1'", text)

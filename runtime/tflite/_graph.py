@@ -57,8 +57,8 @@ class TfliteGraph(Graph):
             [infos[i] for i in self._graph.numbers(s, "i")] for s in (1, 2)
         )
 
-        stored = {i: buffers[each.number(2, "I")] for i, each in enumerate(tensors)}
-        constants = {i for i, data in stored.items() if data.length(0) or data.number(2, "Q")}
+        filled = {i for i, data in enumerate(buffers) if data.length(0) or data.number(2, "Q")}
+        constants = {i for i, each in enumerate(tensors) if each.number(2, "I") in filled}
         weights: Counter[str] = Counter()
         for info in (infos[i] for i in constants):
             if info.scale or str(info.dtype) not in ("int32", "int64", "bool", "string"):

@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from packcall._data._images import read_image
+from packcall._data._images import from_image, open_image
+from packcall._data._preparation import Preparation
 from packcall.runtime._model._metadata import Normalization
 from support.tensor_info import info
 
 RGB = info((1, 2, 2, 3), "uint8")
+
+
+def read_image(stream, into, asked=None, stated=None):
+    return from_image(open_image(stream), into, Preparation(asked), Preparation(stated))
 
 
 def read(picture, into=RGB, normalization=None, format="PNG", **options):

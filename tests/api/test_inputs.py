@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from packcall._data._inputs import load_inputs, random_inputs
+from packcall._data._preparation import Preparation
 from packcall.runtime._model._metadata import Normalization
 from support.tensor_info import info
 
@@ -145,7 +146,7 @@ def test_a_file_of_the_wrong_size(name, size, message):
 def test_a_mean_and_std_are_not_ignored():
     np.save("x.npy", X)
     with pytest.raises(ValueError, match="only to images"):
-        load_inputs(ONE, ["x.npy"], Normalization())
+        load_inputs(ONE, ["x.npy"], Preparation(Normalization()))
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from packcall.cli import main
 pytestmark = pytest.mark.one_binding
 
 X = np.arange(4, dtype=np.float32).reshape(1, 4)
+ONLY_FLAGS = "as_json", "markdown", "detailed_status", "timings"  # They choose a verb or a form.
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,7 @@ def test_every_public_name_is_there_and_inspect_hides_nothing():
     [
         ("bench", [packcall.bench]),
         ("run", [packcall.run]),
+        ("eval", [packcall.evaluate]),
         ("doctor", [packcall.doctor]),
         ("sweep", [packcall.sweep]),
         ("deploy", [packcall.deploy]),
@@ -75,7 +77,7 @@ def test_each_flag_is_a_keyword(command, verbs):
             return "nonsense" in str(error)
 
     for option in main.get_command(None, command).params:
-        if isinstance(option, click.Option) and option.name != "as_json":
+        if isinstance(option, click.Option) and option.name not in ONLY_FLAGS:
             assert option.name.rstrip("_") == option.opts[0][2:].replace("-", "_")
             assert any(takes(verb, option.name) for verb in verbs), option.name
 

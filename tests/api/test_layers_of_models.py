@@ -12,12 +12,6 @@ from packcall.runtime.tflite._flatbuffer import root
 pytestmark = pytest.mark.one_binding
 
 
-@pytest.fixture(scope="module")
-def on():
-    with packcall.Board().open() as session:
-        yield session
-
-
 def dense(names=("h1", "h2", "y"), factors=(1, 1, 1), signature=False):
     """Three layers of 4 by 4 weights and 4 biases."""
     model = Builder()
@@ -82,7 +76,9 @@ def test_extra_outputs_come_after_the_models_own(on, engine, signature):
 
 @pytest.mark.parametrize("names", [("h1", "h2", "y"), ("a", "b", "c"), ("", "", "y")])
 def test_layers_pair_by_name_or_by_position(on, names):
-    found = packcall.compare_outputs(dense(), dense(names, (1.001, 1.1 / 1.001, 1.01)), layers=True, on=on)
+    found = packcall.compare_outputs(
+        dense(), dense(names, (1.001, 1.1 / 1.001, 1.01)), layers=True, on=on
+    )
     assert [each.name for each in found.layers] == ["h1", "h2", "y"]
     assert (found.layers[1].sqnr_db, found.worst_layer) == (pytest.approx(20, abs=0.01), "h2")
     assert packcall.compare_outputs(dense(), dense(names), layers=True, on=on).worst_layer is None

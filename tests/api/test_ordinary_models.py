@@ -20,12 +20,6 @@ ORANGE = Image.new("RGB", (8, 8), (250, 100, 0))
 DEPTH = np.array([[1000, 1100], [1120, 4000]], np.uint16)
 
 
-@pytest.fixture(scope="module")
-def on():
-    with packcall.Board().open() as session:
-        yield session
-
-
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -190,8 +184,9 @@ def test_compare_says_what_it_fed_and_how_run_can_feed_the_same(on):
     assert found.passed
     assert found.b.fed[0].source == "8x8 image, pixels unchanged"
     assert found.a.fed[0].source.endswith("converted from the other model's uint8")
-    assert "unless told --mean 0 --std 255." in found.warnings[0]
-    fed = packcall.run(real, ORANGE, mean=0, std=255, on=on).arrays[0]
+    assert "as --like." in found.warnings[0]
+    Path("twin.tflite").write_bytes(quantised)
+    fed = packcall.run(real, ORANGE, like="twin.tflite", on=on).arrays[0]
     np.testing.assert_allclose(fed[0], np.asarray(ORANGE) / 255, rtol=1e-6)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from packcall._data._arrays import save_outputs
+from packcall._data._archives import OutputWriter
 from packcall._tasks._outputs import best_classes, class_scores, summarize
 from support.tensor_info import info
 
@@ -46,6 +46,8 @@ def test_other_outputs_are_not_class_scores(values, dtype):
 )
 def test_every_output_is_saved(tmp_path, names, keys):
     path = tmp_path / "out.npz"
-    save_outputs(path, [info((), name=name) for name in names], [np.array(1), np.array(2)])
+    with OutputWriter([info((), name=name) for name in names]) as writer:
+        writer.add("", [np.array(1), np.array(2)])
+        writer.save(path, stacked=False)
     with np.load(path) as saved:
         assert {key: saved[key].item() for key in saved} == dict(zip(keys, [1, 2]))

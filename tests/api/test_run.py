@@ -27,7 +27,7 @@ def run(content, *inputs, labels=None, **options):
     loaded = load(content, *inputs)
     arrays = loaded.model(*(each.array for each in loaded.inputs))
     given = labels and Labels("mine.txt", io.BytesIO(labels.encode()))
-    return describe(loaded, arrays, given, **options)
+    return describe(loaded, arrays, given, **options)[0]
 
 
 def best_labels(result):

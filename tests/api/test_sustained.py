@@ -19,12 +19,6 @@ from packcall.runtime._measure._timing import Latency
 pytestmark = pytest.mark.one_binding
 
 
-@pytest.fixture(scope="module")
-def on():
-    with packcall.Board().open() as session:
-        yield session
-
-
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

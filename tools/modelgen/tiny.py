@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from flatbuffers import flexbuffers
+from numpy.typing import NDArray
 
 from modelgen._builder import Builder
 
@@ -214,4 +216,15 @@ def growing_cache(width: int = 4) -> bytes:
     inputs = [graph.input("past", (1, -1, width)), graph.input("x", (1, 1, width))]
     present = graph.output("present", (1, -1, width))
     graph.op("CONCATENATION", inputs, [present], "ConcatenationOptions", axis=1)
+    return model.build()
+
+
+def fixed_outputs(*outputs: NDArray[Any], size: int = 32) -> bytes:
+    """It takes a picture, and gives these float32 arrays whatever the picture is"""
+    model = Builder()
+    graph = model.graph()
+    graph.input("image", (1, size, size, 3))
+    for position, array in enumerate(outputs):
+        operands = [graph.constant(x.astype(np.float32)) for x in (array, np.zeros_like(array))]
+        graph.op("ADD", operands, [graph.output(f"y{position}", array.shape)], "AddOptions")
     return model.build()

@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import packcall
+from modelgen import tiny
+
+pytestmark = [pytest.mark.one_binding, pytest.mark.usefixtures("here")]
+
+STRONGEST = tiny.identity((1, 16, 16, 3), "uint8")  # A pixel's class is its strongest channel.
+NAMES = ["red", "green", "blue"]
+WIDE = Image.new("RGB", (200, 100))
+
+
+def test_miou_is_that_of_a_plain_computation(on):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(256, size=(5, 16, 16, 3), dtype=np.uint8)
+    said = pixels.argmax(axis=3)
+    truth = np.where(rng.random(said.shape) < 0.7, said, rng.choice([0, 1, 2, 255], said.shape))
+    for folder, arrays in ("images", pixels), ("masks", truth):
+        Path("set", folder).mkdir(parents=True)
+        for n, array in enumerate(arrays):
+            Image.fromarray(array.astype(np.uint8)).save(f"set/{folder}/{n}.png")
+    WIDE.save("set/images/lone.png")
+    found = packcall.evaluate(STRONGEST, "set", labels=NAMES, on=on)
+    said, truth = said[truth != 255], truth[truth != 255]
+    ious = [
+        ((said == i) & (truth == i)).sum() / ((said == i) | (truth == i)).sum() for i in (0, 1, 2)
+    ]
+    assert found.metrics == pytest.approx(
+        {"miou": np.mean(ious), "pixel_accuracy": np.mean(said == truth)}
+    )
+    assert [each.score for each in found.classes] == pytest.approx(ious)
+    assert found.skipped == ["set/images/lone.png: it has no mask in set/masks"]
+
+
+def test_a_real_segmenter(on, real_models):
+    photo = real_models / "segmentation_input.jpg"
+    found = packcall.run(real_models / "deeplabv3.tflite", photo, draw="out.jpg", on=on)
+    shares = {each.label: each.share for each in found.mask.classes[:3]}
+    assert shares == pytest.approx(dict.fromkeys(["background", "horse", "person"], 1 / 3), abs=0.1)
+    assert Image.open("out.jpg").size == Image.open(photo).size
+
+
+def test_masks_are_compared_by_iou(on):
+    def split_at(column, confidence):
+        scores = np.zeros((1, 32, 32, 2))
+        scores[..., :column, 0] = scores[..., column:, 1] = confidence
+        return tiny.fixed_outputs(scores)
+
+    assert packcall.compare_outputs(split_at(16, 1), split_at(16, 9), WIDE, on=on)
+    found = packcall.compare_outputs(split_at(16, 1), split_at(8, 1), WIDE, on=on)
+    assert not found
+    assert 1 / 2 < found.found.agreement < 2 / 3
+
+
+def pose(nose_x):
+    points = np.zeros((1, 1, 17, 3))
+    points[0, 0, :2] = (0.5, nose_x, 0.9), (0.4, 0.75, 0.8)
+    return tiny.fixed_outputs(points)
+
+
+def test_keypoints_are_given_and_drawn_in_the_originals_pixels(on):
+    found = packcall.run(pose(0.25), WIDE, resize="letterbox", draw="out.png", on=on)
+    points = [(x.label, x.x_px, x.y_px) for x in found.poses.people[0].keypoints]
+    assert points == [("nose", 50, 50), ("left eye", 150, 30)]
+    assert Image.open("out.png").getpixel((150, 30)) == (255, 255, 255)
+
+
+def test_keypoints_are_compared_by_distance(on):
+    assert packcall.compare_outputs(pose(0.25), pose(0.27), WIDE, on=on)
+    assert packcall.compare_outputs(pose(0.25), pose(0.35), WIDE, on=on).found.agreement == 0.5

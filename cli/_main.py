@@ -20,21 +20,33 @@ from packcall._text import printable
 from packcall.cli._terminal import print_warnings
 from packcall.ffi import Error
 
-_COMMANDS = {
-    "bench": "Time a model.",
-    "run": "Run a model on your inputs and show its outputs.",
-    "eval": "Measure a model's accuracy on a labelled set.",
-    "inspect": "Show a model's inputs, outputs, operators and labels.",
-    "sweep": "Time many models, on many boards, targets and thread counts.",
-    "compare": "Compare two models' outputs, or two results files' timings.",
-    "server": "Serve this machine to other machines.",
-    "tracker": "Share a lab of boards among those who ask for them.",
-    "boards": "Show a lab's boards, who holds them, and who is waiting.",
-    "doctor": "Check this machine or a board, and say how to fix each fault.",
-    "deploy": "Install packcall on a board, through ssh.",
-    "keygen": "Write the credentials that a server and its clients share.",
-    "config": "Print the flags for building C and C++ against packcall.",
+_JOBS = {
+    "Try a model": {
+        "inspect": "Show a model's inputs, outputs, operators and labels.",
+        "run": "Run a model on your inputs and show what it found.",
+        "bench": "Time a model, briefly or under a sustained load.",
+        "eval": "Measure a model's accuracy on a labelled set.",
+    },
+    "Choose between models": {
+        "sweep": "Measure many models on many boards, and name the best.",
+        "compare": "Compare two models' outputs or timings.",
+    },
+    "Set up a board": {
+        "deploy": "Install packcall on a board, through ssh.",
+        "doctor": "Check this machine or a board, and say how to fix each fault.",
+        "server": "Serve this machine to other machines.",
+        "keygen": "Write the credentials that a server and its clients share.",
+    },
+    "Share a lab": {
+        "tracker": "Share a lab of boards among those who ask for them.",
+        "boards": "Show a lab's boards, who holds them, and who is waiting.",
+    },
+    "Set up this machine": {
+        "config": "Print the flags for building C and C++ against packcall.",
+        "completion": "Print a script that completes these commands in a shell.",
+    },
 }
+_COMMANDS = [name for commands in _JOBS.values() for name in commands]
 _HIDDEN = ["tunnel"]
 
 
@@ -47,6 +59,8 @@ class _Commands(click.Group):
             return None
         module = importlib.import_module(f"packcall.cli._{cmd_name}")
         command: click.Command = getattr(module, cmd_name)
+        if ctx and ctx.resilient_parsing:  # A shell is asking for completions.
+            importlib.import_module("packcall.cli._completion").offer_files(command)
         return command
 
     def resolve_command(
@@ -58,8 +72,10 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(_COMMANDS.items()))
+        width = max(map(len, _COMMANDS))
+        for job, commands in _JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), text) for name, text in commands.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -96,11 +112,11 @@ def _explain(error: Exception) -> str:
 )
 @click.version_option(package_name="packcall", message="packcall %(version)s")
 def main() -> None:
-    """Run and time TFLite models, here or on an edge board.
+    """Find which of your models is fast enough and accurate enough on a board.
 
     \b
     Examples:
       packcall inspect model.tflite
       packcall bench model.tflite
-      packcall run model.tflite cat.jpg --on 127.0.0.1:9090
+      packcall eval model.tflite val/ --on ssh://pi@board
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Optional
@@ -90,7 +91,7 @@ class Choice(Document, kw_only=True):
                 "*" * each.pareto,
                 f"{each.size_mb:.3g} MiB",
                 f"{each.peak_rss_mb:.0f} MiB",
-                ", ".join([*notes, *(f"misses {limit}" for limit in each.unmet)]),
+                ", ".join([*notes, *(f"misses {_subject(limit)}" for limit in each.unmet)]),
             )
 
         titles = "candidate", f">{self.statistic}", ">ratio", f">{title(metric)}", "95% interval"
@@ -148,6 +149,11 @@ def choose(rows: Iterable[Named], criteria: Criteria) -> Choice:
         passed=any(each.best is not None for each in rankings.values()),
         warnings=warnings,
     )
+
+
+def _subject(limit: str) -> str:
+    """Such as "latency" for "--max-latency 33", or "top1" for "--min top1=0.9"."""
+    return re.split("[ =]", re.sub("^--(max-|min )?", "", limit))[0]
 
 
 def _metric(row: Benchmark, criteria: Criteria) -> str | None:

@@ -1,6 +1,8 @@
 """Every command's options and --help follow the same rules."""
 
 import re
+import subprocess
+import sysconfig
 from collections import defaultdict
 
 import click
@@ -47,7 +49,7 @@ def test_a_flag_takes_the_same_kind_of_value_everywhere():
     assert {flag: uses for flag, uses in kinds.items() if len(set(uses.values())) > 1} == {}
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"config", "keygen"}))
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"completion", "config", "keygen"}))
 def test_each_command_with_a_result_has_json(name):
     assert ["--json"] in [option.opts for option in options_of(name)]
 
@@ -64,3 +66,26 @@ def test_a_time_is_refused_under_its_own_flag(cli, name):
     for option in options_of(name):
         for value in ["soon", "-1", "nan"] * (option.metavar == "SECONDS"):
             assert f"for '{option.opts[0]}'" in cli(name, option.opts[0], value, status=2).err
+
+
+def test_the_commands_are_grouped_by_job(cli):
+    assert re.search(r"Set up a board:\n  deploy .*\n  doctor ", cli("--help").out)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("sw", "sweep"),
+        ("eval --label-o", "--label-offset"),
+        ("run --resize l", "letterbox"),
+        ("compare m", "files"),
+        ("sweep --data v", "files"),
+    ],
+)
+def test_bash_completes(cli, typed, offered):
+    script = f"""{cli("completion", "bash").out}
+        compopt() {{ echo files; }}
+        COMP_WORDS=(packcall {typed}) COMP_CWORD={len(typed.split())} PATH={sysconfig.get_path("scripts")}:$PATH
+        _packcall_completion packcall
+        echo ${{COMPREPLY[@]}}"""
+    assert subprocess.check_output(["bash", "-c", script], text=True).split() == [offered]

@@ -12,7 +12,7 @@
 
 PYTHON ?= python3
 EXTRAS_test ?= [test]
-EXTRAS_all ?= [test,dask,eval,opencl,report]
+EXTRAS_all ?= [test,dask,eval,onnx-gpu,opencl,report]
 EXTRAS_bench ?= [bench]
 EXTRAS_lint ?= [lint]
 EXTRAS_3.9 := [test,tflite-runtime]

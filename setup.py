@@ -47,6 +47,8 @@ LIBRARIES = [  # Each comes after those that it links to.
     Library("packcall_python", ["ffi/bridge"], ["packcall"], ["-fexceptions"]),
     Library("packcall_tflite", ["runtime/tflite/core", MODEL_CORE], ["packcall", "dl"]),
     Library("packcall_measure", ["runtime/_measure/core"], ["packcall", "m"]),
+    Library("packcall_onnx", ["runtime/onnx/core", MODEL_CORE], ["packcall", "dl"]),
+    Library("packcall_relax", ["runtime/tvm/core", MODEL_CORE], ["packcall", "dl"]),
     Library("packcall_tvm", ["ffi/tvm"], ["packcall", "dl"]),
 ]
 

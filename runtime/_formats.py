@@ -5,23 +5,50 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from packcall.ffi import Device, ModelError
+from packcall.ffi import Device, ModelError, get_global_func
 from packcall.runtime._model import _info
 from packcall.runtime._model._graph import Graph
 from packcall.runtime._model._info import Format, ModelBytes, ModelInfo, Source
+from packcall.runtime._model._metadata import Metadata
 from packcall.runtime._model._model import LOCAL_CPU, Model, Shapes, load_as
 from packcall.runtime._targets import parse
+from packcall.runtime.onnx import _format as onnx
 from packcall.runtime.tflite import _format as tflite
+from packcall.runtime.tvm import _format as tvm
 
-FORMATS = (tflite.FORMAT,)
+FORMATS = (tflite.FORMAT, onnx.FORMAT, tvm.FORMAT)
+FIRST_FORMAT = FORMATS[0].name  # Results that name no format are from when it was the only one.
+BOARD_FILES = {each.name: each.board_files for each in FORMATS if each.board_files}
 ENGINES = tuple(dict.fromkeys(engine for each in FORMATS for engine in each.engines))
 
 
+def _refuse(model: ModelBytes) -> Any:
+    *others, last = (each.title for each in FORMATS)
+    refuse = get_global_func("packcall.model.refuse_other_kind")
+    refuse(model.content[: _info.HEADER_SIZE], model.name, f"{', '.join(others)} or {last}")
+
+
+_OTHER = Format("", "", lambda _: False, _refuse, lambda _: Metadata(), (), loadable=_refuse)
+
+
 def format_of(content: bytes) -> Format:
-    """A file of no known format goes to the first, which refuses it and says why."""
+    """A file of no known format gets one that refuses it, and says what it is."""
     header = content[: _info.HEADER_SIZE]
-    return next((each for each in FORMATS if each.recognises(header)), FORMATS[0])
+    return next((each for each in FORMATS if each.recognises(header)), _OTHER)
+
+
+def parts_of(path: str | os.PathLike[str]) -> tuple[str, list[str]]:
+    """A file's format, or "", and the files beside it that belong to it. Loading finds faults."""
+    with open(path, "rb") as file:
+        header = file.read(_info.HEADER_SIZE)
+        kind = format_of(header)
+        with contextlib.suppress(ModelError):
+            names = kind.companions(ModelBytes("", header + file.read())) if kind.companions else []
+            return kind.name, [each for each in names if Path(path).parent.joinpath(each).is_file()]
+    return kind.name, []
 
 
 def read(source: Source, may_map: bool = False) -> ModelBytes:
@@ -34,10 +61,18 @@ def inspect(path_or_bytes: Source) -> ModelInfo:
     return format_of(model.content).inspect(model)
 
 
-def graph(model: ModelBytes, signature: str | None = None) -> Graph | None:
-    """The layers of a model that `inspect` has accepted, or None if its format hides them."""
+def graph(model: ModelBytes, signature: str | None = None, needed: bool = False) -> Graph | None:
+    """The layers of a model that `inspect` has accepted, or None if its format hides them.
+
+    It is None too if reading them takes a package that is missing, unless they are `needed`.
+    """
     read_graph = format_of(model.content).graph
-    return read_graph(model.content, signature) if read_graph else None
+    try:
+        return read_graph(model.content, signature) if read_graph else None
+    except ImportError as error:
+        if needed:
+            raise ModelError(str(error)) from None
+        return None
 
 
 def load(
@@ -65,11 +100,12 @@ def load(
     if extra_outputs:
         names = [extra_outputs] if isinstance(extra_outputs, str) else list(extra_outputs)
         inspect(model)  # This refuses a damaged file.
-        if not (layers := graph(model, signature)):
+        if not (layers := graph(model, signature, needed=True)):
             raise ValueError(f"{model.name} is compiled, so it has no inner tensors to give")
         model = model._replace(content=layers.exposing(names))
     added = {} if xnnpack else {"xnnpack": False}
     kind = format_of(model.content)
+    model = kind.loadable(model)
     return load_as(kind, model, dev, where, threads, engine, signature, shapes, **added)
 
 

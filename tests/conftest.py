@@ -23,6 +23,9 @@ settings.load_profile("seeded")
 # NumPy's BLAS threads would spin for a while in each of the hundreds of processes that tests start.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
+# ONNX Runtime sends telemetry unless this is set before it loads, and tests import it as a peer.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -72,6 +72,9 @@ int pc_library_check(const char *path, int descriptor, int64_t size);
  * frees the data. Empty if they cannot be read. */
 PCSpan pc_library_names(int descriptor, int64_t size);
 
+/* Whether a file is a library that holds a whole model, compiled by TVM. Raises nothing. */
+bool pc_library_is_relax_model(const char *path);
+
 /* Writes the path of a file that is installed beside the core, in at most PATH_MAX bytes. */
 void pc_path_beside_core(const char *name, char *path);
 

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -85,6 +86,24 @@ static int find_adapter(const char *path, int descriptor, int64_t size, const PC
     }
     free((void *)names.data);
     return status;
+}
+
+bool pc_library_is_relax_model(const char *path) {
+    static const char BLOB[] = "__tvm_ffi__library_bin", KIND[] = "relax.VMExecutable";
+    struct stat file;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0) return false;
+    PCSpan names =
+        fstat(descriptor, &file) ? (PCSpan){0} : pc_library_names(descriptor, file.st_size);
+    bool found = names.data && memmem(names.data, names.size, BLOB, sizeof BLOB);
+    free((void *)names.data);
+    void *data = found ? mmap(NULL, (size_t)file.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
+                       : MAP_FAILED;
+    close(descriptor);
+    if (data == MAP_FAILED) return false;
+    found = memmem(data, (size_t)file.st_size, KIND, strlen(KIND));
+    munmap(data, (size_t)file.st_size);
+    return found;
 }
 
 static int examine(const char *path, struct stat *file, const PCAdapter **adapter) {

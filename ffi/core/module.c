@@ -42,8 +42,7 @@ int pc_module_create(const char *name, PCObject *lookup, PCObject **out) {
     return 0;
 }
 
-static PCObject *find_loader(const char *path) {
-    const char *extension = strrchr(path, '.');
+static PCObject *find_loader(const char *extension) {
     if (!extension) return NULL;
     char name[64];
     int length = snprintf(name, sizeof name, "packcall.load_module%s", extension);
@@ -57,26 +56,35 @@ void pc_path_beside_core(const char *name, char *path) {
     snprintf(path, PATH_MAX, "%.*s%s", slash ? (int)(slash + 1 - file) : 0, file, name);
 }
 
-/* The loader of models is in a library beside this one, which registers it on being loaded. */
-static int load_model_support(void) {
-    char path[PATH_MAX];
-    pc_path_beside_core("libpackcall_tflite.so", path);
-    PCObject *lookup;
-    if (pc_library_open(path, &lookup)) return -1;
-    pc_release(lookup);
+/* The loader of each model format is in a library beside this one, which registers it on being
+ * loaded. A whole TVM model has the extension of any other library, so its content tells it. */
+static const struct {
+    const char *extension, *library;
+} formats[] = {
+    {".tflite", "libpackcall_tflite.so"},
+    {".onnx", "libpackcall_onnx.so"},
+    {".tvm", "libpackcall_relax.so"},
+};
+
+static int load_model_support(const char *extension) {
+    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++) {
+        if (strcmp(extension, formats[i].extension)) continue;
+        char path[PATH_MAX];
+        pc_path_beside_core(formats[i].library, path);
+        PCObject *lookup;
+        if (pc_library_open(path, &lookup)) return -1;
+        pc_release(lookup);
+    }
     return 0;
 }
 
-static bool is_model(const char *path) {
-    const char *extension = strrchr(path, '.');
-    return extension && !strcmp(extension, ".tflite");
-}
-
 int pc_module_load(const char *path, PCObject **out) {
-    PCObject *function = find_loader(path);
-    if (!function && is_model(path)) {
-        if (load_model_support()) return -1;
-        function = find_loader(path);
+    const char *extension = strrchr(path, '.');
+    PCObject *function = find_loader(extension);
+    if (!function && pc_library_is_relax_model(path)) function = find_loader(extension = ".tvm");
+    if (!function && extension) {
+        if (load_model_support(extension)) return -1;
+        function = find_loader(extension);
     }
     int status;
     if (function) {

@@ -55,8 +55,8 @@ static int admit(const char *path, PCSpan names) {
     for (const char *name = names.data; name < names.data + names.size; name += strlen(name) + 1) {
         if (!strcmp(name, "__tvm_ffi__library_bin"))
             return pc_error_raise("OSError",
-                                  "cannot load %s: it holds a whole Relax model or code for a GPU, "
-                                  "which needs TVM's own runtime. Export only CPU kernels, as "
+                                  "cannot load %s: it holds code for a GPU but no Relax model, "
+                                  "and only CPU kernels run alone. Export those, as "
                                   "tvm.tirx.build makes them",
                                   path);
         const char *bare = name + strspn(name, "_");

@@ -6,16 +6,35 @@ To TVM a tensor is any view of an allocation, and a view must be made where the 
 from __future__ import annotations
 
 import math
+import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packcall.ffi import register_func
+from packcall.ffi import Module, get_global_func, register_func
 from packcall.ffi._native import NativeTensor, as_array
 from packcall.rpc._calls._values import numpy_dtype
+from packcall.runtime._model import ModelBytes
+from packcall.runtime.tvm._format import FORMAT, check_for_cpu, is_whole_model
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+
+@register_func("packcall.tvm.load_uploaded")
+def _load_uploaded(name: str) -> Module | None:
+    """Load a file of the session's on TVM's own runtime, if it is a whole Relax model."""
+    model = ModelBytes(name, Path(name).read_bytes() if Path(name).is_file() else b"")
+    if not is_whole_model(model):
+        return None
+    model = FORMAT.loadable(model)
+    check_for_cpu(model)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.so")
+        path.write_bytes(model.content)
+        module: Module = get_global_func("packcall.tvm.load_bare")(str(path))
+    return module
 
 
 @register_func("packcall.tvm.view")

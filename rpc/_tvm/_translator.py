@@ -10,7 +10,7 @@ import itertools
 import math
 import struct
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from packcall.ffi import DataType, Device, Function, Module, Pointer, Tensor, empty
 from packcall.ffi._device import CODES, check_device
@@ -302,7 +302,10 @@ def tvm_globals(session: Session, objects: Objects) -> dict[str, Callable[..., A
         return ",".join(session.listdir())
 
     def load_module(name: str) -> Module:
-        if check_file_name(name).endswith((".tar", ".o")):
+        whole = board.get_function("packcall.tvm.load_uploaded")(check_file_name(name))
+        if whole is not None:
+            return cast(Module, whole)
+        if name.endswith((".tar", ".o")):
             _refuse(f"link {name!r} on the board")
         return session.load_module(name)
 
@@ -342,7 +345,7 @@ def tvm_globals(session: Session, objects: Objects) -> dict[str, Callable[..., A
 
 
 def _find(module: Module, name: str, query_imports: bool = True) -> Callable[..., Any] | None:
-    """No module has imports here, so it makes no difference whether they are searched."""
+    """A module's imports, if it has any, are always searched."""
     if not (isinstance(module, Module) and isinstance(name, str)):
         raise TypeError("expected a module and the name of a function")
     return module.find(name) if isinstance(module, OldRuntime) else module._find(name)

@@ -3,20 +3,22 @@
 # Annotations are evaluated here, since these classes name a public module as their own.
 
 import contextlib
+import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple, Optional, Union, cast
 
-from packcall.ffi import get_global_func
+from packcall.ffi import ModelError, get_global_func, register_func
 from packcall.ffi._mapped import MappedBytes
 from packcall.runtime._model._graph import Graph
 from packcall.runtime._model._metadata import Metadata
 from packcall.runtime._model._tensors import TensorInfo
 
 EDGE_TPU_OP = "edgetpu-custom-op"
-HEADER_SIZE = 8
+HEADER_SIZE = 512  # core/files.c tells a file's kind by as many bytes.
 _LEAST_MAPPED = 8 << 20
 
 
@@ -25,6 +27,12 @@ class ModelBytes(NamedTuple):
 
     name: str  # What messages should call it.
     content: bytes
+    files: tuple[tuple[str, bytes], ...] = ()
+    """The name and content of each file beside it that is part of it, such as its weights."""
+
+    @property
+    def size(self) -> int:
+        return len(self.content) + sum(len(content) for _, content in self.files)
 
 
 Source = Union[str, "os.PathLike[str]", bytes, bytearray, memoryview, ModelBytes]
@@ -70,7 +78,7 @@ class Placement:
     """The fields are also the keys of `placement` in the commands' JSON."""
 
     target: str
-    """Such as "edge_tpu:usb:0", or "delegate"."""
+    """Such as "edge_tpu:usb:0", "gpu:0", or "delegate"."""
     device_path: Optional[str]
     library: str
     library_version: str
@@ -80,15 +88,33 @@ class Placement:
     cpu_operators: dict[str, int]
     open_ms: float
     """For opening the device, and for any trial. `load_ms` does not include it."""
+    device_name: Optional[str] = None
+    """A GPU's, as its driver gives it."""
+    precision: Optional[str] = None
+    """What a GPU computes in, such as "float16"."""
+    software: bool = False
+    """Whether that GPU is only a driver that runs on the CPU."""
+
+    def _fields_set(self) -> dict[str, object]:
+        """An older client knows only the fields that have no default."""
+        fields = vars(self).items()
+        return {key: value for key, value in fields if value is not getattr(Placement, key, ...)}
 
     def __str__(self) -> str:
         count = sum(self.delegated_operators.values())
         if self.device_path:
             what = f"{count} compiled part{'s' * (count != 1)} on the Edge TPU "
             what += self.target.partition(":")[2]
+        elif self.device_name:
+            total = count + sum(self.cpu_operators.values())
+            kind = "software GPU" if self.software else "GPU"
+            what = f"{count} of {total} operator{'s' * (total != 1)} on the {kind} "
+            what += f"{self.device_name}, in {self.precision}"
         else:
             what = f"{count} operator{'s' * (count != 1)} on {self.library}"
-        left = ", ".join(f"{uses} {name}" for name, uses in self.cpu_operators.items())
+        left = ", ".join(
+            f"{uses} {name}".removesuffix(" (unnamed)") for name, uses in self.cpu_operators.items()
+        )
         return f"{what}; {left or 'nothing'} on the CPU"
 
 
@@ -96,6 +122,8 @@ class Format(NamedTuple):
     """A kind of model file. Its C library registers `packcall.NAME.create`: see core/format.h."""
 
     name: str
+    title: str
+    """For messages, as in "an ONNX model"."""
     recognises: Callable[[bytes], bool]
     """Whether a file's first bytes are this format's."""
     inspect: Callable[[ModelBytes], ModelInfo]
@@ -108,6 +136,14 @@ class Format(NamedTuple):
     """It takes what `inspect` has accepted, and a signature. A compiled model has no layers."""
     reads_maps: bool = False
     """Whether those functions take a `MappedBytes` in place of bytes."""
+    companions: Optional[Callable[[ModelBytes], list[str]]] = None
+    """The other files that a model needs, by their paths from its folder."""
+    loadable: Callable[[ModelBytes], ModelBytes] = lambda model: model
+    """Do on this machine what a board should not have to, such as linking."""
+    profilers: tuple[str, ...] = ()
+    """The engines that can time each operator."""
+    board_files: Optional[tuple[list[str], list[str]]] = None
+    """The wheels that hold its runtime, and the files of those that `deploy --with NAME` sends."""
 
     def engine_version(self, engine: str) -> str:
         """Load an engine and name the runtime behind it. A ModelError says why it does not work."""
@@ -134,4 +170,22 @@ def read(source: Source, format_of: Callable[[bytes], Format], may_map: bool = F
             with contextlib.suppress(OSError):  # The temporary folder may have no room.
                 return ModelBytes(name, cast(bytes, MappedBytes.of(chain([header], rest))))
             file.seek(HEADER_SIZE)
-        return ModelBytes(name, header + file.read())
+        model = ModelBytes(name, header + file.read())
+    names = kind.companions(model) if kind.companions else ()
+    return model._replace(files=tuple((each, _read_beside(source, name, each)) for each in names))
+
+
+def _read_beside(path: Union[str, "os.PathLike[str]"], name: str, other: str) -> bytes:
+    beside = Path(path).parent / other
+    if not beside.is_file():
+        raise ModelError(f"{name} keeps its weights in {other}, which is not beside it. Copy both.")
+    return beside.read_bytes()
+
+
+@register_func("packcall.find_in_package")
+def _find_in_package(package: str, pattern: str) -> Optional[bytes]:
+    """Return a file of a package, without importing it. core/files.c asks this for a runtime."""
+    spec = importlib.util.find_spec(package)
+    folders = (spec and spec.submodule_search_locations) or []
+    found = (max(Path(folder).glob(pattern), default=None) for folder in folders)
+    return next((os.fsencode(path) for path in found if path), None)

@@ -70,7 +70,17 @@ def load_as(
     }
     if not target.on_cpu:
         options.update(delegate=target.delegate, delegate_options=target.options)
-    create = host.get_function(f"packcall.{kind.name}.create")
+    if model.files:
+        options["files"] = {name: host.cached(content) for name, content in model.files}
+    try:
+        create = host.get_function(f"packcall.{kind.name}.create")
+        if target.kind == "gpu":
+            host.get_function(f"packcall.{kind.name}.gpu")
+    except ValueError:
+        what = "use a GPU" if target.kind == "gpu" else f"run {kind.title}"
+        raise ModelError(
+            f"the packcall on {host.name} is too old to {what}. Run `packcall deploy` again."
+        ) from None
     try:
         open_model: Callable[..., Any] = host.get_function(_OPEN)
     except ValueError:  # An older board takes a call for each step.
@@ -146,10 +156,10 @@ class Model:
         signatures: The keys of all the model's signatures.
         signature_key: The one that this object runs, or None if the model names none.
         stateful: Whether a run may depend on the runs before it.
-        engine: "native" or "interpreter".
+        engine: "native" or "interpreter" for TFLite, "onnxruntime", or "relax" for TVM.
         engine_version: The runtime behind that engine, such as "ai-edge-litert 2.4.1".
         load_ms: How long the runtime took to prepare the model, measured where it lives.
-        placement: What runs on the Edge TPU or the delegate, or None if all is on the CPU.
+        placement: What runs on a GPU, an Edge TPU or a delegate, or None if all is on the CPU.
     """
 
     def __init__(self, module: Module, *, _parts: Mapping[str, Any] | None = None) -> None:
@@ -274,8 +284,8 @@ class Model:
     def profile(self, runs: int = 50, max_secs: float = 10) -> Profile:
         """Time each operator, on a copy of the inputs that this thread has set.
 
-        It stops after `runs` runs or `max_secs` seconds (0 for no limit). Only the native engine
-        has a profiler.
+        It stops after `runs` runs or `max_secs` seconds (0 for no limit). Only the engines
+        native and onnxruntime have a profiler.
         """
         return profile(self.module, runs, max_secs)
 

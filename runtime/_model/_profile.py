@@ -21,7 +21,7 @@ class OperatorTime(NamedTuple):
 
     index: int  # type: ignore[assignment]  # It hides tuple.index, which nobody wants here.
     type: str
-    """A TFLite operator, as "SOFTMAX", or one of XNNPACK's, as "Convolution"."""
+    """An operator of the format, as "SOFTMAX", or one of XNNPACK's, as "Convolution"."""
     kernel: str
     """The runtime's full name for it, as "Convolution (NHWC, QU8) IGEMM"."""
     delegated: bool
@@ -62,10 +62,16 @@ def profile(module: Module, runs: int, max_secs: float) -> Profile:
 
 
 @register_func(_SAMPLE)
-def _sample(trace: Callable[[], _Trace], runs: int, max_secs: float) -> tuple[int, _Trace]:
+def _sample(trace: Callable[..., _Trace], runs: int, max_secs: float) -> tuple[int, _Trace]:
     """Return how many runs were made, and their mean."""
-    trace()  # The first run does work that later ones do not.
+    reports_each_run = trace() is not None  # The first run does work that later ones do not.
     start = time.monotonic()
+    if not reports_each_run:
+        done = 1
+        while done < runs and not 0 < max_secs <= time.monotonic() - start:
+            trace()
+            done += 1
+        return done, trace(True)
     first = trace()
     done, totals = 1, [elapsed for *_, elapsed in first]
     while done < runs and not 0 < max_secs <= time.monotonic() - start:

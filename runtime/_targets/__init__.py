@@ -1,4 +1,4 @@
-"""Where a model runs: the CPU, an Edge TPU or an external delegate.
+"""Where a model runs: the CPU, a GPU, an Edge TPU or an external delegate.
 
 A `Target` is checked without any device, because libedgetpu fails without a word on a bad value,
 and ignores an option that it does not know. The modules in this folder find, lock and explain
@@ -30,7 +30,7 @@ _TPU_OPTIONS = {
 class Target(NamedTuple):
     """`parse` makes one."""
 
-    kind: str  # "cpu" or "edge_tpu".
+    kind: str  # "cpu", "gpu" or "edge_tpu".
     device: str  # Which one of its kind, such as "usb:0", or "" for any.
     delegate: str | None
     options: dict[str, str]
@@ -61,7 +61,10 @@ class Target(NamedTuple):
         return Target("edge_tpu", device, self.delegate, options)
 
     def check_engine(self, engine: str) -> None:
-        if engine == "native" and not self.on_cpu:
+        if self.kind == "gpu":
+            if engine == "interpreter":
+                raise ValueError("a GPU needs the native engine, not the interpreter")
+        elif engine == "native" and not self.on_cpu:
             raise ValueError("a delegate, such as the Edge TPU's, needs the interpreter engine")
 
     def check_model(self, name: str, info: ModelInfo) -> None:
@@ -74,12 +77,15 @@ class Target(NamedTuple):
                 f"{name} is not compiled for the Edge TPU, so all of it would run on the CPU. "
                 f"Use {wanted}_edgetpu.tflite, which `edgetpu_compiler {source}` writes."
             )
-        if self.on_cpu and info.edge_tpu:  # tflite/core says the same to any other caller.
+        if (
+            self.on_cpu or self.kind == "gpu"
+        ) and info.edge_tpu:  # tflite/core says the same to any other caller.
             plain = stem.removesuffix("_edgetpu")
             wanted = f", {plain}.tflite" if plain != stem and stem != file else ""
             raise ModelError(
                 f"{name} is compiled for the Edge TPU ('edgetpu-custom-op') and cannot run on the "
-                f"CPU. Use the model that it was compiled from{wanted}, or the target edge_tpu."
+                f"{self.kind.upper()}. Use the model that it was compiled from{wanted}, or the "
+                "target edge_tpu."
             )
 
 
@@ -93,17 +99,25 @@ def parse(target: object, delegate: object = None, options: object = None) -> Ta
         raise ValueError(f"delegate is a library's name or path, not {name!r}")
     parsed = Target(*_kind_and_device(target), name, _plain_options(options))
     if parsed.on_cpu and parsed.options:
-        raise ValueError("a delegate's options need a delegate, or the target edge_tpu")
+        raise ValueError("a delegate's options need a delegate, or the target edge_tpu or gpu")
+    if parsed.kind == "gpu" and name is not None:
+        raise ValueError("give the target gpu or a delegate, not both")
     return parsed.for_tpu() if parsed.kind == "edge_tpu" else parsed
 
 
 def _kind_and_device(target: str) -> tuple[str, str]:
-    if target in ("cpu", "edge_tpu"):
+    if target in ("cpu", "gpu", "edge_tpu"):
         return target, ""
+    if target.startswith("gpu:"):
+        if not re.fullmatch("gpu:[0-9]{1,9}", target):
+            raise ValueError(f"a GPU is named gpu or gpu:N, not {target!r}")
+        return "gpu", str(int(target[4:]))
     device = target.removeprefix("edge_tpu:")
     if device == target or not device:
         raise ValueError(
-            f"runtime_target must be 'cpu', 'edge_tpu' or 'edge_tpu:DEVICE', not {target!r}"
+            "runtime_target must be 'cpu', 'edge_tpu' or 'edge_tpu:DEVICE', or 'gpu' or 'gpu:N', "
+            "not "
+            f"{target!r}"
         )
     return "edge_tpu", check_device(device)
 

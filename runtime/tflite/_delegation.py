@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -74,6 +73,6 @@ class Delegation:
             left = self._info.cpu_operators
             taken = {name: n for name, n in self._info.operators.items() if name not in left}
         where, path = (f"edge_tpu:{tpu.name}", tpu.path) if tpu else ("delegate", None)
-        return dataclasses.asdict(
-            Placement(where, path, found.path, found.version, options, taken, left, self._open_ms)
-        )
+        return Placement(
+            where, path, found.path, found.version, options, taken, left, self._open_ms
+        )._fields_set()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections import Counter
 from collections.abc import Mapping
 
-from packcall.ffi import Device, get_global_func, load_module, register_func
+from packcall.ffi import Device, get_global_func, load_module
 from packcall.ffi._paths import LIB_DIR
 from packcall.runtime._model._graph import Graph
 from packcall.runtime._model._info import Format, ModelInfo, Signature, Source, read
@@ -18,13 +17,6 @@ from packcall.runtime._targets import parse
 from packcall.runtime.tflite._operators import builtin_name
 
 load_module(f"{LIB_DIR}/libpackcall_tflite.so")
-
-
-@register_func("packcall.tflite.litert_package")
-def _litert_package() -> bytes | None:
-    """Return the path of the `__init__.py` of ai-edge-litert, without importing it."""
-    spec = importlib.util.find_spec("ai_edge_litert")
-    return os.fsencode(spec.origin) if spec and spec.origin else None
 
 
 def create(
@@ -45,11 +37,12 @@ def create(
     `signature` is by default "serving_default", or else the first. `shapes` fixes the shapes of
     inputs, by index or name.
 
-    `runtime_target` is "cpu", "edge_tpu", or one TPU, as in "edge_tpu:usb:0". `delegate` names the
-    library of an external delegate, on the machine of `dev`. `delegate_options` go to either.
+    `runtime_target` is "cpu", "gpu", "edge_tpu", or one device, as in "gpu:1" or "edge_tpu:usb:0".
+    `delegate` names the library of an external delegate, on the machine of `dev`.
+    `delegate_options` go to whichever is used.
 
     Raises `ModelError` if the file is not a whole model, or needs an operator that is missing, and
-    `DeviceUnavailableError` if the TPU or the delegate cannot be used.
+    `DeviceUnavailableError` if the device or the delegate cannot be used.
     """
     model = read(path_or_bytes, lambda _: FORMAT)
     target = parse(runtime_target, delegate, delegate_options)
@@ -58,7 +51,7 @@ def create(
 
 def inspect(path_or_bytes: Source) -> ModelInfo:
     """Describe a model without loading it. Raises `ModelError` if it is not a whole model."""
-    name, data = read(path_or_bytes, lambda _: FORMAT)
+    name, data, _ = read(path_or_bytes, lambda _: FORMAT)
     file = get_global_func("packcall.tflite.inspect")(data, name)
     ways = [(key, Signature(infos(ins), infos(outs))) for key, ins, outs in file["signatures"]]
     _, default = ways[file["default_signature"]]
@@ -92,10 +85,12 @@ def _graph(content: bytes, signature: str | None) -> Graph:
 
 FORMAT = Format(
     "tflite",
+    "a TFLite model",
     lambda header: header[4:8] == b"TFL3",
     inspect,
     _metadata,
     ("native", "interpreter"),
     _graph,
     reads_maps=True,
+    profilers=("native",),
 )

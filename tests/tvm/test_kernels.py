@@ -211,7 +211,7 @@ def test_a_nested_loop_and_a_failure_before_a_barrier(built):
     run_child(built, code)
 
 
-REFUSALS = {"relax": "whole Relax model", "llvm_by_name": "call_packed", "c_by_name": "call_packed"}
+REFUSALS = {"llvm_by_name": "call_packed", "c_by_name": "call_packed"}
 
 
 @one_binding
@@ -276,8 +276,7 @@ def test_over_rpc(built, tmp_path):
         tensors = [packcall.tensor(each, remote.cpu(0)) for each in ramps()]
         assert lib.time_evaluator("add", remote.cpu(0))(*tensors).min > 0
         np.testing.assert_array_equal(tensors[2].numpy(), 3 * np.arange(1024))
-        with pytest.raises(OSError, match="whole Relax model"):
-            remote.load_module("relax.so")
+        assert "default" in remote.load_module("relax.so")  # It is a model's factory.
 
 
 PROGRAM = """

@@ -12,7 +12,31 @@ int file_read(const PCValue *bytes, const char *name, File *file) {
     return format.read(name, file);
 }
 
+struct Copy {
+    struct Copy *next;
+    char chars[];
+};
+
+const char *file_text(File *file, PCSpan text) {
+    struct Copy *copy = calloc(1, sizeof *copy + text.size + 1);
+    if (!copy) return NULL;
+    copy->next = file->copies;
+    file->copies = copy;
+    if (text.size) memcpy(copy->chars, text.data, text.size);
+    return is_utf8(copy->chars) ? copy->chars : NULL;
+}
+
+int refuse_damage(const File *file, const char *name, const char *fault) {
+    return pc_error_raise(
+        "ModelError", "%s (%zu bytes) is truncated or damaged: it %s. Copy or download it again.",
+        name, file->span.size, fault);
+}
+
 void file_close(File *file) {
+    for (struct Copy *copy = file->copies, *next; copy; copy = next) {
+        next = copy->next;
+        free(copy);
+    }
     for (uint32_t i = 0; i < file->signature_count; i++) {
         free(file->signatures[i].inputs.items);
         free(file->signatures[i].outputs.items);

@@ -1,11 +1,13 @@
 /* What a model format gives to the model contract.
  *
  * A format is a folder, runtime/NAME, whose core/ defines `format` and its engines (see model.h).
- * It is compiled with this folder into libpackcall_NAME.so, which exports no symbol. Loading that
+ * It is compiled with this folder into a library of its own, which exports no symbol. Loading that
  * library registers the functions in globals.c. */
 #ifndef PACKCALL_MODEL_FORMAT_H
 #define PACKCALL_MODEL_FORMAT_H
 
+#include "files.h"
+#include "gpu.h"
 #include "ports.h"
 
 typedef struct Details Details; /* each format defines its own */
@@ -24,13 +26,14 @@ typedef struct {
 
 /* What a model's file says of itself, read without its runtime. */
 typedef struct {
-    PCObject *bytes; /* owns the span, which every string here points into */
+    PCObject *bytes; /* owns the span, which strings here point into unless they are copies */
     PCSpan span;
     Signature *signatures; /* one at least. file_close frees them, with their ports. */
     uint32_t signature_count;
     bool stateful;         /* a run may depend on the runs before it */
     bool sized_before_run; /* the shapes of the inputs decide those of the outputs */
     Details *details;
+    struct Copy *copies; /* what file_text has made */
 } File;
 
 /* A function that returns an int can fail, and raises a ModelError that uses the model's name. */
@@ -49,10 +52,14 @@ typedef struct {
 
     /* Chooses an engine by the options, and calls module_load with it. */
     int (*load)(const PCValue *bytes, const Options *options, PCValue *out);
+    /* Finds gpu:`index`, and the libraries through which this format's runtime would use it. */
+    int (*find_gpu)(int32_t index, Gpu *gpu);
     /* Opens the target or delegate that the options ask for, or refuses one that does not suit. */
     int (*open_target)(Model *model, const Options *options);
     /* What runs where, as a map; or None if everything is on the CPU. */
     PCValue (*placement)(const Model *model);
+
+    /* The rest may be NULL. */
 
     /* Whether only a run can show that the runtime has every operator. */
     bool (*may_lack_operators)(const File *file);
@@ -69,6 +76,13 @@ extern const Format format;
 /* Checks a model, and keeps its bytes. Whether or not that fails, the file is to be closed. */
 int file_read(const PCValue *bytes, const char *name, File *file);
 void file_close(File *file);
+
+/* A copy of `text` that ends with a NUL, and lasts until the file is closed. NULL if it is not
+ * UTF-8, or if memory has run out. */
+const char *file_text(File *file, PCSpan text);
+
+/* Raises that the file is damaged, where `fault` follows "it". Returns -1. */
+int refuse_damage(const File *file, const char *name, const char *fault);
 
 /* The signature called `key`, or the default for NULL. NULL, with an error, if there is none. */
 Signature *file_signature(const File *file, const char *key);

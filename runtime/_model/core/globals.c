@@ -3,15 +3,11 @@
  *   packcall.FORMAT.create(bytes, device[, options]) -> module   See module.h and options.c.
  *   packcall.FORMAT.inspect(bytes, name) -> dict                 Needs no runtime.
  *   packcall.FORMAT.ENGINE.version() -> str                      Or why that engine cannot work.
+ *   packcall.FORMAT.gpu(index) -> (name, driver, is software)    Or why it cannot be used.
+ *   packcall.model.refuse_other_kind(header, name, expected)     See files.h.
  *   packcall.load_module.FORMAT(path) -> factory                 What pc_module_load calls. The
  *       factory's one function, default(device[, options]), is `create` on the file's bytes. */
-#include <errno.h>
-#include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "module.h"
 
@@ -19,19 +15,21 @@
 #define PACKED(name)                                                                               \
     static int name(void *context, const PCValue *args, int32_t count, PCValue *result)
 
-/* `args` are a device and, perhaps, options. */
-static int create_from(const PCValue *bytes, const char *name, const PCValue *args, int32_t count,
+/* `args` are a device and, perhaps, options. `path` is NULL unless the bytes were read here. */
+static int create_from(const PCValue *bytes, const char *path, const PCValue *args, int32_t count,
                        PCValue *result) {
     if (count < 1 || count > 2 || args[0].type != PC_DEVICE)
         return pc_error_raise("TypeError", "a model takes a device, such as cpu(0), and then an "
                                            "optional dict of options");
     if (args[0].as_device.kind != PC_CPU)
-        return pc_error_raise("ValueError", "a %s model needs a cpu device", format.title);
+        return pc_error_raise("ValueError",
+                              "a model in %s format needs a cpu device, whatever its target",
+                              format.title);
     if (args[0].as_device.index != 0)
         return pc_error_raise("DeviceUnavailableError", "there is no cpu(%d). Use cpu(0).",
                               args[0].as_device.index);
     Options options;
-    if (options_parse(count > 1 ? &args[1] : NULL, name, &options)) return -1;
+    if (options_parse(count > 1 ? &args[1] : NULL, path, &options)) return -1;
     PCObject *hook = pc_global_get("packcall.before_loading_a_model"); /* see _machine.py */
     int status = hook ? pc_function_call(hook, NULL, 0, &(PCValue){0}) : 0;
     pc_release(hook);
@@ -41,7 +39,7 @@ static int create_from(const PCValue *bytes, const char *name, const PCValue *ar
 PACKED(create) {
     if (count < 1 || !pc_is_bytes(args))
         return pc_error_raise("TypeError", "the first argument must be a model's bytes");
-    return create_from(args, "the model", args + 1, count - 1, result);
+    return create_from(args, NULL, args + 1, count - 1, result);
 }
 
 PACKED(inspect) {
@@ -74,39 +72,16 @@ PACKED(look_up) {
     return function_over(context, create_default, result);
 }
 
-static PCValue refuse_path(const char *path, int error) {
-    const char *kind = error == ENOENT   ? "FileNotFoundError"
-                       : error == EACCES ? "PermissionError"
-                       : error == EISDIR ? "IsADirectoryError"
-                                         : "OSError";
-    pc_error_raise(kind, "cannot load %s: %s", path, strerror(error));
-    return FAILED;
-}
-
-/* A copy, so that the model outlives whatever is done to its file. */
-static PCValue read_all(const char *path, int descriptor) {
-    struct stat file;
-    if (fstat(descriptor, &file)) return refuse_path(path, errno);
-    if (S_ISDIR(file.st_mode)) return refuse_path(path, EISDIR);
-    size_t size = (size_t)file.st_size;
-    void *data = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : NULL;
-    if (data == MAP_FAILED) return refuse_path(path, errno);
-
-    PCValue bytes;
-    File checked = {0};
-    PCValue view = {.type = PC_BYTES_VIEW, .as_pointer = &(PCSpan){data, size}};
-    bytes = file_read(&view, path, &checked) ? FAILED : shared(checked.bytes);
-    file_close(&checked);
-    if (data) munmap(data, size);
-    return bytes;
-}
-
 PACKED(load_factory) {
     if (count != 1 || !pc_is_str(args)) return pc_error_raise("TypeError", "expected a path");
     const char *path = pc_value_span(args).data;
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    PCValue bytes = descriptor < 0 ? refuse_path(path, errno) : read_all(path, descriptor);
-    if (descriptor >= 0) close(descriptor);
+    PCValue bytes = read_file(path, format.check_header);
+    File checked = {0};
+    if (bytes.type != FAILED.type && file_read(&bytes, path, &checked)) {
+        pc_value_clear(&bytes);
+        bytes = FAILED;
+    }
+    file_close(&checked);
 
     PCValue source = {0}, lookup = {0};
     PCObject *factory;
@@ -118,14 +93,28 @@ PACKED(load_factory) {
     return failed ? -1 : deliver(pc_object(factory), result);
 }
 
+PACKED(describe_gpu) {
+    Gpu gpu;
+    if (count != 1 || args->type != PC_INT || args->as_int < 0 || args->as_int >= MAX_GPUS)
+        return pc_error_raise("ValueError", "a GPU's number is from 0 to %d", MAX_GPUS - 1);
+    if (format.find_gpu((int32_t)args->as_int, &gpu)) return -1;
+    return deliver(TUPLE(str(gpu.name), str(gpu.driver), pc_bool(gpu.is_software)), result);
+}
+
+PACKED(refuse) {
+    if (count != 3 || !pc_is_bytes(args) || !pc_is_str(&args[1]) || !pc_is_str(&args[2]))
+        return pc_error_raise("TypeError", "expected a file's first bytes, and two strings");
+    return refuse_other_kind(pc_value_span(args), pc_value_span(&args[1]).data,
+                             pc_value_span(&args[2]).data);
+}
+
 /* The context is an Engine. */
 PACKED(engine_version) {
     Text version = {""};
     return ((const Engine *)context)->version(&version) ? -1 : deliver(str(version.chars), result);
 }
 
-static void register_global(const char *scope, const char *name, PCPackedCall call,
-                            const void *context) {
+void register_global(const char *scope, const char *name, PCPackedCall call, const void *context) {
     Text global = {""};
     PCObject *function;
     write_text(&global, "packcall.%s.%s", scope, name);
@@ -138,6 +127,8 @@ static void register_global(const char *scope, const char *name, PCPackedCall ca
 __attribute__((constructor)) static void register_globals(void) {
     register_global(format.name, "create", create, NULL);
     register_global(format.name, "inspect", inspect, NULL);
+    register_global(format.name, "gpu", describe_gpu, NULL);
+    register_global("model", "refuse_other_kind", refuse, NULL);
     register_global("load_module", format.name, load_factory, NULL);
     for (const Engine *const *engine = format.engines; *engine; engine++) {
         Text name = {""};

@@ -1,19 +1,12 @@
 /* From a model's bytes to its module: loading it into an engine, and the checks made then. */
 #include <string.h>
-#include <time.h>
 
 #include "module.h"
-
-static double now_ms(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec * 1e3 + (double)time.tv_nsec * 1e-6;
-}
 
 /* A runtime may resolve a custom op only when a run reaches it, so run once. */
 int check_operators(Model *model, const Signature *signature) {
     static const int64_t guesses[] = {1, 64}; /* few image models can take a single pixel */
-    if (!format.may_lack_operators(&model->file)) return 0;
+    if (!format.may_lack_operators || !format.may_lack_operators(&model->file)) return 0;
     for (size_t i = 0; i < COUNT(guesses); i++) {
         State *scratch;
         if (state_create(model, false, &scratch)) return -1;
@@ -32,7 +25,9 @@ static int load(Model *model, PCValue *out) {
     State *first;
     Pool *pool;
     double start = now_ms();
-    if (model->engine->load(model, &model->loaded)) return model_explain(model, "cannot be loaded");
+    model_enter(model);
+    if (model_leave(model, model->engine->load(model, &model->loaded)))
+        return model_explain(model, "cannot be loaded");
     if (state_create(model, false, &first) || pool_create(first, PER_THREAD, &pool)) return -1;
     PCValue outputs = {0};
     bool failed = lane_warm_up(&first->lanes[model->signature->index], &outputs);

@@ -30,8 +30,10 @@ int model_create(const PCValue *bytes, const Options *options, const Engine *eng
     if (!model) return -1;
     model->references = 1;
     model->engine = engine;
+    model->on_gpu = options->on_gpu;
     write_text(&model->name, "%s", options->name);
     if (file_read(bytes, options->name, &model->file) || apply_options(model, options) ||
+        (model->on_gpu && format.find_gpu(options->gpu_index, &model->gpu)) ||
         format.open_target(model, options) || engine->find(model, &model->engine_version)) {
         model_release(model);
         return -1;
@@ -47,7 +49,11 @@ Model *model_retain(Model *model) {
 
 void model_release(Model *model) {
     if (atomic_fetch_sub(&model->references, 1) > 1) return;
-    if (model->loaded) model->engine->unload(model->loaded);
+    if (model->loaded && !(model->on_gpu && gpu_is_inherited())) {
+        model_enter(model);
+        model->engine->unload(model->loaded);
+        model_leave(model, 0);
+    }
     pc_release(model->target);
     file_close(&model->file);
     free(model);
@@ -70,7 +76,8 @@ static Text on_one_line(const char *message) {
 int model_explain(const Model *model, const char *what) {
     PCError *error = pc_error_take();
     if (strcmp(error->kind, "ModelError")) return pc_error_restore(error);
-    Text missing = format.missing_operator(&model->file, error->message);
+    Text missing = format.missing_operator ? format.missing_operator(&model->file, error->message)
+                                           : (Text){""};
     Text cause = on_one_line(error->message);
     pc_release(&error->header);
     const char *name = model->name.chars, *runtime = model->engine_version.chars;

@@ -18,9 +18,13 @@ struct Options {
     const char *target;
     PCValue delegate, delegate_options; /* Python checks these two, and any target but "cpu" */
     bool delegated;                     /* one of those three was given */
+    bool on_gpu;
+    int32_t gpu_index;
+    const PCContainer *files; /* the bytes of the other files that the model names, by name */
+    const char *path;         /* of the model's file, if it was read in this process; or NULL */
 };
 
-int options_parse(const PCValue *map, const char *default_name, Options *options);
+int options_parse(const PCValue *map, const char *path, Options *options);
 
 struct Model {
     atomic_int references;
@@ -30,6 +34,8 @@ struct Model {
     bool plain_kernels; /* they were asked for */
     const Engine *engine;
     void *loaded;
+    bool on_gpu;
+    Gpu gpu;
     PCObject *target; /* what the format's open_target left, or NULL */
     Text name;
     Text engine_version; /* "ai-edge-litert 2.4.1" */
@@ -64,18 +70,30 @@ struct Engine {
                    Shape *output_shapes, void **plan);
     void (*discard)(void *plan);
 
+    /* Returns once the outputs are in this machine's memory, whatever device made them. */
     int (*run)(void *plan, bool inputs_changed);
     int (*read)(void *plan, int32_t output, PCTensor **out);
 
     /* On a traced runner, what the last run did: (name, delegated, microseconds) for each operator.
      * NULL if the engine has no profiler. */
     int (*trace)(void *plan, PCValue *out);
+    /* The profiler can be read only once, so `trace` gives the mean of all runs but the first. */
+    bool traces_at_end;
 };
 
 /* Reads the file, applies the options and finds the engine's runtime, but loads nothing into it. */
 int model_create(const PCValue *bytes, const Options *options, const Engine *engine, Model **out);
 Model *model_retain(Model *model);
 void model_release(Model *model);
+
+/* These stand around each call into an engine that may use a GPU. The second returns `status`. */
+static inline void model_enter(const Model *model) {
+    if (model->on_gpu) gpu_lock();
+}
+static inline int model_leave(const Model *model, int status) {
+    if (model->on_gpu) gpu_unlock();
+    return status;
+}
 
 /* The signature called `key`, if its types can be served. Otherwise NULL, with an error. */
 Signature *model_signature(const Model *model, const char *key);

@@ -151,7 +151,9 @@ METHOD(signature) {
 }
 
 METHOD(trace) {
-    return lane_run(lane) ? -1 : lane->state->model->engine->trace(lane->plan, result);
+    const Engine *engine = lane->state->model->engine;
+    if (lane_run(lane)) return -1;
+    return engine->traces_at_end && !count ? 0 : engine->trace(lane->plan, result);
 }
 
 static int copy_inputs(const Lane *from, Lane *to) {
@@ -163,8 +165,11 @@ static int copy_inputs(const Lane *from, Lane *to) {
 }
 
 METHOD(tracer) {
-    static const Method method = {"trace", "", 0, 0, trace, STATEFUL};
+    static const Method method = {"trace", "[is_last]", 0, 1, trace, STATEFUL};
     Model *model = pool_model(self->pool);
+    if (model->on_gpu) return pc_error_raise("ModelError", "a profile cannot see inside a GPU");
+    if (!model->engine->trace && !format.engines[1])
+        return pc_error_raise("ModelError", "%s's runtime has no profiler", format.title);
     if (!model->engine->trace)
         return pc_error_raise("ModelError", "profiling needs the native engine, but %s",
                               *model->engine_note.chars ? model->engine_note.chars

@@ -15,7 +15,8 @@
  *   instance() -> module        These functions over one new state, for any thread, one at a time.
  *   signature(key) -> module    These functions for another signature, over the same states.
  *   _tracer() -> function       Private. Each call of it runs a copy of the present inputs, and
- *                               gives (name, delegated, microseconds) for each operator.
+ *                               gives (name, delegated, microseconds) for each operator. If it
+ *                               gives None, a last call with one argument gives the mean.
  *   describe() -> dict          See `describe` in module.c.
  *
  * Each function keeps the model alive. A wrong argument is a TypeError or a ValueError. A bad
@@ -34,5 +35,8 @@ int check_operators(Model *model, const Signature *signature);
 /* Loads a model on one engine, and gives its module. `note` is why that is not the first choice. */
 int module_load(const Engine *engine, const PCValue *bytes, const Options *options,
                 const char *note, PCValue *out);
+
+/* Registers packcall.SCOPE.NAME, from a library's constructor. */
+void register_global(const char *scope, const char *name, PCPackedCall call, const void *context);
 
 #endif

@@ -1,5 +1,6 @@
 /* The options of `create`. None is ignored, and none is guessed at. */
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "model.h"
@@ -36,6 +37,26 @@ static int parse_threads(const PCValue *value, int32_t *out) {
     return 0;
 }
 
+static int parse_map(const char *option, const PCValue *value, const PCContainer **out) {
+    if (value->type == PC_MAP) *out = container(value);
+    else if (value->type != PC_NONE) return wrong_type(option, "a dict", value);
+    return 0;
+}
+
+static int parse_gpu(Options *options) {
+    const char *target = options->target;
+    options->on_gpu = !strcmp(target, "gpu") || !strncmp(target, "gpu:", 4);
+    if (!options->on_gpu) return 0;
+    if (options->delegate.type != PC_NONE)
+        return pc_error_raise("ValueError", "give the target gpu or a delegate, not both");
+    if (!target[3]) return 0;
+    size_t digits = strspn(target + 4, "0123456789");
+    if (!digits || digits > 9 || target[4 + digits])
+        return pc_error_raise("ValueError", "a GPU is named gpu or gpu:N, not '%s'", target);
+    options->gpu_index = atoi(target + 4);
+    return 0;
+}
+
 static int parse_option(const char *option, const PCValue *value, Options *options) {
     if (!strcmp(option, "name")) return parse_text(option, value, &options->name);
     if (!strcmp(option, "engine")) return parse_engine(value, &options->engine);
@@ -49,20 +70,22 @@ static int parse_option(const char *option, const PCValue *value, Options *optio
     }
     if (!strcmp(option, "signature"))
         return value->type == PC_NONE ? 0 : parse_text(option, value, &options->signature);
-    if (!strcmp(option, "shapes")) {
-        if (value->type == PC_MAP) options->shapes = container(value);
-        else if (value->type != PC_NONE) return wrong_type(option, "a dict", value);
-        return 0;
-    }
-    return pc_error_raise("ValueError",
-                          "unknown option '%s'. The options are runtime_target, num_threads, "
-                          "engine, signature, shapes, delegate, delegate_options, xnnpack and "
-                          "name. If a newer packcall sent it, run `packcall deploy` again.",
-                          option);
+    if (!strcmp(option, "shapes")) return parse_map(option, value, &options->shapes);
+    if (!strcmp(option, "files")) return parse_map(option, value, &options->files);
+    return pc_error_raise(
+        "ValueError",
+        "unknown option '%s'. The options are runtime_target, num_threads, "
+        "engine, signature, shapes, delegate, delegate_options, xnnpack, files and "
+        "name. If a newer packcall sent it, run `packcall deploy` again.",
+        option);
 }
 
-int options_parse(const PCValue *map, const char *default_name, Options *options) {
-    *options = (Options){.name = default_name, .engine = "auto", .num_threads = 1, .target = "cpu"};
+int options_parse(const PCValue *map, const char *path, Options *options) {
+    *options = (Options){.name = path ? path : "the model",
+                         .engine = "auto",
+                         .num_threads = 1,
+                         .target = "cpu",
+                         .path = path};
     if (!map) return 0;
     if (map->type != PC_MAP) return wrong_type("the options", "a dict", map);
     for (size_t i = 0; i < container(map)->size; i++) {
@@ -76,5 +99,8 @@ int options_parse(const PCValue *map, const char *default_name, Options *options
         extras->type == PC_NONE || (extras->type == PC_MAP && !container(extras)->size);
     options->delegated =
         strcmp(options->target, "cpu") || options->delegate.type != PC_NONE || !no_extras;
-    return 0;
+    if (options->plain_kernels && !format.plain_kernels_note)
+        return pc_error_raise("ValueError", "a model in %s format has no XNNPACK to turn off",
+                              format.title);
+    return parse_gpu(options);
 }

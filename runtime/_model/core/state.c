@@ -48,12 +48,17 @@ __attribute__((constructor)) static void watch_forks(void) {
 /* A runner's helper threads stay behind in the parent, and the child would wait for them for ever.
  */
 static bool lost_its_threads(const State *state) {
-    return state->forks != forks && state->runner && state->model->num_threads > 1;
+    return state->forks != forks && state->runner &&
+           (state->model->num_threads > 1 || state->model->on_gpu);
 }
 
 static void discard_plan(Lane *lane) {
-    if (lane->plan && !lost_its_threads(lane->state))
-        lane->state->model->engine->discard(lane->plan);
+    const Model *model = lane->state->model;
+    if (lane->plan && !lost_its_threads(lane->state)) {
+        model_enter(model);
+        model->engine->discard(lane->plan);
+        model_leave(model, 0);
+    }
     lane->plan = NULL;
     lane->has_outputs = false;
 }
@@ -61,18 +66,24 @@ static void discard_plan(Lane *lane) {
 static void stop(State *state) {
     for (uint32_t i = 0; i < state->model->file.signature_count; i++)
         discard_plan(&state->lanes[i]);
-    if (state->runner && !lost_its_threads(state)) state->model->engine->stop(state->runner);
+    if (state->runner && !lost_its_threads(state)) {
+        model_enter(state->model);
+        state->model->engine->stop(state->runner);
+        model_leave(state->model, 0);
+    }
     state->runner = NULL;
     state->has_run = false;
 }
 
 static int start(State *state) {
     const Model *model = state->model;
+    if (model->on_gpu && gpu_check_process()) return -1;
     if (state->runner) return 0;
     state->forks = forks;
     bool plain_kernels = model->plain_kernels || state->plain_kernels;
-    if (model->engine->start(model, state->traced, plain_kernels, &state->runner) == 0) return 0;
-    return model_explain(model, "cannot be loaded");
+    model_enter(model);
+    int status = model->engine->start(model, state->traced, plain_kernels, &state->runner);
+    return model_leave(model, status) ? model_explain(model, "cannot be loaded") : 0;
 }
 
 /* After an engine's failure, stops the runner if plain kernels are worth a try, and drops the
@@ -80,7 +91,7 @@ static int start(State *state) {
 static bool fall_back(State *state) {
     PCError *error = pc_error_take();
     if (state->plain_kernels || (state->model->file.stateful && state->has_run) ||
-        !format.blames_fast_kernels(error->message)) {
+        !format.blames_fast_kernels || !format.blames_fast_kernels(error->message)) {
         pc_error_restore(error);
         return false;
     }
@@ -185,9 +196,10 @@ static int prepare(Lane *lane) {
         if (model->file.signatures[i].subgraph == signature->subgraph)
             discard_plan(&lane->state->lanes[i]);
     lane->inputs_changed = true;
-    if (model->engine->prepare(lane->state->runner, signature, lane->inputs, lane->output_shapes,
-                               &lane->plan) == 0)
-        return 0;
+    model_enter(model);
+    int status = model->engine->prepare(lane->state->runner, signature, lane->inputs,
+                                        lane->output_shapes, &lane->plan);
+    if (model_leave(model, status) == 0) return 0;
     if (fall_back(lane->state)) return settle_fallback(lane->state, prepare(lane));
     if (!model->file.stateful) { /* the runtime may be left half resized */
         PCError *error = pc_error_take();
@@ -237,7 +249,8 @@ int lane_warm_up(Lane *lane, PCValue *outputs) {
 
 static int run(Lane *lane) {
     const Model *model = lane->state->model;
-    if (model->engine->run(lane->plan, lane->inputs_changed))
+    model_enter(model);
+    if (model_leave(model, model->engine->run(lane->plan, lane->inputs_changed)))
         return fall_back(lane->state) ? settle_fallback(lane->state, prepare(lane) ? -1 : run(lane))
                                       : model_explain(model, "failed to run");
     lane->state->has_run = true;

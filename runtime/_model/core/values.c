@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 void *allocate(size_t count, size_t size) {
     void *memory = calloc(count ? count : 1, size);
@@ -43,12 +44,15 @@ void append(List *list, PCValue item) {
     list->items[list->count++] = item;
 }
 
-PCValue finish(List *list) {
-    PCValue tuple = collect(PC_ARRAY, list->items, list->count);
+static PCValue finish_as(int32_t type, List *list) {
+    PCValue whole = collect(type, list->items, list->count);
     free(list->items);
-    if (list->failed) pc_value_clear(&tuple);
-    return list->failed ? FAILED : tuple;
+    if (list->failed) pc_value_clear(&whole);
+    return list->failed ? FAILED : whole;
 }
+
+PCValue finish(List *list) { return finish_as(PC_ARRAY, list); }
+PCValue finish_map(List *pairs) { return finish_as(PC_MAP, pairs); }
 
 const char *text_argument(const char *what, const PCValue *value) {
     PCSpan text = pc_value_span(value);
@@ -70,4 +74,39 @@ void write_text(Text *text, const char *format, ...) {
     char *cut = text->chars + sizeof text->chars - sizeof "...";
     while ((*cut & 0xC0) == 0x80 && cut > text->chars) cut--; /* not within a character */
     memset(cut, '.', (size_t)(text->chars + sizeof text->chars - 1 - cut));
+}
+
+bool is_utf8(const char *chars) {
+    const unsigned char *text = (const unsigned char *)chars;
+    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
+    while (*text) {
+        uint32_t point = *text++;
+        if (point < 0x80) continue;
+        if (point < 0xC0 || point >= 0xF8) return false;
+        int more = point >= 0xF0 ? 3 : point >= 0xE0 ? 2 : 1;
+        point &= 0x3F >> more;
+        for (int i = 0; i < more; i++) {
+            if (*text >> 6 != 2) return false;
+            point = point << 6 | (*text++ & 0x3F);
+        }
+        bool is_surrogate = point >> 11 == 0xD800 >> 11;
+        if (point < least[more] || point > 0x10FFFF || is_surrogate) return false;
+    }
+    return true;
+}
+
+double now_ms(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec * 1e3 + (double)time.tv_nsec * 1e-6;
+}
+
+void tally(List *pairs, const char *name, int64_t count) {
+    for (size_t i = 0; i < pairs->count && !pairs->failed; i += 2) {
+        if (strcmp(pairs->items[i].as_pointer, name)) continue;
+        pairs->items[i + 1].as_int += count;
+        return;
+    }
+    append(pairs, str(name));
+    append(pairs, pc_int(count));
 }

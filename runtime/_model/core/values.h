@@ -30,6 +30,12 @@ typedef struct {
 void append(List *list, PCValue item);
 PCValue finish(List *list);
 
+/* The same as a map, for a list of keys that are each followed by their value. */
+PCValue finish_map(List *pairs);
+
+/* Adds to the count of `name` in such a list. The name is borrowed until the list is finished. */
+void tally(List *pairs, const char *name, int64_t count);
+
 /* Borrows `text`, which a container copies. NULL gives None. */
 static inline PCValue str(const char *text) {
     return (PCValue){.type = text ? PC_C_STR : PC_NONE, .as_pointer = (void *)text};
@@ -52,5 +58,10 @@ typedef struct {
 } Text;
 
 void write_text(Text *text, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+bool is_utf8(const char *chars);
+
+/* By a clock that only goes forward. */
+double now_ms(void);
 
 #endif

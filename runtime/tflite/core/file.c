@@ -422,16 +422,8 @@ static void read_model(Reader *reader, Table model) {
 }
 
 int tflite_check_header(PCSpan span, const char *name) {
-    if (span.size == 0)
-        return pc_error_raise("ModelError", "%s is empty. Copy or download it again.", name);
-    if (span.size >= 8 && !memcmp(span.data, "version ", 8))
-        return pc_error_raise("ModelError",
-                              "%s looks like a Git LFS pointer, not a model. Run `git lfs pull`.",
-                              name);
-    if (span.size < 8 || memcmp(span.data + 4, "TFL3", 4))
-        return pc_error_raise(
-            "ModelError", "%s is not a TFLite model: it lacks the mark 'TFL3' at byte 4.", name);
-    return 0;
+    if (span.size >= 8 && !memcmp(span.data + 4, "TFL3", 4)) return 0;
+    return refuse_other_kind(span, name, "a TFLite model");
 }
 
 int tflite_read(const char *name, File *file) {
@@ -444,9 +436,7 @@ int tflite_read(const char *name, File *file) {
     if (reader.buffer.over_limit)
         return pc_error_raise("ModelError", "%s %s, which is past packcall's limit.", name,
                               reader.buffer.fault);
-    return pc_error_raise(
-        "ModelError", "%s (%zu bytes) is truncated or damaged: it %s. Copy or download it again.",
-        name, file->span.size, reader.buffer.fault);
+    return refuse_damage(file, name, reader.buffer.fault);
 }
 
 void tflite_close(Details *details) {

@@ -1,5 +1,7 @@
 #include "flatbuffer.h"
 
+#include "values.h"
+
 #include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "FlatBuffers are little-endian");
@@ -79,31 +81,13 @@ Vector fb_vector(Table table, unsigned slot, unsigned width) {
     return (Vector){table.buffer, start + 4, (uint32_t)count, width};
 }
 
-static bool is_utf8(const unsigned char *text) {
-    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
-    while (*text) {
-        uint32_t point = *text++;
-        if (point < 0x80) continue;
-        if (point < 0xC0 || point >= 0xF8) return false;
-        int more = point >= 0xF0 ? 3 : point >= 0xE0 ? 2 : 1;
-        point &= 0x3F >> more;
-        for (int i = 0; i < more; i++) {
-            if (*text >> 6 != 2) return false;
-            point = point << 6 | (*text++ & 0x3F);
-        }
-        bool is_surrogate = point >> 11 == 0xD800 >> 11;
-        if (point < least[more] || point > 0x10FFFF || is_surrogate) return false;
-    }
-    return true;
-}
-
 const char *fb_text(Table table, unsigned slot) {
     Vector vector = fb_vector(table, slot, 1);
     if (!vector.start) return "";
     const char *text = table.buffer->bytes.data + vector.start;
     spend(table.buffer, vector.count);
     if (read_at(table.buffer, vector.start + vector.count, 1) || table.buffer->fault ||
-        !is_utf8((const unsigned char *)text))
+        !is_utf8(text))
         fb_fail(table.buffer, "has a name that is not text");
     return table.buffer->fault ? "" : text;
 }

@@ -3,7 +3,6 @@
 #include "litert.h"
 
 #include <dlfcn.h>
-#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,43 +30,9 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(litert_lock, litert_unlock, litert_unlock);
 }
 
-typedef struct {
-    char chars[PATH_MAX];
-} Path;
-
-static Path beside(const char *file, const char *name) {
-    Path path;
-    const char *slash = strrchr(file, '/');
-    if (!slash) snprintf(path.chars, sizeof path.chars, "./%s", name);
-    else snprintf(path.chars, sizeof path.chars, "%.*s/%s", (int)(slash - file), file, name);
-    return path;
-}
-
-/* Empty if Python says that the package is not installed. */
-static Path locate(void) {
-    Path path = {""};
-    const char *setting = getenv(SETTING);
-    if (setting && *setting) {
-        if (!realpath(setting, path.chars)) snprintf(path.chars, sizeof path.chars, "%s", setting);
-        return path;
-    }
-    PCObject *ask_python = pc_global_get("packcall.tflite.litert_package");
-    if (!ask_python) {
-        Dl_info self;
-        if (!dladdr(&litert, &self)) return path;
-        return beside(self.dli_fname, "../../../ai_edge_litert/" LIBRARY);
-    }
-    PCValue init_file;
-    if (pc_function_call(ask_python, NULL, 0, &init_file)) pc_release(&pc_error_take()->header);
-    if (pc_is_bytes(&init_file)) path = beside(pc_value_span(&init_file).data, LIBRARY);
-    pc_value_clear(&init_file);
-    pc_release(ask_python);
-    return path;
-}
-
 /* The library does not know its version. The package around it does. */
 static bool read_version(const char *library, LiteRt *api) {
-    FILE *file = fopen(beside(library, "__init__.py").chars, "re");
+    FILE *file = fopen(path_beside(library, "__init__.py").chars, "re");
     bool found = false;
     for (char line[256]; file && !found && fgets(line, sizeof line, file);)
         found = sscanf(line, "__version__ = %*[\"']%31[0-9A-Za-z.+-]", api->version) == 1;
@@ -110,7 +75,7 @@ static void explain_loader(const char *failure, Text *reason) {
 }
 
 static bool link_functions(const char *path, LiteRt *api, Text *reason) {
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    void *library = api->library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     bool linked = library;
 #define LINK(result, name, ...) linked = linked && (api->name = dlsym(library, "LiteRt" #name));
     LITERT_FUNCTIONS(LINK)
@@ -120,9 +85,8 @@ static bool link_functions(const char *path, LiteRt *api, Text *reason) {
 }
 
 static bool create_environment(LiteRt *api, Text *reason) {
-    enum { INT = 2, ACCELERATORS = 24, LOG_LEVEL = 25, SILENT = 4 };
-    LiteRtEnvironmentOption options[] = {{ACCELERATORS, {INT, LITERT_CPU}},
-                                         {LOG_LEVEL, {INT, SILENT}}};
+    LiteRtEnvironmentOption options[] = {{LITERT_ACCELERATORS, {LITERT_INT, {LITERT_CPU}}},
+                                         {LITERT_LOG_LEVEL, {LITERT_INT, {LITERT_SILENT}}}};
     int status = api->CreateEnvironment(COUNT(options), options, &api->environment);
     if (status) write_text(reason, "LiteRT failed to start, with status %d", status);
     return !status;
@@ -135,7 +99,7 @@ static bool open_library(Text *reason) {
     if (is_open) return true;
 
     /* Asking Python and the dynamic loader both wait on other threads, so neither has the lock. */
-    Path path = locate();
+    Path path = find_library(SETTING, "ai_edge_litert", LIBRARY);
     if (access(path.chars, F_OK)) {
         if (*path.chars) write_text(reason, "there is no %s. ", path.chars);
         else write_text(reason, "ai-edge-litert is not installed. ");
@@ -146,6 +110,7 @@ static bool open_library(Text *reason) {
     LiteRt api = {0};
     if (!check_version(path.chars, &api, reason) || !link_functions(path.chars, &api, reason))
         return false;
+    api.path = path;
     litert_lock();
     if (!litert.environment && create_environment(&api, reason)) litert = api;
     is_open = litert.environment;
@@ -159,4 +124,12 @@ int litert_require(Text *version) {
         return pc_error_raise("ModelError", "the native engine is unavailable: %s.", reason.chars);
     write_text(version, "ai-edge-litert %s", litert.version);
     return 0;
+}
+
+int litert_add_options(void *options, const char *id, const char *toml) {
+    void *opaque;
+    char *owned = strdup(toml);
+    int status = litert.CreateOpaqueOptions(id, owned, free, &opaque);
+    if (status) free(owned);
+    return status ? status : litert.AddOpaqueOptions(options, opaque);
 }

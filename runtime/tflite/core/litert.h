@@ -4,9 +4,9 @@
 #ifndef PACKCALL_TFLITE_LITERT_H
 #define PACKCALL_TFLITE_LITERT_H
 
-#include "values.h"
+#include "files.h"
 
-enum { LITERT_MAX_RANK = 8, LITERT_CPU = 1 };
+enum { LITERT_MAX_RANK = 8, LITERT_CPU = 1, LITERT_GPU = 2 };
 
 typedef struct {
     unsigned rank : 7, has_strides : 1;
@@ -23,9 +23,15 @@ typedef struct {
     int32_t tag;
     struct {
         int32_t type;
-        int64_t number;
+        union {
+            int64_t number;
+            const char *text;
+        };
     } value;
 } LiteRtEnvironmentOption;
+
+enum { LITERT_LIBRARY_FOLDER = 22, LITERT_ACCELERATORS = 24, LITERT_LOG_LEVEL = 25 }; /* tags */
+enum { LITERT_INT = 2, LITERT_TEXT = 8, LITERT_SILENT = 4 };
 
 enum { LITERT_OPERATOR = 2, LITERT_DELEGATED_OPERATOR = 8 };
 
@@ -70,7 +76,8 @@ typedef struct {
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
     LITERT_FUNCTIONS(DECLARE)
 #undef DECLARE
-    void *environment;
+    void *library, *environment;
+    Path path;
     char version[32];
 } LiteRt;
 
@@ -79,6 +86,9 @@ extern LiteRt litert;
 
 /* Finds and loads the library, unless that is done, and writes its `version`. Can fail. */
 int litert_require(Text *version);
+
+/* Adds options in TOML. Returns LiteRT's status. */
+int litert_add_options(void *options, const char *id, const char *toml);
 
 /* LiteRT does not promise that models can be made and destroyed by two threads at once. */
 void litert_lock(void);

@@ -1,14 +1,16 @@
 /* The `native` engine: LiteRT's compiled model, one for each state, driven with no Python.
  *
  * LiteRT runs in place on tensors that we allocate, so the outputs must keep their shapes from
- * one run to the next. */
+ * one run to the next. A GPU has buffers of its own, which each run copies to and from. */
 #include <stdlib.h>
 #include <string.h>
 
+#include "accelerator.h"
 #include "engines.h"
 #include "litert.h"
 
 typedef struct {
+    const Model *model;
     void *compiled;
     void *profiler; /* NULL unless it is traced */
 } Runner;
@@ -18,6 +20,7 @@ typedef struct {
     size_t signature, input_count, output_count;
     void **buffers;    /* LiteRT's handles on the inputs, then on the outputs */
     void **no_buffers; /* NULLs, which tell LiteRT to keep the inputs that it has */
+    PCTensor *const *inputs;
     PCTensor **outputs;
     const Port *output_ports;
     bool has_run;
@@ -93,6 +96,10 @@ static const char *obstacle(const File *file) {
 
 static int find(const Model *model, Text *version) {
     const char *cause = obstacle(&model->file);
+    if (model->on_gpu && !cause) cause = accelerator_obstacle(model);
+    if (model->on_gpu && cause)
+        return pc_error_raise("ModelError", "LiteRT cannot run %s on a GPU: %s.", model->name.chars,
+                              cause);
     if (cause)
         return pc_error_raise("ModelError",
                               "the native engine cannot run %s: %s. It needs the interpreter "
@@ -103,10 +110,15 @@ static int find(const Model *model, Text *version) {
 
 /* ---- Models and runners ---------------------------------------------------------------------- */
 
+static void *environment_of(const Model *model) {
+    return model->on_gpu ? accelerator_environment(model) : litert.environment;
+}
+
 static int load(const Model *model, void **loaded) {
     PCSpan bytes = model->file.span;
     litert_lock();
-    int status = litert.CreateModelFromBuffer(litert.environment, bytes.data, bytes.size, loaded);
+    int status =
+        litert.CreateModelFromBuffer(environment_of(model), bytes.data, bytes.size, loaded);
     litert_unlock();
     return check(status, NULL, "read it");
 }
@@ -115,14 +127,6 @@ static void unload(void *loaded) {
     litert_lock();
     litert.DestroyModel(loaded);
     litert_unlock();
-}
-
-static int add_options(void *options, const char *id, const char *toml) {
-    void *opaque;
-    char *owned = strdup(toml);
-    int status = litert.CreateOpaqueOptions(id, owned, free, &opaque);
-    if (status) free(owned);
-    return status ? status : litert.AddOpaqueOptions(options, opaque);
 }
 
 static int compile(const Model *model, bool traced, bool plain_kernels, void **compiled) {
@@ -134,14 +138,17 @@ static int compile(const Model *model, bool traced, bool plain_kernels, void **c
     void *options;
     int status = litert.CreateOptions(&options);
     if (status) return status;
-    status = litert.SetOptionsHardwareAccelerators(options, LITERT_CPU);
+    status = litert.SetOptionsHardwareAccelerators(options,
+                                                   LITERT_CPU | (model->on_gpu ? LITERT_GPU : 0));
+    if (!status && model->on_gpu) status = accelerator_add_options(model, options);
     /* The CPU's options changed their name in 2.4.1, and the wrong one is ignored. */
-    if (!status) status = add_options(options, "xnnpack", cpu.chars);
-    if (!status) status = add_options(options, "cpu_options", cpu.chars);
-    if (!status) status = add_options(options, "runtime_options_string", runtime.chars);
+    if (!status) status = litert_add_options(options, "xnnpack", cpu.chars);
+    if (!status) status = litert_add_options(options, "cpu_options", cpu.chars);
+    if (!status) status = litert_add_options(options, "runtime_options_string", runtime.chars);
     litert_lock();
     if (!status)
-        status = litert.CreateCompiledModel(litert.environment, model->loaded, options, compiled);
+        status =
+            litert.CreateCompiledModel(environment_of(model), model->loaded, options, compiled);
     litert_unlock();
     litert.DestroyOptions(options);
     return status;
@@ -158,7 +165,14 @@ static void stop(void *self) {
 static int start(const Model *model, bool traced, bool plain_kernels, void **out) {
     Runner *runner = allocate(1, sizeof *runner);
     if (!runner) return -1;
+    runner->model = model;
+    Log log;
+    if (model->on_gpu) log_begin(&log);
     int status = compile(model, traced, plain_kernels, &runner->compiled);
+    if (model->on_gpu && accelerator_check(model, status ? NULL : runner->compiled, &log)) {
+        stop(runner);
+        return -1;
+    }
     if (!status && traced)
         status = litert.CompiledModelGetProfiler(runner->compiled, &runner->profiler);
     if (status) stop(runner);
@@ -186,8 +200,16 @@ static LiteRtTensorType type_of(const PCDLTensor *tensor) {
     return type;
 }
 
-static int lend(const PCDLTensor *tensor, void **buffer) {
+/* Makes the buffer at `position` among the inputs and then the outputs. */
+static int lend(const Plan *plan, size_t position, const PCDLTensor *tensor, void **buffer) {
     LiteRtTensorType type = type_of(tensor);
+    const Runner *runner = plan->runner;
+    bool is_input = position < plan->input_count;
+    if (runner->model->on_gpu)
+        return check(accelerator_buffer(runner->model, runner->compiled, plan->signature, is_input,
+                                        is_input ? position : position - plan->input_count, &type,
+                                        buffer),
+                     runner->compiled, "make a buffer on the GPU");
     int status = litert.CreateTensorBufferFromHostMemory(&type, tensor->data, byte_size(tensor),
                                                          NULL, buffer);
     return check(status, NULL, "share a tensor");
@@ -198,10 +220,11 @@ static int attach_inputs(Plan *plan, PCTensor *const *inputs) {
     for (size_t i = 0; i < plan->input_count; i++) {
         const PCDLTensor *tensor = &inputs[i]->dl;
         LiteRtLayout layout = type_of(tensor).layout;
-        int status = layout.rank == 0 ? 0
-                                      : litert.CompiledModelResizeInputTensorNonStrict(
-                                            compiled, plan->signature, i, layout.dims, layout.rank);
-        if (check(status, compiled, "resize an input") || lend(tensor, &plan->buffers[i]))
+        int status = layout.rank == 0 || plan->runner->model->on_gpu
+                         ? 0
+                         : litert.CompiledModelResizeInputTensorNonStrict(
+                               compiled, plan->signature, i, layout.dims, layout.rank);
+        if (check(status, compiled, "resize an input") || lend(plan, i, tensor, &plan->buffers[i]))
             return -1;
     }
     return 0;
@@ -217,7 +240,7 @@ static int attach_output(Plan *plan, size_t output, const LiteRtLayout *layout, 
     void *buffer, **slot = &plan->buffers[plan->input_count + output];
     if (engine_tensor(shape.dims, shape.rank, plan->output_ports[output].type->dtype, &tensor))
         return -1;
-    if (lend(&tensor->dl, &buffer)) {
+    if (lend(plan, plan->input_count + output, &tensor->dl, &buffer)) {
         pc_release(&tensor->header);
         return -1;
     }
@@ -255,6 +278,7 @@ static int prepare(void *runner, const Signature *signature, PCTensor *const *in
                    Shape *output_shapes, void **out) {
     size_t input_count = (size_t)signature->inputs.count;
     size_t output_count = (size_t)signature->outputs.count, count = input_count + output_count;
+    if (((Runner *)runner)->model->on_gpu && accelerator_check_shapes(signature, inputs)) return -1;
     Plan *plan = allocate(1, sizeof *plan + 2 * count * sizeof(void *));
     if (!plan) return -1;
     void **buffers = (void **)(plan + 1);
@@ -265,6 +289,7 @@ static int prepare(void *runner, const Signature *signature, PCTensor *const *in
         .output_count = output_count,
         .buffers = buffers,
         .no_buffers = buffers + count,
+        .inputs = inputs,
         .outputs = (PCTensor **)(buffers + count + input_count),
         .output_ports = signature->outputs.items,
     };
@@ -303,9 +328,22 @@ static int run_first(Plan *plan) {
     return pc_error_raise("ModelError", "the shapes of its outputs change with every run.");
 }
 
+/* LiteRT's Run only queues the work. Reading an output waits for it. */
+static int run_on_gpu(Plan *plan) {
+    int status = 0;
+    for (size_t i = 0; i < plan->input_count && !status; i++)
+        status = accelerator_copy(plan->buffers[i], &plan->inputs[i]->dl, TO_GPU);
+    if (!status) status = run_on(plan, plan->buffers);
+    for (size_t i = 0; i < plan->output_count && !status; i++)
+        status =
+            accelerator_copy(plan->buffers[plan->input_count + i], &plan->outputs[i]->dl, FROM_GPU);
+    return check(status, plan->runner->compiled, "run it on the GPU");
+}
+
 static int run(void *self, bool inputs_changed) {
     (void)inputs_changed;
     Plan *plan = self;
+    if (plan->runner->model->on_gpu) return run_on_gpu(plan);
     int status = plan->has_run
                      ? check(run_on(plan, plan->no_buffers), plan->runner->compiled, "run it")
                      : run_first(plan);

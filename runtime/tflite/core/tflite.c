@@ -1,6 +1,7 @@
 /* TFLite as a Format. */
 #include <string.h>
 
+#include "accelerator.h"
 #include "engines.h"
 
 static PCValue inspect(const File *file) {
@@ -22,6 +23,9 @@ static PCValue inspect(const File *file) {
 /* ---- Engines and targets --------------------------------------------------------------------- */
 
 static int load(const PCValue *bytes, const Options *options, PCValue *out) {
+    if (options->on_gpu && !strcmp(options->engine, interpreter_engine.name))
+        return pc_error_raise("ValueError", "a GPU needs the native engine");
+    if (options->on_gpu) return module_load(&native_engine, bytes, options, "", out);
     if (options->delegated)
         return module_load(&interpreter_engine, bytes, options,
                            "a delegate runs only on the interpreter engine.", out);
@@ -53,15 +57,21 @@ static int check_target(const Model *model) {
         if (op->uses && op->custom_name && !strcmp(op->custom_name, EDGE_TPU_OP))
             return pc_error_raise("ModelError",
                                   "%s is compiled for the Edge TPU ('" EDGE_TPU_OP "') and cannot "
-                                  "run on the CPU. Use the model that it was compiled from%s, or "
+                                  "run on the %s. Use the model that it was compiled from%s, or "
                                   "the target edge_tpu.",
-                                  model->name.chars, uncompiled_name(model->name.chars).chars);
+                                  model->name.chars, model->on_gpu ? "GPU" : "CPU",
+                                  uncompiled_name(model->name.chars).chars);
     }
     return 0;
 }
 
 static int open_target(Model *model, const Options *options) {
+    if (options->on_gpu) return check_target(model) ? -1 : accelerator_open(model, options);
     return options->delegated ? delegation_open(model, options) : check_target(model);
+}
+
+static PCValue placement(const Model *model) {
+    return model->on_gpu ? accelerator_placement(model) : delegation_placement(model);
 }
 
 /* ---- Missing operators ----------------------------------------------------------------------- */
@@ -111,8 +121,9 @@ const Format format = {
     .close = tflite_close,
     .inspect = inspect,
     .load = load,
+    .find_gpu = accelerator_find,
     .open_target = open_target,
-    .placement = delegation_placement,
+    .placement = placement,
     .may_lack_operators = may_lack_operators,
     .missing_operator = missing_operator,
     .blames_fast_kernels = blames_xnnpack,

@@ -36,6 +36,9 @@ def test_bench_says_what_ran_on_the_tpu(cli, trusted):
     assert msgspec.convert(placement, tflite.Placement).target == "edge_tpu:usb:0"
     assert placement.pop("open_ms") > 0
     assert placement == {
+        "device_name": None,
+        "precision": None,
+        "software": False,
         "target": "edge_tpu:usb:0",
         "device_path": f"{trusted.folder}/2-1",
         "library": str(trusted.path),

@@ -318,7 +318,7 @@ def test_a_missing_operator_is_reported_at_load(load, name, message):
     [
         ({"engine": "fast"}, ValueError, "'auto', 'native' or 'interpreter', not 'fast'"),
         ({"engine": "auto\0x"}, ValueError, "engine cannot hold a NUL"),
-        ({"runtime_target": "gpu"}, ValueError, "runtime_target must be 'cpu'"),
+        ({"runtime_target": "npu"}, ValueError, "runtime_target must be 'cpu'"),
         ({"num_threads": 0}, ValueError, "from 1 to 256, not 0"),
         ({"num_threads": 2.0}, TypeError, "num_threads must be an int"),
         ({"num_threads": True}, TypeError, "num_threads must be an int"),

@@ -1,0 +1,1 @@
+"""ONNX models, on ONNX Runtime. `packcall.runtime.load` loads one."""

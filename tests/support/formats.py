@@ -1,0 +1,82 @@
+"""What the tests of ONNX, TVM and GPUs need, and the skips for where it is missing."""
+
+import fcntl
+import hashlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.fixtures import ROOT
+from support.tvm import tvm_python
+
+RELAX_WEIGHTS = np.arange(16, dtype="float32").reshape(4, 4) - 8
+_RELAX_FILES = "dense.so", "dense.tar", "dynamic.so", "parallel.so", "opencl.so", "aarch64.tar"
+
+
+def onnx_models():
+    pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    pytest.importorskip("onnx", reason="needs the onnx extra")
+    from modelgen import onnx_models
+
+    return onnx_models
+
+
+def tvm_environment():
+    """The variable that lends packcall the runtime in TVM's own environment."""
+    (library,) = Path(tvm_python()).parents[1].glob("lib/*/site-packages/tvm/lib/libtvm_runtime.so")
+    return {"PACKCALL_TVM_LIBRARY": str(library)}
+
+
+def relax_models(config):
+    """The folder of compiled models, which are made once for each version of their source."""
+    script = ROOT / "tools/modelgen/relax_models.py"
+    python = tvm_python()
+    folder = config.cache.mkdir("relax") / hashlib.sha256(script.read_bytes()).hexdigest()[:16]
+    folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "done").exists():
+            subprocess.run([python, "-I", script, folder, *_RELAX_FILES], check=True)
+            (folder / "done").touch()
+    return folder
+
+
+def dense(x, bias):
+    """What the compiled models' `main` gives."""
+    return np.maximum(x @ RELAX_WEIGHTS + bias, 0), x @ RELAX_WEIGHTS
+
+
+def vulkan_environment():
+    """SwiftShader, a GPU in software. Debian's chromium brings it, and a Vulkan loader too."""
+    folder = Path(os.environ.get("PACKCALL_TEST_SWIFTSHADER") or "/usr/lib/chromium")
+    if not (folder / "vk_swiftshader_icd.json").exists():
+        pytest.skip("needs SwiftShader: install chromium")
+    path = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(folder)]))
+    return {"VK_ICD_FILENAMES": str(folder / "vk_swiftshader_icd.json"), "LD_LIBRARY_PATH": path}
+
+
+def opencl_environment():
+    default = ROOT.parent / "shared/tvm-opencl/libtvm_runtime_opencl.so"
+    library = Path(os.environ.get("PACKCALL_TVM_OPENCL_LIBRARY") or default)
+    if not (library.exists() and Path("/etc/OpenCL/vendors/pocl.icd").exists()):
+        pytest.skip("needs PoCL, and TVM's OpenCL library in PACKCALL_TVM_OPENCL_LIBRARY")
+    return {**tvm_environment(), "PACKCALL_TVM_OPENCL_LIBRARY": str(library)}
+
+
+def python(code, *args, **variables):
+    """Run code in a new interpreter, and return what it printed. A variable of None is unset."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
+        env={name: value for name, value in environment.items() if value is not None},
+        capture_output=True,
+        text=True,
+        timeout=170,
+    )
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr
+    return done.stdout

@@ -147,7 +147,9 @@ def benchmark(
     """Time a model. Without `board_name`, as for a private worker, the board has its host name."""
     job, file, model, _ = loaded
     plan, host = job._plan(), model.module._host
-    if plan.profile and model.engine != "native":
+    if plan.profile and not file.format.profilers:
+        raise ModelError(f"{file.facts.name} is {file.format.title}, whose runtime has no profiler")
+    if plan.profile and model.engine not in file.format.profilers:
         reason = model.engine_note or "the interpreter engine was asked for."
         raise ModelError(f"the interpreter engine has no profiler, and {reason}")
     started = datetime.now(timezone.utc).isoformat(timespec="seconds")
@@ -238,6 +240,11 @@ def _timing_warnings(result: Benchmark) -> Iterator[str]:
     else:
         plan, warmup_runs = result.plan, result.warmup_runs
         yield from sample_warnings(plan, warmup_runs, samples, threads, result.board.cores)
+    if result.placement and result.placement.software:
+        yield (
+            f"{result.placement.device_name} is a software GPU: a driver that runs on the CPU. "
+            "These times say nothing of a real GPU."
+        )
     tpu_path = result.placement.device_path if result.placement else None
     yield from measurement_warnings(conditions, samples, threads, tpu_path)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -128,7 +129,9 @@ class Job:
         if self.profile and self.engine == "interpreter":
             raise ValueError("a profile needs the native engine, not the interpreter")
         if self.profile and not target.on_cpu:
-            raise ValueError("a profile cannot see inside an Edge TPU or another delegate")
+            raise ValueError(
+                "a profile cannot see inside an Edge TPU or another delegate, or a GPU"
+            )
         target.check_engine(self.engine)
 
     def _check_load(self) -> None:
@@ -219,6 +222,13 @@ def one_run(inputs: Sequence[Any]) -> Any:
     return inputs[0] if is_collection else inputs
 
 
+def _joint_digest(*contents: bytes) -> str:
+    digest = hashlib.sha256()
+    for content in contents:
+        digest.update(content)
+    return digest.hexdigest()
+
+
 class ModelFile:
     """A model on this machine. A bad one is refused here, before any board is asked for."""
 
@@ -226,9 +236,12 @@ class ModelFile:
         self.source = _formats.read(source, may_map=True)
         content = self.source.content
         self.info = runtime.inspect(self.source)
-        self.metadata = _formats.format_of(content).metadata(content)
+        self.format = _formats.format_of(content)
+        self.metadata = self.format.metadata(content)
         self.labels = PackedLabels(self.metadata)
-        self.facts = ModelFacts(Path(self.source.name).name, len(content), sha256(content))
+        name, files = Path(self.source.name).name, [each for _, each in self.source.files]
+        digest = _joint_digest(content, *files) if files else sha256(content)
+        self.facts = ModelFacts(name, self.source.size, digest, self.format.name)
 
     def preparations(self, infos: Sequence[runtime.TensorInfo]) -> dict[str, Preparation]:
         """What the model states for each input, by its name."""
@@ -330,7 +343,7 @@ class Workload:
         return other.checked()
 
     def graph(self, purpose: str) -> Graph:
-        graph = _formats.graph(self.file.source, self.job.signature)
+        graph = _formats.graph(self.file.source, self.job.signature, needed=True)
         if not graph or self.file.info.edge_tpu:
             raise ValueError(f"{purpose} cannot see inside {self.file.facts.name}: it is compiled")
         return graph

@@ -89,7 +89,7 @@ def target_option(remark: str) -> Decorator:
         "--target",
         type=parsed_by(_target),
         default="cpu",
-        metavar="cpu|edge_tpu[:DEVICE]",
+        metavar="cpu|gpu[:N]|edge_tpu[:DEVICE]",
         help=f"The processor. {remark}",
     )
 
@@ -156,7 +156,8 @@ LOADING = [
     click.option(
         "--delegate",
         metavar="LIB",
-        help="Run on this external delegate: a library on the board, by name or path.",
+        help="Run on this external delegate or execution provider: a library on the board, by name "
+        "or path.",
     ),
     click.option(
         "--delegate-option",

@@ -38,7 +38,7 @@ _LIMITS = {"max_latency", "max_memory", "max_size", "min"}
     multiple=True,
     default=["cpu"],
     metavar="TARGET[,...]",
-    help="The processors, each cpu or edge_tpu[:DEVICE].",
+    help="The processors, each cpu, gpu[:N] or edge_tpu[:DEVICE].",
 )
 @click.option(
     "--threads", multiple=True, default=["1"], metavar="N[,...]", help="Such as 1,2,4 or 1-4."

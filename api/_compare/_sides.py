@@ -99,7 +99,12 @@ class Stored:
             while chunk := file.read(1 << 20):
                 digest.update(chunk)
         return Side(
-            ModelFacts(path.name, path.stat().st_size, digest.hexdigest()), "", "stored", "", 0, []
+            ModelFacts(path.name, path.stat().st_size, digest.hexdigest(), ""),
+            "",
+            "stored",
+            "",
+            0,
+            [],
         )
 
     def _names(self) -> list[str]:

@@ -288,7 +288,7 @@ def _read_file(
     path: str, info: TensorInfo, asked: Preparation | None, stated: Preparation | None
 ) -> Input:
     suffix = Path(path).suffix.lower()
-    if suffix == ".tflite":
+    if suffix in (".tflite", ".onnx", ".so"):
         raise ValueError(
             "it is a model, where an input belongs. For several models, see `packcall sweep` and "
             "`packcall compare`."

@@ -18,6 +18,7 @@ from packcall.rpc import _credentials
 from packcall.rpc._errors import ConnectionLostError, RPCError
 from packcall.rpc._runner._jobs import JobResult
 from packcall.rpc._runner._run import Order, run_job
+from packcall.runtime._formats import parts_of
 
 _CONNECT_SECS = 10
 
@@ -55,11 +56,12 @@ class _Cluster(Executor):
         ours: Future[JobResult] = Future()
         try:
             files = {path: Path(path).read_bytes() for path in _paths(order.job)}
+            weights = {path: _weights_of(path) for path in files}
         except OSError as error:
             ours.set_exception(_of_the_cell(error))
             return ours
         try:
-            theirs = self._client.submit(_run_shipped, _Parcel(order, files), pure=False)
+            theirs = self._client.submit(_run_shipped, _Parcel(order, files, weights), pure=False)
         except Exception as error:
             raise self._broken(error) from None
         ours.add_done_callback(lambda _: self._let_go(theirs))
@@ -91,8 +93,10 @@ class _Cluster(Executor):
 class _Parcel:
     """Dask would look inside a tuple or a dict for tasks and keys."""
 
-    def __init__(self, order: Order, files: dict[str, bytes]) -> None:
-        self.order, self.files = order, files
+    def __init__(
+        self, order: Order, files: dict[str, bytes], weights: dict[str, dict[str, bytes]]
+    ) -> None:
+        self.order, self.files, self.weights = order, files, weights
 
 
 def _of_the_cell(error: BaseException) -> BaseException:
@@ -103,6 +107,11 @@ def _of_the_cell(error: BaseException) -> BaseException:
 def _paths(job: ModelJob) -> list[str]:
     inputs = job.inputs.values() if isinstance(job.inputs, Mapping) else job.inputs
     return [str(path) for path in (job.model, *inputs, *(path for path, _ in job.beside))]
+
+
+def _weights_of(path: str) -> dict[str, bytes]:
+    """The other files of a model, by their paths from its folder. An older client sends none."""
+    return {name: (Path(path).parent / name).read_bytes() for name in parts_of(path)[1]}
 
 
 def _run_shipped(parcel: _Parcel) -> JobResult:
@@ -116,6 +125,9 @@ def _run_shipped(parcel: _Parcel) -> JobResult:
             copies.append(copy := Path(folder, str(number), os.path.basename(path)))
             copy.parent.mkdir()
             copy.write_bytes(parcel.files[path])
+            for name, content in vars(parcel).get("weights", {}).get(path, {}).items():
+                (copy.parent / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy.parent / name).write_bytes(content)
         model, *files = copies
         beside = [(files.pop(len(job.inputs)), rate) for _, rate in job.beside]
         inputs = dict(zip(job.inputs, files)) if isinstance(job.inputs, Mapping) else files

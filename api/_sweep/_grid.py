@@ -30,6 +30,7 @@ from packcall.ffi import ModelError
 from packcall.results._benchmark import Cell
 from packcall.results._document import ModelFacts
 from packcall.rpc._text import encodable
+from packcall.runtime._formats import parts_of
 
 _CHUNK = 1 << 20
 _ADDED = (
@@ -39,13 +40,18 @@ _ADDED = (
 
 
 class File:
-    """A file as it was when the sweep began."""
+    """A file as it was when the sweep began, with any others that hold a model's weights."""
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._paths = [path]
+        self._stamp_now()  # This refuses what is not a file.
+        kind, others = parts_of(path)
+        self._paths += [os.path.join(os.path.dirname(path), each) for each in others]
         self._stamp = self._stamp_now()
         self.base_name = encodable(os.path.basename(path))
-        self.facts = ModelFacts(self.base_name, self._stamp[0], self._digest())
+        size = sum(each[0] for each in self._stamp)
+        self.facts = ModelFacts(self.base_name, size, self._digest(), kind)
 
     def has_changed(self) -> bool:
         try:
@@ -53,18 +59,19 @@ class File:
         except (OSError, ValueError):
             return True
 
-    def _stamp_now(self) -> tuple[int, int, int]:
+    def _stamp_now(self) -> list[tuple[int, int, int]]:
         status = os.stat(self.path)
         if not stat.S_ISREG(status.st_mode):
             hint = f" For a folder's models, give {os.path.join(self.path, '*.tflite')}"
             raise ValueError(f"{self.path} is not a file.{hint * stat.S_ISDIR(status.st_mode)}")
-        return status.st_size, status.st_mtime_ns, status.st_ino
+        return [(x.st_size, x.st_mtime_ns, x.st_ino) for x in map(os.stat, self._paths)]
 
     def _digest(self) -> str:
         digest = hashlib.sha256()
-        with open(self.path, "rb") as file:
-            while chunk := file.read(_CHUNK):
-                digest.update(chunk)
+        for path in self._paths:
+            with open(path, "rb") as file:
+                while chunk := file.read(_CHUNK):
+                    digest.update(chunk)
         return digest.hexdigest()
 
 
@@ -158,14 +165,18 @@ def _data_digest(data: str, label_column: str | int | None, limit: int | None) -
 
 def _pair(asked: dict[File, Sequence[ModelJob]]) -> dict[File, Sequence[ModelJob]]:
     """A target that no model suits keeps them all, so that its cells fail and say why."""
-    if len({job.target == "cpu" for jobs in asked.values() for job in jobs}) > 1:
+    if len({_is_for_tpu(job) for jobs in asked.values() for job in jobs}) > 1:
         compiled = {model: _is_compiled(model) for model in asked}
         if len(set(compiled.values())) > 1:
             return {
-                model: [job for job in jobs if (job.target != "cpu") == compiled[model]] or jobs
+                model: [job for job in jobs if _is_for_tpu(job) == compiled[model]] or jobs
                 for model, jobs in asked.items()
             }
     return asked
+
+
+def _is_for_tpu(job: ModelJob) -> bool:
+    return job._target().kind == "edge_tpu"
 
 
 def _is_compiled(model: File) -> bool:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from packcall._text import printable
+from packcall.runtime._formats import FIRST_FORMAT
 
 if TYPE_CHECKING:
     from packcall.results._screen import Screen
@@ -81,7 +82,8 @@ class Document(Result, msgspec.Struct, kw_only=True, dict=True):
 class ModelFacts(msgspec.Struct):
     name: str
     size_bytes: int
-    sha256: str
+    sha256: str  # Like the size, it takes in any files of weights.
+    format: str = FIRST_FORMAT  # It is "" for a file that is no model.
 
 
 class InputFacts(msgspec.Struct):

@@ -44,7 +44,7 @@ def test_a_flag_takes_the_same_kind_of_value_everywhere():
     kinds = defaultdict(dict)
     for name in NAMES:
         for option in options_of(name):
-            kind = (option.metavar or "").replace("cpu|edge_tpu", "TARGET")
+            kind = (option.metavar or "").replace("cpu|gpu[:N]|edge_tpu", "TARGET")
             kinds[option.opts[0]][name] = option.is_flag, re.match(r"\w*", kind)[0]
     assert {flag: uses for flag, uses in kinds.items() if len(set(uses.values())) > 1} == {}
 

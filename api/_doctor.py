@@ -56,7 +56,8 @@ def doctor(
     Args:
         model: Any model compiled for the Edge TPU. Only running one shows that libedgetpu and the
             TFLite runtime match.
-        target: With "edge_tpu", a missing TPU is a fault, and the TPU is opened as a test.
+        target: With "edge_tpu", a missing TPU is a fault, and the TPU is opened as a test. With
+            "gpu", each runtime's way to the GPU is checked.
         self_test: Also run small built-in models on each of the board's targets, and check their
             outputs, threads and timing. An Edge TPU is opened, and runs `model` if it is given.
         report: Write the self-test's report, which has no personal details, to this file.
@@ -73,7 +74,7 @@ def doctor(
         parsed = parse(target)
     content = b""
     if model is not None:
-        if parsed.on_cpu:
+        if parsed.kind != "edge_tpu":
             raise UsageError("MODEL is for testing a TPU: give --target edge_tpu")
         file = ModelFile(model)
         parsed.check_model(file.source.name, file.info)

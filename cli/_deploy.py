@@ -34,7 +34,7 @@ from packcall.cli._terminal import log_notices, present
     "with_",
     multiple=True,
     metavar="REQUIREMENT",
-    help="Install this too, or pin a dependency. May be repeated.",
+    help="Install this too, or pin a dependency. onnx and tvm are those runtimes. May be repeated.",
 )
 @click.option("--forget", is_flag=True, help="Drop the --python and --with of earlier deploys.")
 @click.option("--force", is_flag=True, help="Make a new release even if nothing has changed.")

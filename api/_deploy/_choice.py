@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from packcall._deploy._errors import DeployError
 from packcall._deploy._python import Portable, from_conda_forge
 from packcall._deploy._survey import Board, Survey, dotted
+from packcall.runtime._formats import BOARD_FILES
 from packcall.runtime._pairings import (
     LITERT,
     OTHER,
@@ -40,7 +41,9 @@ class Runtime(NamedTuple):
 
 
 # `--with NAME` brings one of these, in place of the package of that name.
-FURTHER_RUNTIMES: dict[str, Runtime] = {}
+FURTHER_RUNTIMES = {
+    name: Runtime(needs, files=files) for name, (needs, files) in BOARD_FILES.items()
+}
 
 
 class Choices(msgspec.Struct):
@@ -93,7 +96,7 @@ def choose(
     ]
     pins = [Requirement(each) for each in choices.extra if name_of(each) in _TFLITE]
     others = [each for each in choices.extra if name_of(each) not in FURTHER_RUNTIMES]
-    further = [FURTHER_RUNTIMES[n] for n in map(name_of, choices.extra) if n in FURTHER_RUNTIMES]
+    further = [_further(each) for each in choices.extra if each not in others]
     python_reason = "as --python asks" if choices.python else "which the board has"
 
     if not pins and (coral := next((each for each in usable if each.coral_packages), None)):
@@ -128,6 +131,14 @@ def choose(
     reason = f"{pins[0]}, as --with asks" if pins else _reason(row, board)
     board = replace(board, coral_packages=())
     return Choice(board, given, python_reason, [runtime, *further], reason)
+
+
+def _further(asked: str) -> Runtime:
+    """A version, as in `tvm==0.27.0`, applies to the runtime's first package."""
+    runtime = FURTHER_RUNTIMES[name_of(asked)]
+    first, *rest = map(Requirement, runtime.requirements)
+    first.specifier &= Requirement(asked).specifier
+    return runtime._replace(requirements=[str(each) for each in (first, *rest)])
 
 
 def _with_python(survey: Survey, python: Portable) -> Board:

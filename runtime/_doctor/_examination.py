@@ -20,7 +20,7 @@ from typing import IO, NamedTuple
 import msgspec
 
 from packcall.runtime._child import ending, start
-from packcall.runtime._doctor import _bus, _software, _tpu
+from packcall.runtime._doctor import _bus, _gpu, _software, _tpu
 from packcall.runtime._doctor._finding import FAULT, Case, Finding, fault, for_this_install, skipped
 from packcall.runtime._targets import parse
 
@@ -48,6 +48,7 @@ CHECKS = [
     Check("native engine", _software.native_engine, _RUNTIME),
     Check("interpreter engine", _software.interpreter_engine, _RUNTIME),
     Check("conditions", _software.conditions, _DRIVER, seconds=20),
+    Check("gpu", _gpu.runtimes, _DRIVER),
     Check("pycoral", _software.pycoral, _REINSTALL),
     Check("libedgetpu", _tpu.library, _LIBRARY, seconds=20),
     Check("devices", _tpu.devices, _DRIVER, seconds=20),
@@ -66,7 +67,8 @@ def examine(target: str, model: bytes) -> list[Finding]:
         file.write(model)
         file.flush()
         kind, device, *_ = parse(target)
-        case = Case(device if kind == "edge_tpu" else None, file.name if model else "")
+        gpu = int(device or 0) if kind == "gpu" else None
+        case = Case(device if kind == "edge_tpu" else None, file.name if model else "", gpu)
         return list(run(CHECKS, case))
 
 

@@ -51,6 +51,7 @@ def explained(status: str, message: object, otherwise: str) -> Finding:
 class Case(NamedTuple):
     device: str | None = None  # The Edge TPU that is asked for: "" for any, or None.
     model: str = ""  # The path of a compiled model for the self-test.
+    gpu: int | None = None  # The GPU that is asked for.
 
 
 _PIP_COMMAND = re.compile(

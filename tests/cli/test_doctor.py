@@ -188,7 +188,7 @@ def test_each_fault_of_credentials(doctor):
 
 def test_bad_usage(cli, tmp_path):
     (tmp_path / "m.tflite").write_bytes(tiny.affine())
-    assert "'edge_tpu'" in cli("doctor", "--target=gpu", status=2).err
+    assert "'edge_tpu'" in cli("doctor", "--target=npu", status=2).err
     assert "give --target edge_tpu" in cli("doctor", "m.tflite", status=2).err
     assert "not compiled" in cli.error("doctor", "m.tflite", "--target=edge_tpu")
 

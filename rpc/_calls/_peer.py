@@ -13,7 +13,6 @@ import abc
 import contextlib
 import functools
 import socket
-import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,8 +26,8 @@ from packcall.rpc._calls._exceptions import located
 from packcall.rpc._calls._handles import Endpoint, drain
 from packcall.rpc._calls._values import PLAIN, Packer, Unpacker
 from packcall.rpc._errors import ProtocolError, RPCError
-from packcall.rpc._wire._channel import RECORD, Buffer, Channel
-from packcall.rpc._wire._codec import CALLS, CLOSED, HEADER
+from packcall.rpc._wire._channel import Buffer, Channel
+from packcall.rpc._wire._codec import CALLS
 from packcall.rpc._wire._messages import FETCH, PIPELINED, Call, CallMessage, Raise, Return
 from packcall.rpc._wire._payload import PIECE, Inflow, Outflow, Progress, reporting
 
@@ -66,31 +65,13 @@ class CallChannel(Channel):
         #: If the worker could not afford the connection, this is its answer to every call on it.
         self.refusal: Raise | None = None
 
-    def receive(self) -> tuple[CallMessage, int]:
-        """Do as `CALLS.read` does, but take a small frame in a single wait."""
-        self.waits += 1
-        header = self._stream.read(_HEADER_SIZE)
-        try:
-            envelope_size, size = _unpack_header(header)
-        except struct.error:
-            raise EOFError(CLOSED) from None
-        if envelope_size > RECORD or size > PIECE:
-            self.waits += 1
-            return CALLS.read_rest(header, self)
-        envelope = self._stream.read(envelope_size)
-        self.waits += 1
-        if len(envelope) != envelope_size:
-            raise EOFError(CLOSED)
-        return _decode(envelope), size
-
 
 MAX_NESTING = 64
 _MAX_RELEASED = 100_000
 _NONE: list[Any] = []
 
 _all_plain = PLAIN.issuperset
-_encode, _decode = CALLS.encode, CALLS.decode_envelope
-_HEADER_SIZE, _unpack_header = HEADER.size, HEADER.unpack
+_encode, _read = CALLS.encode, CALLS.read
 
 
 class ThreadState(threading.local):
@@ -139,10 +120,10 @@ class Peer(Endpoint):
                     channel.write(head)
                 else:
                     channel.send(head, self._payload(packer))
-                message, size = channel.receive()
+                message, size = _read(channel)
                 while type(message) is Call:
                     self.answer(channel, message, size)
-                    message, size = channel.receive()
+                    message, size = _read(channel)
                 outcome = self._read_outcome(channel, message, size, name, packer)
                 channel.calls.pop()
                 channel.busy = False
@@ -165,7 +146,7 @@ class Peer(Endpoint):
 
     def collect(self, channel: CallChannel) -> None:
         """Receive the outcome of the oldest pipelined call."""
-        message, size = (channel.refusal, 0) if channel.refusal else channel.receive()
+        message, size = (channel.refusal, 0) if channel.refusal else _read(channel)
         name, _, _ = channel.calls[-len(channel.pipelined)]
         channel.pipelined[0].append(self._read_outcome(channel, message, size, name, None))
         del channel.calls[-len(channel.pipelined)]
@@ -223,7 +204,7 @@ class Peer(Endpoint):
         """Answer calls on this thread until the channel fails."""
         self.thread.channel = channel
         while True:
-            message, size = channel.receive()
+            message, size = _read(channel)
             self.answer(channel, message, size)
 
     def answer(self, channel: CallChannel, call: CallMessage, size: int) -> None:

@@ -17,7 +17,7 @@ from packcall.rpc._calls._peer import CallChannel, Peer, ThreadState
 from packcall.rpc._calls._pipeline import pipeline
 from packcall.rpc._client._control import Control, Listener
 from packcall.rpc._errors import RPCError
-from packcall.rpc._wire._codec import Role
+from packcall.rpc._wire._codec import CALLS, Role
 from packcall.rpc._wire._messages import FETCH
 
 _OWN = "packcall."
@@ -137,7 +137,7 @@ def _serve_callbacks(control: Control, reference: weakref.ref[BoardPeer]) -> Non
             return
         try:
             while True:
-                request = channel.receive()
+                request = CALLS.read(channel)
                 if getattr(request[0], "closing", False):  # The board's thread gets the error.
                     return
                 if (peer := reference()) is None:

@@ -18,7 +18,7 @@ from packcall.rpc._wire._codec import CLOSED
 # Below this size, copying the parts of a frame together is cheaper than another system call. Above
 # it, the peer also gains by reading the envelope while the payload is being sent.
 _JOIN_BELOW = 64 * 1024
-RECORD = 16 * 1024  # TLS sends at most this much as one record.
+_RECORD = 16 * 1024  # TLS sends at most this much as one record.
 # A router may forget a connection that is idle during a long call, while heartbeats use another.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 60}
 
@@ -42,7 +42,7 @@ class Channel:
             self._stream = io.BufferedReader(io.FileIO(sock.fileno(), closefd=False))
 
     def read(self, size: int) -> bytes:
-        if size > RECORD:
+        if size > _RECORD:
             data = io.BytesIO(bytes(size))  # Unlike a bytearray, it gives bytes with no copy.
             with data.getbuffer() as view:
                 filled = self.readinto(view)
@@ -139,7 +139,7 @@ class _Records(io.RawIOBase):
 
 def _write_corked(sock: socket.socket, data: Buffer) -> None:
     """Otherwise each TLS record leaves on its own, ends in a short packet, and wakes the peer."""
-    if len(data) <= RECORD:
+    if len(data) <= _RECORD:
         return sock.sendall(data)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
     sock.sendall(data)  # If this fails, the channel is never used again.

@@ -101,14 +101,17 @@ class Codec(Generic[Message]):
         header = stream.read(_HEADER_SIZE)
         if len(header) != _HEADER_SIZE:
             raise EOFError(CLOSED)
-        return self.read_rest(header, stream)
-
-    def read_rest(self, header: bytes, stream: Readable) -> tuple[Message, int]:
-        envelope_size, payload_size = self.decode_header(header)
+        # Every call passes here twice, so the two decoders below are called only to raise.
+        envelope_size, payload_size = _unpack_header(header)
+        if envelope_size > self.max_envelope or payload_size > self.max_payload:
+            self.decode_header(header)
         envelope = stream.read(envelope_size)
         if len(envelope) != envelope_size:
             raise EOFError(CLOSED)
-        return self.decode_envelope(envelope), payload_size
+        try:
+            return self._decode(envelope), payload_size
+        except _MALFORMED:
+            return self.decode_envelope(envelope), payload_size
 
     def decode_header(self, header: bytes) -> tuple[int, int]:
         envelope_size, payload_size = _unpack_header(header)

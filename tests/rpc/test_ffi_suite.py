@@ -12,6 +12,7 @@ FILES = ["test_values.py", "test_typed.py", "test_errors.py", "test_tensors.py"]
 LOCAL_ONLY = {
     "test_a_handle_cannot_be_made_empty",
     "test_an_array_crosses_both_ways_without_a_copy",
+    "test_large_bytes_cross_and_come_back_without_a_copy",
     "test_dlpack_carries_read_only_or_refuses",
     "test_a_capsule_is_used_once_or_frees_its_tensor",
     "test_the_buffer_protocol_shares_memory_both_ways",

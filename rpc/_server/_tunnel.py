@@ -57,7 +57,7 @@ while data := sock.recv(1 << 16):
 _CONNECTED = "packcall-relay:"
 _START_RELAY = f"""p="$HOME/{INSTALL_DIR}/current/bin/python"; [ -x "$p" ] || p=python3; \
 exec "$p" -ISc {shlex.quote(f"exec({_RELAY!r})")}"""
-_RELAY_TIMEOUT = 60
+_RELAY_TIMEOUT = 60  # A call is silent until its relay has started, which a busy board delays.
 
 
 def ssh_session(destination: Destination, session_timeout: float = 0) -> Session:
@@ -89,18 +89,18 @@ def ssh_session(destination: Destination, session_timeout: float = 0) -> Session
 
         ending = contextlib.ExitStack()
 
-        def open_with(dial: Callable[[], socket.socket]) -> Session:
+        def open_with(dial: Callable[[], socket.socket], timeout: float) -> Session:
             dialer = Dialer(f"ssh://{destination}", dial)
-            return open_session(dialer, session_timeout, _HEARTBEAT_TIMEOUT, ending.close)
+            return open_session(dialer, session_timeout, timeout, ending.close)
 
         try:
-            session = open_with(dial)
+            session = open_with(dial, _HEARTBEAT_TIMEOUT)
         except ConnectionLostError:
             script = f"{_START_RELAY} {there} {_CONNECTED}"
             command = destination.command(script, *master, *SHARING, "-oClearAllForwardings=yes")
             relays = cleanup.enter_context(contextlib.closing(_Relays(command, log)))
             try:
-                session = open_with(relays.dial)
+                session = open_with(relays.dial, _RELAY_TIMEOUT)
             except ConnectionLostError as error:
                 said = " ".join(last_lines(log.read_text(errors="replace")).split())
                 raise ConnectionLostError(

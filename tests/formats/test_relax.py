@@ -79,7 +79,7 @@ def test_the_commands_take_one(relax, session):
 def test_a_model_for_another_processor_is_described_and_not_loaded(relax):
     if not shutil.which("aarch64-linux-gnu-gcc"):
         pytest.skip("needs g++-aarch64-linux-gnu")
-    assert runtime.inspect(relax / "aarch64.tar").inputs[0].shape == (2, 4)
+    assert runtime.inspect(relax / "aarch64.tar").inputs[0].shape == (64, 4)
     with pytest.raises(ModelError, match="built for aarch64, which this machine is not"):
         runtime.load(relax / "aarch64.tar")
 

@@ -5,6 +5,7 @@ python relax_models.py FOLDER NAME...
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tvm
@@ -13,7 +14,7 @@ from tvm import relax, te
 WEIGHTS = np.arange(16, dtype="float32").reshape(4, 4) - 8
 
 
-def dense(rows):
+def dense(rows: Any) -> Any:
     """main(x, bias) gives relu(x @ WEIGHTS + bias), and x @ WEIGHTS. negate(x) gives -x, flat."""
     builder = relax.BlockBuilder()
     x = relax.Var("x", relax.TensorType((3, 2), "int32"))
@@ -29,7 +30,7 @@ def dense(rows):
     return builder.get()
 
 
-def parallel():
+def parallel() -> Any:
     """main(x) gives 2x + 1, in a parallel loop."""
     x = te.placeholder((64, 4), "float32")
     y = te.compute(x.shape, lambda i, j: x[i, j] * 2 + 1)
@@ -43,15 +44,16 @@ def parallel():
     return builder.get()
 
 
-def export(name, path):
-    options, target = {}, "llvm"
+def export(name: str, path: Path) -> None:
+    options: dict[str, str] = {}
+    target = "llvm"
     if name == "aarch64":
         target = tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
         options = {"cc": "aarch64-linux-gnu-g++"} if path.suffix == ".so" else {}
     elif name == "opencl":
         target = tvm.target.Target("opencl", host="llvm")
     rows = tvm.tirx.Var("n", "int64") if name == "dynamic" else 2
-    module = parallel() if name == "parallel" else dense(rows)
+    module = parallel() if name in ("parallel", "aarch64") else dense(rows)
     tvm.compile(module, target).export_library(str(path), **options)
 
 

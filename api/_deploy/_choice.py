@@ -134,7 +134,7 @@ def choose(
 
 
 def _further(asked: str) -> Runtime:
-    """A version, as in `tvm==0.27.0`, applies to the runtime's first package."""
+    """A version, as in `tvm==0.27.*`, applies to the runtime's first package."""
     runtime = FURTHER_RUNTIMES[name_of(asked)]
     first, *rest = map(Requirement, runtime.requirements)
     first.specifier &= Requirement(asked).specifier

@@ -223,9 +223,9 @@ def _gather(
     for number, runtime in enumerate(choice.runtimes):
         if runtime.files:
             into = scratch / str(number)
-            for wheel in download(board, runtime.requirements, ours, source.folder, into, True):
-                trim(wheel, runtime.files)
-                others.append(wheel)
+            wheels = download(board, runtime.requirements, ours, source.folder, into, True)
+            trim(wheels, runtime.files)
+            others += wheels
     return [ours, *others]
 
 

@@ -131,16 +131,18 @@ def resolve(
         return _run(board, [*command, *flags, *options], environment).splitlines()
 
 
-def trim(wheel: Path, patterns: Sequence[str]) -> None:
-    """Leave in a wheel only the files that match. Each pattern must match some."""
-    with replacing(wheel) as draft, zipfile.ZipFile(wheel) as old:
-        names = old.namelist()
-        if missing := [each for each in patterns if not fnmatch.filter(names, each)]:
-            raise DeployError(f"{wheel.name} has no {missing[0]}, which the board needs.")
-        with zipfile.ZipFile(draft, "w") as new:
-            for member in old.infolist():
-                if any(fnmatch.fnmatch(member.filename, each) for each in patterns):
-                    new.writestr(member, old.read(member.filename))
+def trim(wheels: Sequence[Path], patterns: Sequence[str]) -> None:
+    """Leave in a runtime's wheels only the files that match. Each pattern must match some."""
+    kept = []
+    for wheel in wheels:
+        with replacing(wheel) as draft, zipfile.ZipFile(wheel) as old:  # noqa: SIM117
+            with zipfile.ZipFile(draft, "w") as new:
+                for member in old.infolist():
+                    if any(fnmatch.fnmatch(member.filename, each) for each in patterns):
+                        new.writestr(member, old.read(member.filename))
+                        kept.append(member.filename)
+    if missing := [each for each in patterns if not fnmatch.filter(kept, each)]:
+        raise DeployError(f"{wheels[0].name} has no {missing[0]}, which the board needs.")
 
 
 def _pips_settings() -> tuple[list[str], dict[str, str]]:

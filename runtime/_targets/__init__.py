@@ -72,6 +72,11 @@ class Target(NamedTuple):
         file = PurePath(name).name
         stem = file.removesuffix(".tflite")
         if self.kind == "edge_tpu" and not info.edge_tpu:
+            if file.endswith((".onnx", ".so", ".tar")):
+                raise ModelError(
+                    f"{name} cannot run on an Edge TPU. Convert its source to an int8 TFLite "
+                    "model, and give that to edgetpu_compiler."
+                )
             source, wanted = (file, stem) if stem != file else ("MODEL.tflite", "MODEL")
             raise ModelError(
                 f"{name} is not compiled for the Edge TPU, so all of it would run on the CPU. "

@@ -92,6 +92,6 @@ FORMAT = Format(
     loadable=_linked,
     board_files=(
         ["apache-tvm>=0.27", "apache-tvm-ffi"],
-        ["tvm/lib/libtvm_runtime.so", "tvm_ffi/lib/libtvm_ffi.so"],
+        ["tvm/lib/libtvm_runtime.so", "tvm_ffi/lib/libtvm_ffi.so", "apache_tvm-*/METADATA"],
     ),
 )

@@ -239,3 +239,18 @@ def test_the_laptops_own_tracker_address_is_not_given_to_the_board(board, monkey
     monkeypatch.setenv("PACKCALL_TRACKER", "localhost:1")
     error = board.deploy(*board.service, "--key=coral", status=2).err
     assert "as the board sees it" in error
+
+
+@pytest.mark.slow
+def test_with_tvm_brings_two_libraries_out_of_two_wheels(board, monkeypatch):
+    files = {"tvm/lib/libtvm_runtime.so": "", "tvm/lib/libtvm_compiler.so": ""}
+    wheels = [
+        write_wheel(board.wheels, "apache_tvm", files),
+        write_wheel(board.wheels, "apache_tvm_ffi", {"tvm_ffi/lib/libtvm_ffi.so": ""}),
+    ]
+    engine, asked = next(board.wheels.glob("ai_edge*")), ["apache-tvm<9,>=0.27", "apache-tvm-ffi"]
+    download = lambda _, wanted, *__: wheels if wanted == asked else [engine]  # noqa: E731
+    monkeypatch.setattr("packcall._deploy._deployment.download", download)
+    board.deploy("--with=tvm<9")
+    sent = sorted(each.name for each in board.root.glob("current/lib/*/*/tvm*/**/*.*"))
+    assert sent == ["libtvm_ffi.so", "libtvm_runtime.so"]

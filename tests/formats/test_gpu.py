@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import packcall
-from modelgen import tiny
+from modelgen import Builder, tiny
 from packcall import DeviceUnavailableError, ModelError, rpc, runtime
 from support import formats
 
@@ -91,6 +91,18 @@ def test_what_falls_back_to_the_cpu_is_counted(session):
     assert model(np.float32([1, -1, 2, 0]))[0].tolist() == [[0, 2]]
     placed = model.placement
     assert (placed.delegated_operators, placed.cpu_operators) == ({"Relu": 1}, {"NonZero": 1})
+
+
+def test_litert_counts_what_falls_back_to_the_cpu(session):
+    graph = (builder := Builder()).graph()
+    x = graph.input("x", (1, 2, 4), "float32")
+    doubled = graph.output("doubled", (1, 2, 4), "float32")
+    graph.op("ADD", [x, x], [doubled], "AddOptions")
+    graph.op("MATRIX_DIAG", [doubled], [graph.output("y", (1, 2, 4, 4), "float32")])
+    model = runtime.load(builder.build(), session.cpu(0), target="gpu")
+    assert model(np.ones((1, 2, 4), "float32"))["y"][0, 1].tolist() == (2 * np.eye(4)).tolist()
+    assert str(model.placement).startswith("1 of 2 operators on")
+    assert str(model.placement).endswith("; 1 on the CPU")
 
 
 def test_a_model_that_the_gpu_takes_none_of_is_refused(session, relax):

@@ -159,7 +159,7 @@ static void log_end(Log *log, Text *adapter, Text *complaints) {
     for (char line[1024]; fgets(line, sizeof line, file);) {
         const char *selected = strstr(line, SELECTED);
         bool is_remark = !strncmp(line, "INFO: ", 6) || !strncmp(line, "I0000 ", 6) ||
-                         strstr(line, "before absl::InitializeLog()");
+                         strstr(line, " written to STDERR");
         if (selected) write_text(adapter, "%s", selected + strlen(SELECTED));
         if (is_remark) continue;
         write_text(complaints, " %s", line);

@@ -36,8 +36,8 @@ from packcall.cli._terminal import present
 def eval(model: str, data: str, as_json: bool, **options: Any) -> None:
     """Run a labelled set, and show how accurate the model is and where it goes wrong.
 
-    DATA is a folder with a folder for each class; a CSV file whose rows begin with a file and end
-    with its label; an .npz file with inputs and labels; COCO's annotations; a YOLO set; or a folder
+    DATA is a folder with a folder for each class; a CSV file whose rows have a file and its
+    label; an .npz file with inputs and labels; COCO's annotations; a YOLO set; or a folder
     with images/ and masks/.
 
     \b

@@ -272,7 +272,7 @@ SCORING = [
     click.option(
         "--label-column",
         metavar="NAME|N",
-        help="The column of a CSV file that has the labels. By default, the last.",
+        help="The column of labels in a CSV file. By default, `label` or `class`, or the last.",
     ),
     click.option(
         "--label-offset",

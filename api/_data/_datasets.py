@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import csv
 import functools
 import hashlib
 import itertools
@@ -22,6 +21,7 @@ from packcall._data._folders import input_suffixes, walk
 from packcall._data._images import open_image, upright
 from packcall._data._labels import parse_yaml, read_labels
 from packcall._data._preparation import Frame
+from packcall._data._tables import read_table
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 CLASSES, BOXES, MASKS = "classification", "detection", "segmentation"
 IGNORED = 255  # A mask's mark for a pixel that has no class.
 
-_MAX_TITLE_ROWS = 20
+_ENOUGH_FILES = 20  # By which to find a listing's folder.
 _SPLITS = "val", "valid", "validation", "test"
 
 
@@ -152,49 +152,14 @@ def _folder(path: Path) -> Dataset:
 
 
 def _table(path: Path, column: str | int | None) -> Dataset:
-    """Whatever comes before the first row that begins with a sample's file is its heading."""
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    for separator in ",;\t ":
-        tried = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
-        rows = [(tried.line_num, [cell.strip() for cell in row]) for row in tried if any(row)]
-        starts = (i for i, (_, row) in enumerate(rows[:_MAX_TITLE_ROWS]) if _names_a_sample(row))
-        if (start := next(starts, None)) is not None:
-            break
-    else:
-        raise ValueError(f"{path} has no rows that begin with a file and end with its label")
-    heading = [each.lower() for each in rows[start - 1][1]] if start else []
-    width = (
-        max(max(i for i, cell in enumerate(row) if cell) for _, row in rows[start:] if any(row)) + 1
-    )
-    index = width - 1 if column is None else _column(path, str(column), heading, width)
-    folder = _folder_of(path, [row[0] for _, row in rows[start : start + _MAX_TITLE_ROWS]])
+    table = read_table(path, column)
+    folder = _folder_of(path, [file for _, file, _ in table.rows[:_ENOUGH_FILES]])
     samples = []
-    for number, row in rows[start:]:
-        if any(row) and not row[0].startswith("#"):
-            file = _located(folder, row[0])
-            label = row[index] if index < len(row) else ""
-            missing = functools.partial(_refuse, f"line {number} of {path} gives it no label")
-            samples.append(Sample(file, file, label.removesuffix(".0") or missing))
-    name = f" ({heading[index]})" if index < len(heading) else ""
-    notes = [f"Labels are in column {index + 1}{name} of {width}."] * (width > 2 and column is None)
-    dataset = _of_files(path, CLASSES, samples, notes=notes)
+    for number, name, label in table.rows:
+        missing = functools.partial(_refuse, f"line {number} of {path} gives it no label")
+        samples.append(Sample(file := _located(folder, name), file, label or missing))
+    dataset = _of_files(path, CLASSES, samples, notes=table.notes)
     return dataset._replace(classes={x: None for x in dataset.classes if not callable(x)})
-
-
-def _names_a_sample(row: Sequence[str]) -> bool:
-    return len(row) > 1 and Path(row[0]).suffix.lower() in input_suffixes()
-
-
-def _column(path: Path, asked: str, heading: Sequence[str], width: int) -> int:
-    if asked.lower() in heading:
-        return heading.index(asked.lower())
-    if asked.isdecimal() and 2 <= int(asked) <= width:
-        return int(asked) - 1
-    names = f", or one of {', '.join(heading)}" * bool(heading)
-    raise ValueError(f"{path} has no column {asked!r}. Give a number from 2 to {width}{names}.")
 
 
 def _refuse(why: str, frame: Frame | None) -> None:
@@ -286,7 +251,7 @@ def _coco(path: Path) -> Dataset:
         x, y, width, height = each.bbox
         objects[each.image_id].append((each.category_id, x, y, x + width, y + height, each.iscrowd))
     names = [each.file_name for each in coco.images]
-    folder = _folder_of(path, names[:_MAX_TITLE_ROWS]) if names else path
+    folder = _folder_of(path, names[:_ENOUGH_FILES]) if names else path
     files = (_located(folder, name) for name in names)
     samples = [Sample(file, file, objects[each.id]) for file, each in zip(files, coco.images)]
     classes = {each.id: each.name for each in coco.categories}

@@ -63,6 +63,7 @@ def test_without_labels_the_folders_are_in_alphabetical_order(on):
         ("", "{0} {1}\n", {}),
         ("", "{0},3,{1}\n", {}),
         ("file,Class,fold,,\n", "{0},{2},7,,\n", {"label_column": "class"}),
+        ("id,label,file,checked\n,-,-,-\n", "7,{1:e},{0},yes\n", {}),
         ("", "{0},{1},7\n", {"label_column": 2}),
     ],
 )

@@ -85,7 +85,8 @@ def test_the_commands_are_grouped_by_job(cli):
 def test_bash_completes(cli, typed, offered):
     script = f"""{cli("completion", "bash").out}
         compopt() {{ echo files; }}
-        COMP_WORDS=(packcall {typed}) COMP_CWORD={len(typed.split())} PATH={sysconfig.get_path("scripts")}:$PATH
+        COMP_WORDS=(packcall {typed}) COMP_CWORD={len(typed.split())}
+        PATH={sysconfig.get_path("scripts")}:$PATH
         _packcall_completion packcall
         echo ${{COMPREPLY[@]}}"""
     assert subprocess.check_output(["bash", "-c", script], text=True).split() == [offered]

@@ -28,6 +28,7 @@ from packcall.runtime._doctor._finding import (
     skipped,
     warning,
 )
+from packcall.runtime._formats import FIRST_FORMAT
 from packcall.runtime._system import versions
 from packcall.runtime._targets import parse
 
@@ -153,6 +154,8 @@ def _examine(session: Session, target: str, model: bytes) -> Iterator[Finding]:
     ours, theirs = versions()["packcall"], session._peer.control.welcome.capabilities.version
     try:
         examine = session.get_function(EXAMINE)
+        if parse(target).kind == "gpu":
+            session.get_function(f"packcall.{FIRST_FORMAT}.gpu")
     except ValueError:
         summary = f"The board answers, but its packcall ({theirs}) is too old to run the checks."
         yield _named("connection", fault(summary, _UPGRADE))

@@ -283,7 +283,7 @@ def _yolo(path: Path) -> Dataset:
     else:
         lines = filter(None, map(str.strip, place.read_text("utf-8-sig").splitlines()))
         files = [_located(place.parent, each) for each in lines]
-    texts = ["labels".join(os.path.splitext(x)[0].rsplit("images", 1)) + ".txt" for x in files]
+    texts = list(map(_yolo_labels, files))
     if files and not (labelled := sum(map(os.path.exists, texts))):
         raise ValueError(f"no picture of {path} has its labels, such as {texts[0]}")
     samples = [Sample(x, x, functools.partial(_yolo_boxes, text)) for x, text in zip(files, texts)]
@@ -291,6 +291,16 @@ def _yolo(path: Path) -> Dataset:
     if files and labelled < len(files):
         notes.append(f"{len(files) - labelled} pictures have no file of labels, and so no objects.")
     return _of_files(path, BOXES, samples, classes=classes, notes=notes)
+
+
+def _yolo_labels(picture: str) -> str:
+    """The last `images` among its folders becomes `labels`. Or else they are beside it."""
+    folder, name = os.path.split(picture)
+    beside = os.path.splitext(picture)[0] + ".txt"
+    apart = os.path.join(
+        "labels".join(folder.rsplit("images", 1)), os.path.splitext(name)[0] + ".txt"
+    )
+    return beside if os.path.exists(beside) and not os.path.exists(apart) else apart
 
 
 def _yolo_boxes(path: str, frame: Frame) -> list[tuple[float, ...]]:

@@ -182,3 +182,12 @@ def test_detections_are_compared_by_overlap_and_not_by_row(on):
         "class 1 0.80 at 0.600 0.600 0.800 0.800",
     )
     assert packcall.compare_outputs(yolo(ant, bee), yolo(ant), WIDE, min_agreement="60%", on=on)
+
+
+@pytest.mark.usefixtures("pycocotools")
+def test_a_yolo_picture_may_be_called_images(on):
+    yolo_set(1)
+    WIDE.save("set/valid/images/images (1).jpg")
+    Path("set/valid/labels/images (1).txt").write_text("1 0.5 0.5 0.5 0.2")
+    found = packcall.evaluate(yolo((1, 0.9, 0.5, 0.5, 0.5, 0.2)), "set/valid", on=on)
+    assert [(each.count, each.score) for each in found.classes] == [(2, 1)]

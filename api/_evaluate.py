@@ -220,7 +220,7 @@ class Evaluator:
         for position, sample in self._samples:
             try:
                 value = self._preprocess(sample.value) if self._preprocess else sample.value
-                given, note = adapted(value, self._fixed, infos, self.workload.asked)
+                given, note, doubt = adapted(value, self._fixed, infos, self.workload.asked)
                 inputs = self.workload.inputs_for(infos, given)
             except (ValueError, OSError) as error:
                 is_named = sample.name in str(error)
@@ -232,7 +232,8 @@ class Evaluator:
                 continue
             self._notes.update(dict.fromkeys(filter(None, [note])))
             if len(self._warnings) < _WORST:
-                self._warnings.update({each.warning: None for each in inputs if each.warning})
+                doubts = doubt, *(each.warning for each in inputs)
+                self._warnings.update(dict.fromkeys(filter(None, doubts)))
             yield position, sample._replace(value=given), inputs
 
     def _inferred(self, model: Model) -> Iterator[tuple[int, Sample, list[Input], Outputs]]:

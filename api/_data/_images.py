@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
+NOTABLY_CLIPPED = 0.05
+
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_NOTABLY_CLIPPED = 0.05
 _WIDENED = ("I", "PNG"), ("I", "PPM")  # Pillow gives their 16 bits as 32.
 _NEARLY_BLACK = 16  # The brightest pixel of a 12-bit sensor, once 16 bits are scaled to 8.
 _RESIZED = {"stretch": "resized", "crop": "centre-cropped", "letterbox": "letterboxed"}
@@ -169,7 +170,7 @@ def _warning(
         )
     if info.dtype.kind not in "iu":
         return None
-    if (clipped := _clipped_share(pixels, info, asked)) < _NOTABLY_CLIPPED:
+    if (clipped := clipped_share(asked.apply(pixels), info)) < NOTABLY_CLIPPED:
         return None
     (low, high), real = real_range(info), asked.apply(pixels)
     return (
@@ -189,14 +190,14 @@ def real_range(info: TensorInfo) -> list[float]:
     return [(end - info.zero_point) * info.scale for end in (limits.min, limits.max)]
 
 
-def _clipped_share(pixels: NDArray[Any], info: TensorInfo, normalization: Normalization) -> float:
-    (low, high), real = real_range(info), _normalized(pixels, normalization)
+def clipped_share(real: NDArray[Any], info: TensorInfo) -> float:
+    low, high = real_range(info)
     return float(np.mean((real < low - info.scale) | (real > high + info.scale)))
 
 
 @functools.lru_cache(16)
 def _cannot_hold(info: TensorInfo, normalization: Normalization) -> bool:
-    return _clipped_share(_LEVELS, info, normalization) >= _NOTABLY_CLIPPED
+    return clipped_share(_normalized(_LEVELS, normalization), info) >= NOTABLY_CLIPPED
 
 
 def _normalized(pixels: NDArray[Any], normalization: Normalization) -> NDArray[np.float64]:
@@ -283,7 +284,11 @@ def _encode(
     if info.dtype.kind == "f":
         return normalization.apply(pixels).astype(info.dtype), f"as {normalization}{origin}"
     if info.scale:
-        return info.quantize(normalization.apply(pixels)), f"as {normalization}{origin}, quantised"
+        real = normalization.apply(pixels)
+        if asked:  # `_warning` speaks of clipping, and `quantize` would again for every picture.
+            low, high = real_range(info)
+            real = real.clip(low, high)
+        return info.quantize(real), f"as {normalization}{origin}, quantised"
     if asked:
         raise ValueError(f"input {info} is not quantised, so a mean and std do not apply")
     if info.dtype.kind not in "iu":

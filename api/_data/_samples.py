@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from packcall._data._arrays import from_real, holds_strings
-from packcall._data._images import is_image, layout_of
+from packcall._data._images import NOTABLY_CLIPPED, clipped_share, is_image, layout_of, real_range
 from packcall._data._inputs import Givens, assign, is_path
 from packcall._data._preparation import Preparation
 from packcall.runtime import TensorInfo
@@ -22,20 +22,35 @@ from packcall.runtime import TensorInfo
 
 def adapted(
     value: Any, fixed: Sequence[str], infos: Sequence[TensorInfo], asked: Preparation
-) -> tuple[Givens, str | None]:
-    """Return a run's values, of which `fixed` are all but the sample, and what was assumed."""
+) -> tuple[Givens, str | None, str | None]:
+    """Return a run's values (the sample and `fixed`), what was assumed, and any warning."""
     if isinstance(value, (tuple, Mapping)):
-        return value, None
+        return value, None, None
     if is_path(value) and str(value).lower().endswith(".npy"):
         try:
             value = np.load(value, mmap_mode="r")
         except (ValueError, EOFError):
             raise ValueError("it is not a whole array written by numpy.save") from None
     if is_path(value) or is_image(value):
-        return [value, *fixed], None
+        return [value, *fixed], None, None
     info = infos[assign([None, *fixed], infos).index(None)] if len(infos) > 1 else infos[0]  # type: ignore[list-item]
-    value, note = _suited(np.asarray(value), info, asked)
-    return [value, *fixed], note
+    value, warning = _clipped(np.asarray(value), info)
+    value, note = _suited(value, info, asked)
+    return [value, *fixed], note, warning
+
+
+def _clipped(array: Any, info: TensorInfo) -> tuple[Any, str | None]:
+    """The warning is the same for every sample, so that a set gives it once."""
+    if not (info.scale and array.dtype.kind == "f" and array.size):
+        return array, None
+    warning = None
+    low, high = real_range(info)
+    if clipped_share(array, info) >= NOTABLY_CLIPPED:
+        warning = (
+            f"Samples were clipped: input {info} holds {low:.3g} to {high:.3g}, and their arrays "
+            "go beyond that. Scale them as in the model's training, or save pixels as uint8."
+        )
+    return array.clip(low, high), warning
 
 
 def _suited(array: Any, info: TensorInfo, asked: Preparation) -> tuple[Any, str | None]:

@@ -220,3 +220,19 @@ def test_mnist_is_as_accurate_as_with_litert_alone(on, real_models):
     np.savez("mnist.npz", images=rows[:, :-1].reshape(-1, 28, 28), labels=rows[:, -1])
     found = packcall.evaluate(real_models / "keras_lstm_mnist_ptq.tflite", "mnist.npz", on=on)
     assert (found.samples, found.metrics["top1"]) == (5000, 4941 / 5000)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("others", "top", "warned"), [(0, 1, 0), (0, 255, 1), (-9, 255, 1)])
+def test_arrays_beyond_a_quantised_inputs_range_are_named_once(on, others, top, warned):
+    samples = [(np.where(np.arange(4) == i, top + i * warned, others) * 1.0, i) for i in range(4)]
+    found = packcall.evaluate(tiny.identity((1, 4), "uint8", 1 / 255), samples, on=on)
+    assert found.metrics["top1"] == 1
+    assert [each[:20] for each in found.warnings] == ["Samples were clipped"] * warned
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_mean_that_clips_every_picture_is_named_once(on):
+    folders()
+    found = packcall.evaluate(COLOURS, "set", labels=NAMES, mean=0.5, std=0.25, on=on)
+    assert sum("pixels from 0 to 255" in each for each in found.warnings) == 1

@@ -38,6 +38,15 @@ if TYPE_CHECKING:
 _WORST = 12
 _MAX_CONFUSIONS = 400
 _HOPELESS = 100  # If so many samples fail before any is read, the rest will too.
+_BLACK_AND_WHITE = "The model has two classes, so a mask of 0 and 255 is black and white."
+_MIXED_MASKS = (
+    "The first masks had only 0 and 255, so their 255 was taken for class 1. Later ones have other "
+    "values, so theirs was ignored. If 255 is class 1, save it as 1."
+)
+_BEYOND_CLASSES = (
+    "The model has classes 0 to {}, and the masks have greater values, which count as errors. A "
+    "mask has a class's index at each pixel, and neither JPEG nor smooth resizing keeps those."
+)
 
 
 class _Wrong(NamedTuple):
@@ -147,6 +156,7 @@ class Evaluator:
         self._notes = dict.fromkeys(dataset.notes)
         self._warnings = dict.fromkeys(dataset.warnings)
         self._worst: list[_Wrong] = []  # A heap.
+        self._has_indices = False  # Whether a mask has had a value other than 0 and 255.
 
         kind = next(each for each in _tasks.TASKS if each.name == dataset.task)
         assert kind.scorer
@@ -319,15 +329,23 @@ class Evaluator:
         if task.name == _datasets.BOXES:
             rows = ((index(_datasets.class_of(x)), *rest, 0)[:6] for x, *rest in label)
             return np.array([each for each in rows if each[0] is not None], float).reshape(-1, 6)
+        return self._mask(task, label)
+
+    def _mask(self, task: Task, label: Any) -> Any:
+        """For a model of two classes, 255 is white until a mask shows that the set has indices."""
         values, places = np.unique(label, return_inverse=True)
         indices = [
-            None if x == _datasets.IGNORED else index(x) for x in values.astype(int).tolist()
+            None if x == _datasets.IGNORED else self._classes.index(x)
+            for x in values.astype(int).tolist()
         ]
-        if task.class_count == 2 and set(values.tolist()) <= {0, 255} and not self._offset:
+        self._has_indices |= not set(values.tolist()) <= {0, _datasets.IGNORED}
+        if self._has_indices and _BLACK_AND_WHITE in self._notes:
+            self._warnings[_MIXED_MASKS] = None
+        elif task.class_count == 2 and values.any() and not (self._has_indices or self._offset):
             indices = [int(each > 0) for each in values]
-            self._notes["The model has two classes, so a mask of 0 and 255 is black and white."] = (
-                None
-            )
+            self._notes[_BLACK_AND_WHITE] = None
+        if any(each and each >= task.class_count for each in indices):
+            self._warnings[_BEYOND_CLASSES.format(task.class_count - 1)] = None
         known = [NO_CLASS if each is None or each < 0 else each for each in indices]
         return np.array(known, np.int32)[places].reshape(np.shape(label))
 

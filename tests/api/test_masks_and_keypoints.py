@@ -72,3 +72,22 @@ def test_keypoints_are_given_and_drawn_in_the_originals_pixels(on):
 def test_keypoints_are_compared_by_distance(on):
     assert packcall.compare_outputs(pose(0.25), pose(0.27), WIDE, on=on)
     assert packcall.compare_outputs(pose(0.25), pose(0.35), WIDE, on=on).found.agreement == 0.5
+
+
+def two_classes(on, *fills):
+    """Score masks whose right halves are filled so, against a model that sees class 1 there."""
+    right = np.tile(np.arange(32) >= 16, (32, 1))
+    model = tiny.fixed_outputs(np.float32(np.stack([~right, right], 2)[None]))
+    samples = [(Image.new("RGB", (32, 32)), right * np.uint8(each)) for each in fills]
+    return packcall.evaluate(model, samples, on=on)
+
+
+def test_255_is_white_only_in_a_set_without_indices(on):
+    assert [each.count for each in two_classes(on, 255, 255).classes] == [2, 2]
+    found = two_classes(on, 1, 255)
+    assert ([each.count for each in found.classes], found.warnings) == ([2, 1], [])
+    assert "taken for class 1" in two_classes(on, 255, 1).warnings[0]
+
+
+def test_mask_values_that_are_no_class_are_named(on):
+    assert "classes 0 to 1, and the masks have greater" in two_classes(on, 254).warnings[0]

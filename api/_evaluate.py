@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _WORST = 12
 _MAX_CONFUSIONS = 400
+_FEW = 20
 _HOPELESS = 100  # If so many samples fail before any is read, the rest will too.
 _BLACK_AND_WHITE = "The model has two classes, so a mask of 0 and 255 is black and white."
 _MIXED_MASKS = (
@@ -200,6 +201,8 @@ class Evaluator:
             raise ValueError(f"no input can be used. {self._skipped.reasons[0]}")
 
         scores = (scorer or self._own).scores()  # type: ignore[union-attr]
+        if done < _FEW and (self._own or self._dataset.task != _datasets.CLASSES):
+            self._notes["Resampling so few samples gives intervals that are too narrow."] = None
         job, file, worst = self.workload.job, self.workload.file, sorted(self._worst, reverse=True)
         warnings = [*self._warnings, *self._skipped.warnings(done + len(self._skipped.reasons))]
         result = Evaluation(

@@ -91,3 +91,8 @@ def test_255_is_white_only_in_a_set_without_indices(on):
 
 def test_mask_values_that_are_no_class_are_named(on):
     assert "classes 0 to 1, and the masks have greater" in two_classes(on, 254).warnings[0]
+
+
+@pytest.mark.parametrize(("count", "said"), [(1, True), (20, False)])
+def test_an_interval_from_few_samples_is_not_offered_as_sure(on, count, said):
+    assert any("too narrow" in each for each in two_classes(on, *[1] * count).notes) == said

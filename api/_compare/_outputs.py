@@ -135,6 +135,10 @@ class _Comparer:
         elif any(self._stored) and not inputs:
             raise UsageError("stored outputs need the INPUT that they were made from")
         else:
+            for name in options if self._stored[1] else ():
+                if name.endswith("_b") and options[name] is not None:
+                    flag = _arguments.flag(name)
+                    raise UsageError(f"{flag} applies only to a model, and B is stored outputs")
             models = (b if self._stored[0] else a), (a if self._stored[1] else b)
             self._places, self._workloads = two_sides(*models, inputs, options)
 

@@ -72,6 +72,10 @@ class Stored:
         )
         if ours and ours != theirs and sorted(ours) == sorted(theirs):
             raise ValueError(f"{path} has these inputs in another order, from {ours[0]}")
+        for stored, given in zip(ours, theirs):
+            if Path(stored).stem != Path(given).stem and Path(stored).suffix and Path(given).suffix:
+                self.warnings.append(f"{path} was made from other files: {stored}, not {given}.")
+                break
         for position, info in enumerate(self.infos):
             if info.shape[:1] != (count,) and (count > 1 or len(ours) > 1):
                 raise ValueError(

@@ -95,3 +95,15 @@ def test_no_picture_is_drawn_over():
     for place in "a.png", ".":
         with pytest.raises(ValueError, match="would overwrite"):
             packcall.run(tiny.mean_colour(), "a.png", draw=place)
+
+
+@pytest.mark.usefixtures("frames")
+def test_stored_outputs_take_no_options_and_know_their_inputs(on):
+    model = tiny.affine((1, 2))
+    packcall.run(model, "frames", output="y.npz", on=on)
+    with pytest.raises(ValueError, match="--threads-b applies only to a model"):
+        packcall.compare_outputs(model, "y.npz", "frames", threads_b=2, on=on)
+    assert packcall.compare_outputs("y.npz", model, "frames", threads_b=2, on=on).warnings == []
+    Path("frames/10.npy").rename("frames/11.npy")
+    found = packcall.compare_outputs("y.npz", model, "frames", on=on)
+    assert found.warnings == ["y.npz was made from other files: 10.npy, not 11.npy."]

@@ -3,7 +3,7 @@
 A round is a fresh worker that holds both, and gives each many short turns. Its ratio is the median
 over the quicker half of the pairs of turns, since a disturbance only ever adds time. Where a model
 lands in memory shifts its time for the life of a worker, so only the spread between rounds says how
-sure the ratio is. Rounds go on until that interval decides, or time runs out.
+sure the ratio is. Rounds go on until the intervals decide every limit, or time runs out.
 
 The first model that a round loads is also timed alone, for its load time and its memory.
 """
@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, median, variance
 from typing import NamedTuple
@@ -21,6 +21,8 @@ from typing import NamedTuple
 from packcall import _board, rpc
 from packcall._arguments import Progress
 from packcall._bench import benchmark, pinned, set_inputs
+from packcall._compare import _noise
+from packcall._compare._cells import figures_of
 from packcall._job import Loaded, Workload
 from packcall.ffi._timing import measure
 from packcall.results._benchmark import Benchmark
@@ -41,13 +43,13 @@ _STUDENT = {1: 63.66, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499
 
 class Alternated(NamedTuple):
     rows: tuple[list[Benchmark], list[Benchmark]]  # Of A and of B, each from half of the rounds.
-    ratios: tuple[float, float, float]  # B's time over A's, and its bounds.
+    ratios: dict[str, tuple[float, float, float]]  # B over A and its bounds, by a limit's name.
 
 
 def alternate(
     workloads: Sequence[Workload],
     where: _board.Place,
-    limit: float | None,
+    limits: Mapping[str, float],
     max_secs: float,
     progress: Progress,
 ) -> Alternated:
@@ -67,12 +69,25 @@ def alternate(
         rows[first].append(row)
         logs.append(-log if first else log)
         if len(logs) > 1:
-            _, low, high = ratios = interval(logs)
-            decided = (
-                high / low < (1 + _PRECISE) ** 2 if limit is None else not low <= 1 + limit < high
-            )
-            if (decided and len(logs) >= LEAST_ROUNDS) or 0 < max_secs <= spent:
+            ratios = {"slower": interval(logs)}
+            for name, spread in _noise.SPREADS.items():
+                a, b = (
+                    _noise.of_figures([figures_of(x)[name] for x in side], spread) for side in rows
+                )
+                ratios[name] = _noise.ratio(a, b, 1, CONFIDENCE)
+            if (len(logs) >= LEAST_ROUNDS and is_decided(ratios, limits)) or 0 < max_secs <= spent:
                 return Alternated(rows, ratios)
+
+
+def is_decided(
+    ratios: Mapping[str, tuple[float, float, float]], limits: Mapping[str, float]
+) -> bool:
+    """Whether B fails one limit, or is within them all."""
+    if not limits:
+        _, low, high = ratios["slower"]
+        return high / low < (1 + _PRECISE) ** 2
+    fails = any(ratios[name][1] > 1 + limit for name, limit in limits.items())
+    return fails or all(ratios[name][2] <= 1 + limit for name, limit in limits.items())
 
 
 def interval(logs: Sequence[float]) -> tuple[float, float, float]:

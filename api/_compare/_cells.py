@@ -117,12 +117,16 @@ def _series(row: Row) -> Series:
     return series
 
 
+def figures_of(result: Benchmark) -> dict[str, float]:
+    """What can be limited besides its time, by the end of the limit's flag."""
+    return {"memory": result.peak_rss_mb, "size": result.model.size_bytes, "load": result.load_ms}
+
+
 def _add(series: Series, result: Benchmark) -> None:
     series.repeats.append(estimate(result.samples_ms))
     series.medians_ms.append(result.latency_ms.median)
-    series.figures["memory"].append(result.peak_rss_mb)
-    series.figures["size"].append(result.model.size_bytes)
-    series.figures["load"].append(result.load_ms)
+    for name, figure in figures_of(result).items():
+        series.figures[name].append(figure)
     series.warnings.update(dict.fromkeys(result.warnings))
     for name, value in _conditions(result).items():
         if value:

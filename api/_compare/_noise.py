@@ -71,8 +71,10 @@ def of_figures(values: Sequence[float], spread: float) -> Estimate:
     return Estimate(float(np.median(logs)), max(seen, spread**2) / logs.size)
 
 
-def ratio(a: Estimate, b: Estimate, cells: int) -> tuple[float, float, float]:
+def ratio(
+    a: Estimate, b: Estimate, cells: int, confidence: float = CONFIDENCE
+) -> tuple[float, float, float]:
     """B over A, and its bounds. These hold for all the `cells` at once (Bonferroni)."""
-    z = NormalDist().inv_cdf(1 - (1 - CONFIDENCE) / (2 * cells))
+    z = NormalDist().inv_cdf(1 - (1 - confidence) / (2 * cells))
     centre, margin = b.log_ms - a.log_ms, z * math.sqrt(a.variance + b.variance)
     return math.exp(centre), math.exp(centre - margin), math.exp(centre + margin)

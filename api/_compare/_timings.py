@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from packcall import _arguments
+from packcall import _arguments, rpc
 from packcall._arguments import Progress, StrPath, UsageError, flag, quiet, take, usage
 from packcall._compare import _alternation, _noise
 from packcall._compare._alternation import Alternated, alternate
@@ -77,7 +77,7 @@ def compare_timings(
     sides: Any = a, b
     alternated = None
     if not are_results(a, b):
-        alternated = _time_models(sides, inputs, limits.get("slower"), progress or quiet, options)
+        alternated = _time_models(sides, inputs, limits, progress or quiet, options)
         sides = alternated.rows
     elif unused := ["INPUT"] * bool(inputs) + list(map(flag, take(dict(options), options))):
         raise UsageError(f"{unused[0]} applies only to two models")
@@ -116,16 +116,18 @@ def _is_results(side: object) -> bool | None:
 def _time_models(
     models: Sequence[Any],
     inputs: Sequence[Any],
-    limit: float | None,
+    limits: dict[str, float],
     progress: Progress,
     options: dict[str, Any],
 ) -> Alternated:
     for name in take(dict(options), ["on_b", "board_b"]):
         raise UsageError(f"two models are timed in turns on one board, so leave out {flag(name)}")
     (where, _), workloads = two_sides(models[0], models[1], one_run(inputs), options)
+    if "memory" in limits and isinstance(where, rpc.Session):
+        raise UsageError("an open session has one peak of memory for both models: give its Board")
     for workload, name in zip(workloads, distinct_names([x.file.source.name for x in workloads])):
         workload.checked().file.facts.name = name
-    return alternate(workloads, where, limit, workloads[0].job.max_secs, progress)
+    return alternate(workloads, where, limits, workloads[0].job.max_secs, progress)
 
 
 def _compare(
@@ -202,16 +204,15 @@ def _fill_in(
 ) -> dict[str, tuple[float, float, float]]:
     """Set a cell's ratios, and return each with its bounds, by the name of its limit."""
     ratios = {"slower": _noise.ratio(_noise.combine(a.repeats), _noise.combine(b.repeats), cells)}
+    for name, spread in _noise.SPREADS.items():
+        ours, theirs = (_noise.of_figures(each.figures[name], spread) for each in (a, b))
+        ratios[name] = _noise.ratio(ours, theirs, cells)
     if alternated:
-        ratios["slower"] = alternated.ratios
+        ratios = alternated.ratios
     cell.ratio, cell.ratio_low, cell.ratio_high = _, low, high = ratios["slower"]
     cell.verdict = "slower" if low > 1 else "faster" if high < 1 else "within noise"
-    for name, spread in _noise.SPREADS.items():
-        ours, theirs = a.figures[name], b.figures[name]
-        ratios[name] = _noise.ratio(
-            _noise.of_figures(ours, spread), _noise.of_figures(theirs, spread), cells
-        )
-        setattr(cell, name, Change(median(ours), median(theirs), *ratios[name]))
+    for name in _noise.SPREADS:
+        setattr(cell, name, Change(median(a.figures[name]), median(b.figures[name]), *ratios[name]))
     return ratios
 
 

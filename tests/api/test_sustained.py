@@ -12,6 +12,7 @@ from msgspec.structs import replace
 import packcall
 from modelgen import tiny
 from packcall import rpc
+from packcall._compare import _alternation
 from packcall._compare._alternation import interval
 from packcall.cli import main
 from packcall.runtime._measure._timing import Latency
@@ -159,3 +160,23 @@ def test_the_report_draws_the_trend_and_the_timeline(on, result):
     assert "from &lt;c0&gt; to &lt;c7&gt;, over 8 tags" in Path("trend.html").read_text("utf-8")
     packcall.bench("m.tflite", on=on, duration=0.3, rate=50, report="load.html")
     assert "Frames served" in Path("load.html").read_text("utf-8")
+
+
+def test_rounds_go_on_until_every_limit_is_decided(on, result, monkeypatch):
+    """The times are equal, and B takes half as long again to load."""
+    taken = iter(range(1000))
+
+    def one_round(session, first, second):
+        load_ms = 15 if first.file.facts.name == "slow.tflite" else 10
+        return replace(result(1), load_ms=load_ms, samples_ms=[1, 1 + next(taken)]), 0.0
+
+    monkeypatch.setattr(_alternation, "_round", one_round)
+    models = "m.tflite", "slow.tflite"
+    assert packcall.compare_timings(*models, fail_slower=0.1, on=on).rounds == 4
+    found = packcall.compare_timings(*models, fail_slower=0.1, fail_load=0.1, on=on)
+    assert (found.outcome, found.rounds) == ("failed", 12)
+
+
+def test_memory_is_not_gated_in_one_worker(on):
+    with pytest.raises(ValueError, match="one peak of memory"):
+        packcall.compare_timings("m.tflite", "slow.tflite", fail_memory=0.05, on=on)

@@ -29,16 +29,18 @@ class ClassMap:
         ids = sorted({int(key) for key in called if _is_id(key)})
         has_only_ids = len(ids) == len(called)
         if matched and (not has_only_ids or 2 * len(matched) > len(called)):
-            self._indices = matched
-            self._ids_serve = False
-            if unknown := [name for key, name in called.items() if key not in matched]:
-                self.warnings.append(
-                    f"{len(unknown)} of the data's {len(called)} classes match no label of the "
-                    f"model, and are left out: {listed(unknown)}."
-                )
+            self._name(called, matched)
         elif has_only_ids:
             self._ids_serve = True
             self._number(dataset, ids)
+            named = [key for key, name in called.items() if not _is_id(name)]
+            if not offset and any(self.index(x) != matched[x] for x in named if x in matched):
+                self._name(called, matched)
+            elif names and named and not matched:
+                self.warnings.append(
+                    f"The data's classes, such as {called[named[0]]}, match no label of the model, "
+                    "so they were paired by number."
+                )
         else:
             self._ids_serve = False
             self._sort(list(called), names)
@@ -59,6 +61,16 @@ class ClassMap:
         elif found is None:
             found = self._by_name.get(_plain(str(label)))
         return None if found is None else found + self._offset
+
+    def _name(self, called: Mapping[int | str, str], matched: dict[int | str, int]) -> None:
+        """Go by names alone, whatever was assumed of the ids."""
+        self._indices, self._ids_serve = matched, False
+        self.notes, self.warnings = [], []
+        if unknown := [name for key, name in called.items() if key not in matched]:
+            self.warnings.append(
+                f"{len(unknown)} of the data's {len(called)} classes match no label of the "
+                f"model, and are left out: {listed(unknown)}."
+            )
 
     def _number(self, dataset: Dataset, ids: list[int]) -> None:
         count = self._count

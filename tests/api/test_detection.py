@@ -191,3 +191,21 @@ def test_a_yolo_picture_may_be_called_images(on):
     Path("set/valid/labels/images (1).txt").write_text("1 0.5 0.5 0.5 0.2")
     found = packcall.evaluate(yolo((1, 0.9, 0.5, 0.5, 0.5, 0.2)), "set/valid", on=on)
     assert [(each.count, each.score) for each in found.classes] == [(2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("names", "index", "said"),
+    [
+        ("[bee, yak]", 0, ["1 of the data's 2 classes match no label"]),
+        ("[ant, Biene, Kuh]", 1, []),
+        ("[Ameise, Biene, Kuh]", 1, ["The data's classes, such as Ameise, match"]),
+    ],
+)
+@pytest.mark.usefixtures("pycocotools")
+def test_ids_serve_only_where_no_name_contradicts_them(on, names, index, said):
+    yolo_set(index)
+    Path("set/data.yaml").write_text(f"val: valid/images\nnames: {names}\n")
+    model = yolo((1, 0.9, 0.5, 0.5, 0.5, 0.2))
+    found = packcall.evaluate(model, "set", labels=["ant", "bee", "cow"], on=on)
+    assert (found.metrics["map"], len(found.warnings)) == (1, len(said))
+    assert all(map(str.startswith, found.warnings, said))

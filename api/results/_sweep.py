@@ -6,7 +6,7 @@ import functools
 import os
 import tempfile
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, Union, overload
@@ -88,13 +88,17 @@ class Sweep(Result, Sequence[Row]):
             return None
         names = self._names()
         varies = [len({each[i] for each, _ in names}) > 1 for i in (3, 4)]
+        versions = Counter(name for name, _ in {(x.model.name, x.model.sha256) for x in self})
 
         def named() -> Iterator[Named]:
             for position, (row, (name, telling)) in enumerate(zip(self, names)):
                 if isinstance(row, Benchmark):
                     more = compress((name.target, count(name.threads, "thread")), varies)
                     words = [*map(str, name), os.path.basename(name.model), row.tag or ""]
-                    yield Named(position, row, (name.model, *more, telling), words)
+                    version = row.model.sha256[:8] * (versions[row.model.name] > 1)
+                    yield Named(
+                        position, row, (name.model, version, *more, telling), [*words, version]
+                    )
 
         return choose(named(), self._criteria)
 

@@ -178,3 +178,13 @@ def test_the_report_draws_the_front(stored):
     page = Path("out.html").read_text("utf-8")
     assert "Accuracy against latency" in page
     assert "within the limits is middle" in page
+
+
+def test_the_choice_says_which_version_of_a_model_it_means(on):
+    options = {"on": on, "runs": 1, "data": "set", "results": "r.jsonl"}
+    (old,) = packcall.sweep("a.tflite", **options)
+    Path("b.tflite").replace("a.tflite")
+    (new,) = packcall.sweep("a.tflite", **options)
+    (ranking,) = choice().rankings
+    versions = {each.row: each.name.split(", ")[1] for each in ranking.candidates}
+    assert versions == {0: old.model.sha256[:8], 1: new.model.sha256[:8]}

@@ -162,6 +162,8 @@ class Evaluator:
         kind = next(each for each in _tasks.TASKS if each.name == dataset.task)
         assert kind.scorer
         self.metrics = None if metric else kind.scorer.metrics
+        if metric and (self._labels or self._offset):
+            raise UsageError("a `metric` takes labels as they are, without `labels` or an offset")
         if not metric:
             if decode and dataset.task != _datasets.CLASSES:
                 raise UsageError(f"for {dataset.task}, a `decode` of your own needs a `metric` too")

@@ -112,9 +112,8 @@ def _from_pairs(pairs: Iterable[Any]) -> Dataset:
     if not (first := next(samples, None)):
         raise ValueError("the data set has no samples")
     shape = np.shape(first.label) if isinstance(first.label, np.ndarray) else None
-    task = (
-        BOXES if isinstance(first.label, list) else MASKS if shape and len(shape) == 2 else CLASSES
-    )
+    has_rows = isinstance(first.label, list) and not any(map(np.isscalar, first.label))
+    task = BOXES if has_rows else MASKS if shape and len(shape) == 2 else CLASSES
     size = len(pairs) if isinstance(pairs, Sized) else None
     return Dataset("the given samples", task, itertools.chain([first], samples), size)
 

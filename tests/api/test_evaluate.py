@@ -236,3 +236,14 @@ def test_a_mean_that_clips_every_picture_is_named_once(on):
     folders()
     found = packcall.evaluate(COLOURS, "set", labels=NAMES, mean=0.5, std=0.25, on=on)
     assert sum("pixels from 0 to 255" in each for each in found.warnings) == 1
+
+
+def test_a_list_of_numbers_is_a_one_hot_label(on):
+    samples = [(row, row.tolist()) for row in np.eye(4, dtype=np.float32)]
+    assert packcall.evaluate(tiny.identity(), samples, on=on).metrics["top1"] == 1
+
+
+@pytest.mark.parametrize("option", [{"label_offset": 1}, {"labels": NAMES}])
+def test_a_users_metric_ignores_no_option(on, option):
+    with pytest.raises(ValueError, match="takes labels as they are"):
+        packcall.evaluate(COLOURS, [("a.png", 0)], metric=lambda *_: 0, on=on, **option)

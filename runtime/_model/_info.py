@@ -155,6 +155,8 @@ def read(source: Source, format_of: Callable[[bytes], Format], may_map: bool = F
     """`may_map` suits a model that will run in another process, and so need not be in memory."""
     if isinstance(source, ModelBytes):
         return source
+    if isinstance(source, MappedBytes):
+        return ModelBytes("the model", cast(bytes, source))
     if isinstance(source, (bytes, bytearray, memoryview)):
         return ModelBytes("the model", bytes(source))
     if not isinstance(source, (str, os.PathLike)):

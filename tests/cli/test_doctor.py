@@ -221,6 +221,14 @@ def test_the_self_test_runs_on_each_target_and_its_report_names_nobody(cli, libr
 
 
 @pytest.mark.slow
+def test_the_self_test_takes_a_model_that_is_large_enough_to_be_mapped(cli, library):
+    with open("m_edgetpu.tflite", "ab") as model:
+        model.write(bytes(9 << 20))
+    trials = cli.json("doctor", "m_edgetpu.tflite", "--self-test")["self_test"]["trials"]
+    assert (trials[-1]["target"], trials[-1]["status"]) == ("edge_tpu:usb:0", "ok")
+
+
+@pytest.mark.slow
 def test_the_self_test_notices_wrong_outputs(monkeypatch, tmp_path):
     arrays = self_test.cases()
     np.savez(tmp_path / "cases.npz", **arrays | {"outputs": arrays["outputs"][::-1]})

@@ -14,7 +14,6 @@ import platform
 import resource
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from packcall.ffi import DeviceUnavailableError, ModelError
+from packcall.runtime._atomic import replacing
 from packcall.runtime._child import command, die_with_parent, ending, quoting, run
 from packcall.runtime._system import user_cache
 from packcall.runtime._targets import _symptoms
@@ -75,9 +75,8 @@ def recall(file: Path) -> Verdict | None:
 def remember(file: Path, verdict: Verdict) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as draft:
-            json.dump(verdict._asdict(), draft)
-        os.replace(draft.name, file)
+        with replacing(file) as draft:
+            draft.write_text(json.dumps(verdict._asdict()))
     except OSError:  # A read-only home costs a trial in each process.
         _unsaved[file] = verdict
 

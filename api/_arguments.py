@@ -81,6 +81,13 @@ def split_list(text: str, separators: str = ",") -> list[str]:
     return re.split(rf"\s*[{separators}]\s*|\s+", text.strip("[]() ").removesuffix(","))
 
 
+def switch(name: str, value: object) -> bool:
+    """`bool` would take "false", or a list of both values to sweep over, for True."""
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def integer(name: str, value: object, least: int | None = None, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an int, not {value!r}")

@@ -63,6 +63,8 @@ class Board:
         wait_for_key: bool = False,
         credentials: StrPath | None = None,
     ) -> None:
+        if not (tracker is None or isinstance(tracker, (str, tuple))):
+            raise TypeError(f'tracker is "HOST:PORT" or (host, port), not {tracker!r}')
         with usage():
             vars(self).update(
                 on="" if on is None else spelled(on),

@@ -107,9 +107,9 @@ class Job:
             session_timeout=check_seconds("session_timeout", self.session_timeout),
             mean=None if self.mean is None else _arguments.floats(self.mean),
             std=None if self.std is None else _arguments.floats(self.std),
-            bgr=bool(self.bgr),
+            bgr=_arguments.switch("bgr", self.bgr),
             like=None if self.like is None else absolute(self.like),
-            xnnpack=bool(self.xnnpack),
+            xnnpack=_arguments.switch("xnnpack", self.xnnpack),
             cpus=None if self.cpus is None else _cores(self.cpus),
         )
         self._plan()

@@ -87,6 +87,14 @@ def test_a_mistyped_keyword_is_named():
         packcall.bench("m.tflite", thread=2)
 
 
+@pytest.mark.parametrize("name", ["xnnpack", "bgr"])
+def test_a_switch_takes_neither_a_list_nor_text(name):
+    with pytest.raises(TypeError, match=rf"{name} must be True or False, not \[True, False\]"):
+        packcall.sweep(["m.tflite"], **{name: [True, False]})
+    with pytest.raises(TypeError, match=f"{name} must be True or False, not 'false'"):
+        packcall.run("m.tflite", "x.npy", **{name: "false"})
+
+
 def test_to_dict_is_the_commands_json():
     for result, line in [
         (packcall.inspect("m.tflite"), "inspect m.tflite"),
@@ -196,6 +204,8 @@ def test_a_board_is_a_value():
     assert {board} == {pickle.loads(pickle.dumps(board))}
     with pytest.raises(ValueError, match="--priority applies only to a key"):
         packcall.Board("pi:9090", priority=2)
+    with pytest.raises(TypeError, match=r"tracker is .*, not 9190"):
+        packcall.Board("coral", tracker=9190)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@
 #   make test [ARGS=...] [WORKERS=n]        the quick tests, on both bindings
 #   make test-all [ARGS=...] [WORKERS=n]    the slow ones too, with every extra, TVM and the release
 #   make lint                               ruff, mypy and clang-format
+#   make docs                               the manual as a site, in build/site, with links checked
 #   make bench [SAVE=file] [AGAINST=file]   ratios against peers; fails on a regression
 #   make wheels                             wheels for aarch64 and x86-64 boards, in dist
 #   make test-aarch64                       the aarch64 wheels, under qemu-user
@@ -14,6 +15,7 @@ PYTHON ?= python3
 EXTRAS_test ?= [test]
 EXTRAS_all ?= [test,dask,eval,onnx-gpu,opencl,report]
 EXTRAS_bench ?= [bench]
+EXTRAS_docs ?= [docs]
 EXTRAS_lint ?= [lint]
 EXTRAS_3.9 := [test,tflite-runtime]
 UV := .venv/build/bin/uv
@@ -31,7 +33,7 @@ SOURCES := pyproject.toml setup.py \
 	$(shell find api cli ffi rpc runtime -type f ! -name '*.pyc' ! -name '*.so')
 NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '*.[ch]pp')
 
-.PHONY: demo lint bench wheels clean
+.PHONY: demo docs lint bench wheels clean
 .PHONY: test test-cython test-ctypes test-all test-all-cython test-all-ctypes
 .PHONY: test-aarch64 test-aarch64-cython test-aarch64-ctypes test-aarch64-server
 .PHONY: test-board test-portable test-portable-3.9 test-portable-3.13
@@ -84,6 +86,9 @@ lint: .venv/lint/installed
 	.venv/lint/bin/ruff format --check
 	@.venv/lint/bin/clang-format --dry-run --Werror $(NATIVE)
 	PATH="$$PWD/.venv/lint/bin:$$PATH" tools/typecheck
+
+docs: .venv/docs/installed
+	.venv/docs/bin/mkdocs build
 
 bench: .venv/bench/installed .venv/tvm/installed
 	PACKCALL_TVM_PYTHON="$$PWD/.venv/tvm/bin/python" \

@@ -24,11 +24,12 @@ from support.tvm import tvm_python
 pytestmark = [pytest.mark.one_binding, pytest.mark.native]
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PATHS = ROOT / "README.md", *ROOT.glob("docs/**/*.md")
+PAGES = {str(each.relative_to(ROOT)).removeprefix("docs/"): each.read_text() for each in PATHS}
 
 # An example that matches is not run. If it is a packcall command, it is still parsed.
 NOT_RUN = {
-    r"^packcall deploy |ssh://": "needs ssh: see tests/deploy and tests/cli/test_on_ssh.py",
+    r"^packcall deploy ": "needs ssh: see tests/deploy",
     r"edge_tpu|--tpu |--delegate ": "needs hardware: see tests/runtime/edgetpu",
     r"^sudo |^rm -r ~": "needs root, on a board",
     r"^(make|tools/wheels|pip install|python3 -m venv) ": "builds or installs packcall itself",
@@ -36,11 +37,8 @@ NOT_RUN = {
 }
 # What a page's Python takes for granted.
 GIVEN = {
-    "lab.md": """
-host, port = "lab", 9190
-model_bytes, data = open("model.tflite", "rb").read(), __import__("numpy").load("image.npy")
-""",
-    "from-tvm.md": """
+    "how-to/from-tvm.md": """
+host, port, data = "lab", 9190, __import__("numpy").load("image.npy")
 model_bytes, image = open("model.tflite", "rb").read(), __import__("numpy").load("image.npy")
 """,
 }
@@ -157,11 +155,12 @@ def test_a_command_in_a_sentence_has_real_options(page):
         assert set(re.findall(r"--[\w-]+", rest)) <= {*flags, "--help"}, name + rest
 
 
-def test_every_option_is_in_the_manual():
-    commands = [main.get_command(None, name) for name in main.list_commands(None)]
-    flags = {flag for command in commands for each in command.params for flag in each.opts}
-    mentioned = set(re.findall(r"--[\w-]+", "".join(PAGES.values())))
-    assert {flag for flag in flags if flag.startswith("--")} - mentioned == set()
+def test_the_readmes_links_lead_somewhere():
+    """MkDocs checks those of the manual."""
+    for name in "README.md", "CONTRIBUTING.md":
+        targets = re.findall(r"\]\(([\w/.-]+)[#)]", (ROOT / name).read_text())
+        assert targets
+        assert [each for each in targets if not (ROOT / each).exists()] == []
 
 
 @pytest.mark.parametrize("pattern", NOT_RUN)

@@ -95,7 +95,8 @@ class Boxes(Task):
         ious = overlaps(a.boxes, b.boxes) * (a.classes[:, None] == b.classes)
         pairs = {}
         for i in range(len(a.boxes)) if len(b.boxes) else ():
-            if ious[i, j := int(ious[i].argmax())] >= _SAME_BOX:
+            j = int(ious[i].argmax())
+            if ious[i, j] >= _SAME_BOX:
                 pairs[i], ious[:, j] = j, 0
         same = sum(max(a.scores[i], b.scores[j]) >= MIN_SCORE for i, j in pairs.items())
         found = [Disagreement("box only in A", x, "") for x in self._others(a, list(pairs))]

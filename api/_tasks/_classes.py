@@ -37,8 +37,8 @@ class _TopK(Scorer):
 
     def add(self, prediction: Any, truth: Any, frame: Frame | None) -> tuple[float, str]:
         """A tie goes to the lower index, as it does for `argmax`."""
-        scores = prediction
-        if math.isnan(scores[best := int(scores.argmax())]):
+        scores, best = prediction, int(prediction.argmax())
+        if math.isnan(scores[best]):
             scores = np.where(np.isnan(scores), -np.inf, scores)
             best = int(scores.argmax())
         self._pairs[truth, best] += 1

@@ -1,7 +1,7 @@
 """Everything that can appear in a frame's envelope.
 
 Messages on a call connection are arrays with integer tags, for speed. Control messages are maps.
-Either may gain a last field with a default. docs/protocol.md says what else may change.
+Either may gain a last field with a default. docs/architecture/protocol.md says what else may change.
 
 msgspec evaluates these annotations, so they are spelt as Python 3.9 spells them.
 """
@@ -217,7 +217,7 @@ class Ended(Struct, tag=True, omit_defaults=True):
     """The supervisor's last message. Unless `clearing`, nothing of the session is left by then.
 
     A "timeout" is the client's own limit on the session, and a "limit" is the server's. A later
-    release may add to the causes in docs/protocol.md.
+    release may add to the causes in docs/architecture/protocol.md.
     """
 
     cause: str

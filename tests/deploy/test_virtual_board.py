@@ -154,7 +154,7 @@ def test_it_is_back_in_the_tracker_after_a_power_cut(virtual):
 
 def test_the_manuals_commands_remove_it(virtual):
     virtual.run("cp -a /home/pi/.local/share/packcall/pythons/* /python")  # The next test needs it.
-    manual = (ROOT / "docs/deploy.md").read_text()
+    manual = (ROOT / "docs/how-to/deploy.md").read_text()
     commands = manual.partition("To remove everything, on the board:\n\n")[2].partition("\n\n")[0]
     virtual.run("set -e; HOME=/home/pi\n" + commands.replace("sudo ", ""))
     virtual.wait(lambda: not virtual.lab.summary().boards)

@@ -113,7 +113,7 @@ def test_the_manual_prints_the_table_and_each_row_has_its_pythons():
         f"| {x.library} | `{x.requirement}` | {x.python_text} | {dotted(x.glibc)} |"
         for x in PAIRINGS
     ]
-    assert "\n".join(rows) + "\n\n" in (ROOT / "docs/boards.md").read_text()
+    assert "\n".join(rows) + "\n\n" in (ROOT / "docs/reference/boards.md").read_text()
     for minor in {minor for row in PAIRINGS for minor in row.pythons}:
         assert all(from_conda_forge(each, minor).packages for each in ("aarch64", "x86_64"))
 

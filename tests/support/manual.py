@@ -94,6 +94,7 @@ class Reader(contextlib.ExitStack):
 
     def localise(self, text):
         text = text.replace("--host 0.0.0.0", "--host 127.0.0.1")
+        text = re.sub(r"ssh://[\w@.]+", "board:9090", text)
         text = re.sub(r"[\w.]+:(9[01]90)\b", lambda m: f"127.0.0.1:{self._ports[int(m[1])]}", text)
         text = re.sub(
             r'"[\w.]+", (9[01]90)\b', lambda m: f'"127.0.0.1", {self._ports[int(m[1])]}', text

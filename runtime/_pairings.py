@@ -1,6 +1,6 @@
 """Which TFLite runtime and Python go with a board's glibc and libedgetpu.
 
-`deploy` installs a row of this table, `doctor` advises one, and docs/reference/boards.md prints them all.
+`deploy` installs a row of this table, `doctor` advises one, and the manual prints them all.
 """
 
 from __future__ import annotations

@@ -124,6 +124,8 @@ def test_the_examples_run(page, folder, ports, build_library):
             elif served := re.match(r"# (\w+\.py), served by `(.*)`", text):
                 Path(served[1]).write_text(text)
                 reader.type(served[2])
+            elif language == "python" and "import tvm" in text:
+                reader.run_python(GIVEN[page] + text, tvm_python())
             elif language == "python":
                 script += text
             elif language == "cpp" and "PACKCALL_EXPORT" in text:
@@ -135,8 +137,7 @@ def test_the_examples_run(page, folder, ports, build_library):
             else:
                 assert language in ("json", "text"), f"no way to run {language}"
         if script:
-            python = [tvm_python()] if "import tvm" in script else []
-            reader.run_python(GIVEN.get(page, "") + script, *python)
+            reader.run_python(GIVEN.get(page, "") + script)
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

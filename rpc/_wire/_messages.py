@@ -1,7 +1,7 @@
 """Everything that can appear in a frame's envelope.
 
 Messages on a call connection are arrays with integer tags, for speed. Control messages are maps.
-Either may gain a last field with a default. docs/architecture/protocol.md says what else may change.
+Either may gain a last field with a default. docs/architecture/protocol.md has the rules.
 
 msgspec evaluates these annotations, so they are spelt as Python 3.9 spells them.
 """

@@ -37,8 +37,11 @@ NOT_RUN = {
 }
 # What a page's Python takes for granted.
 GIVEN = {
+    "how-to/lab.md": """
+host, port = "lab", 9190
+model_bytes, data = open("model.tflite", "rb").read(), __import__("numpy").load("image.npy")
+""",
     "how-to/from-tvm.md": """
-host, port, data = "lab", 9190, __import__("numpy").load("image.npy")
 model_bytes, image = open("model.tflite", "rb").read(), __import__("numpy").load("image.npy")
 """,
 }

@@ -10,9 +10,7 @@ same shape and type. So they are told apart by following the graph, never by nam
 from __future__ import annotations
 
 import io
-import struct
 import zipfile
-import zlib
 from contextlib import suppress
 
 from flatbuffers import flexbuffers
@@ -29,22 +27,13 @@ _MAX_TEXT_FILES = 32
 _DETECTION = "TFLite_Detection_PostProcess"
 _SIGMOID = 14  # LOGISTIC
 _KEEP_VALUES = (6, 22, 53, 114)  # DEQUANTIZE, RESHAPE, CAST and QUANTIZE, in LiteRT's schema.
-_UNREADABLE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    struct.error,
-    EOFError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    LookupError,
-)
+_UNREADABLE = Exception  # On damaged bytes, zipfile and flexbuffers raise errors of any kind.
 
 
 def read_metadata(content: bytes) -> Metadata:
     metadata = Metadata()
     for read in _read_buffer, _read_archive, _follow_outputs:
-        with suppress(*_UNREADABLE):
+        with suppress(_UNREADABLE):
             read(content, metadata)
     return metadata
 
@@ -75,7 +64,7 @@ def _read_archive(content: bytes, metadata: Metadata) -> None:
             key=lambda name: "label" not in name.lower(),
         )
         for name in names[:_MAX_TEXT_FILES]:
-            with suppress(*_UNREADABLE), archive.open(name) as stream:
+            with suppress(_UNREADABLE), archive.open(name) as stream:
                 metadata.texts[name] = stream.read(MAX_TEXT_BYTES + 1)
 
 

@@ -219,3 +219,12 @@ def test_an_input_may_have_no_rows(on):
     graph.op("CONCATENATION", *ports, "ConcatenationOptions", axis=1)
     np.savez("in.npz", np.ones((1, 0, 4), "float32"), np.ones((1, 1, 4), "float32"))
     assert packcall.run(model.build(), "in.npz", on=on).arrays[0].tolist() == [[[1] * 4]]
+
+
+# These are FlexBuffers: null, and a map whose keys claim to number 2**64 - 1.
+@pytest.mark.parametrize(
+    "options", [b"\0\0\1", b"a\0" + b"\xff" * 8 + b"\x0a" + bytes(7) + b"\x08\x08\1\1\4\2\x24\1"]
+)
+def test_a_detector_whose_options_are_damaged_can_be_inspected(options, monkeypatch):
+    monkeypatch.setattr(flexbuffers, "Dumps", lambda _: options)
+    assert len(packcall.inspect(tiny.detector()).outputs) == 4

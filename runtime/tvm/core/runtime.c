@@ -156,8 +156,8 @@ int tvm_call(const PCValue *function, const PCValue *args, int32_t count, PCValu
     return status;
 }
 
-static int call_once(PCValue function, const char *name, const PCValue *args, int32_t count,
-                     PCValue *out) {
+static int call_owned(PCValue function, const char *name, const PCValue *args, int32_t count,
+                      PCValue *out) {
     if (function.type != PC_FUNCTION)
         return pc_error_raise("ModelError", "TVM has no function %s", name);
     int status = tvm_call(&function, args, count, out);
@@ -166,7 +166,7 @@ static int call_once(PCValue function, const char *name, const PCValue *args, in
 }
 
 int tvm_call_global(const char *name, const PCValue *args, int32_t count, PCValue *out) {
-    return call_once(find_global(name), name, args, count, out);
+    return call_owned(find_global(name), name, args, count, out);
 }
 
 int tvm_find_function(const PCValue *module, const char *name, PCValue *out) {
@@ -176,8 +176,9 @@ int tvm_find_function(const PCValue *module, const char *name, PCValue *out) {
 int tvm_call_member(const PCValue *module, const char *name, const PCValue *args, int32_t count,
                     PCValue *out) {
     PCValue function;
-    return tvm_find_function(module, name, &function) ? -1
-                                                      : call_once(function, name, args, count, out);
+    return tvm_find_function(module, name, &function)
+               ? -1
+               : call_owned(function, name, args, count, out);
 }
 
 /* ---- Tensors --------------------------------------------------------------------------------- */

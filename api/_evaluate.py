@@ -132,6 +132,9 @@ def _judge(result: Evaluation, least: Mapping[str, float]) -> None:
             result.failures.append(f"{found} is below --min {name}={limit:g}.")
         if low < limit < high:
             result.warnings.append(f"{found} has --min {limit:g} inside its interval: add samples.")
+    if least and result._is_partial:
+        total = result.samples + len(result.skipped)
+        result.failures.append(f"--min cannot be met by only {result.samples} of {total} samples.")
     result.passed = not result.failures
 
 

@@ -173,8 +173,9 @@ def _candidate(
     ]
     unmet = [f"{flag} {limit:g}" for flag, limit, value in most if limit and not value <= limit]
     metrics = row.accuracy.metrics if row.accuracy else {}
+    is_partial = row.accuracy and row.accuracy._is_partial
     for each, limit in criteria.least.items():
-        if each not in metrics or metrics[each] < limit:
+        if is_partial or each not in metrics or metrics[each] < limit:
             unmet.append(f"--min {each}={limit:g}")
     if row.sustained and row.sustained.kept_up is False:
         unmet.append("--rate")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from packcall.results._screen import Screen
 
 _SHOWN = 10
+_MOST_SKIPPED = 0.05
 #: Each metric that is a share, and what each class's score is for its task.
 _TITLES = {
     "top1": "top-1", "top5": "top-5", "map": "mAP", "map50": "mAP50", "map75": "mAP75",
@@ -67,6 +68,11 @@ class Evaluation(Document, kw_only=True):
 
     def __bool__(self) -> bool:
         return self.passed
+
+    @property
+    def _is_partial(self) -> bool:
+        """Whether so many samples were left out that no limit can be said to be met."""
+        return len(self.skipped) > _MOST_SKIPPED * (self.samples + len(self.skipped))
 
     @property
     def _pictures(self) -> Sequence[Callable[[], Image | None]]:

@@ -90,6 +90,11 @@ def test_an_unreadable_sample_is_named_and_counted(on, spoilt):
     assert (found.samples, len(found.skipped)) == (11, 1)
     assert spoilt in found.skipped[0]
     assert "1 of 12" in found.warnings[0]
+    gated = packcall.evaluate(COLOURS, "set", labels=NAMES, min="top1=0.1", on=on)
+    assert (found.passed, gated.failures) == (
+        True,
+        ["--min cannot be met by only 11 of 12 samples."],
+    )
 
 
 def test_one_set_of_raw_tensors_serves_a_float_model_and_its_twin(on):

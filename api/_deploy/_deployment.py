@@ -45,6 +45,7 @@ from packcall.results._setup import Deployment
 from packcall.rpc._client._ssh import INSTALL_DIR, Destination
 
 _AGENT = "_talk", "_unit", "_systemd", "_service", "_releases", "_main"  # Each before its users.
+_OLDEST_PYTHON_OF_FURTHER_RUNTIMES = 3, 10, 0  # TVM has no wheel for an older one.
 # One line, since the login shell may be any. The request, with its secret, comes on standard input.
 _BOOT = (
     "import json, sys; code, request = json.loads(sys.stdin.buffer.readline()); "
@@ -220,10 +221,13 @@ def _gather(
     ]
     others = download(board, wanted, ours, source.folder, scratch / "wheels")
     _check_one_runtime(choice, others)
+    # Only their C libraries are sent, so these wheels need not suit the board's Python.
+    version = max(board.python_version, _OLDEST_PYTHON_OF_FURTHER_RUNTIMES)
+    stand_in = msgspec.structs.replace(board, python_version=version)
     for number, runtime in enumerate(choice.runtimes):
         if runtime.files:
             into = scratch / str(number)
-            wheels = download(board, runtime.requirements, ours, source.folder, into, True)
+            wheels = download(stand_in, runtime.requirements, ours, source.folder, into, True)
             trim(wheels, runtime.files)
             others += wheels
     return [ours, *others]

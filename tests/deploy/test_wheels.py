@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from packcall._deploy import _wheels
 from packcall._deploy._choice import Choices, choose
+from packcall._deploy._deployment import _gather
 from packcall._deploy._errors import DeployError
 from packcall._deploy._python import from_conda_forge
 from packcall._deploy._source import declared_requirements, locate, source_at
@@ -204,3 +205,19 @@ def test_wheels_are_resolved_for_the_board_and_packcall_is_never_asked_for(tmp_p
             server.shutdown()
     assert [wheel.name for wheel in wheels] == [fits.name, plugin.name]
     assert {path.split("/")[1] for path in asked} == {"plugin", "arm"}
+
+
+@pytest.mark.slow
+def test_a_board_with_python_3_9_gets_tvms_libraries(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    folder = tmp_path / "wheels"
+    for name, version in ("packcall", "1"), ("numpy", "1"), ("tflite_runtime", "2.13.0"):
+        write_wheel(folder, name, version=version)
+    library = {"tvm/lib/libtvm_runtime.so": ""}
+    write_wheel(folder, "apache_tvm", library, version="0.27", python=">=3.10")
+    write_wheel(folder, "apache_tvm_ffi", {"tvm_ffi/lib/libtvm_ffi.so": ""})
+    choice = choose(Survey(BULLSEYE, "/packcall"), [BULLSEYE], Choices("", ["tvm"]))
+    wheels = _gather(source_at(folder, BULLSEYE), choice, tmp_path / "scratch", print)
+    assert choice.board.python_version == (3, 9, 2)
+    names = [each.name.partition("-")[0] for each in wheels]
+    assert names == ["packcall", "numpy", "tflite_runtime", "apache_tvm", "apache_tvm_ffi"]

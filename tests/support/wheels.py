@@ -35,11 +35,12 @@ class BoardBusyError(Exception): pass
 """
 
 
-def write_wheel(folder, name, files=(), *, version="1", tag="py3-none-any", requires=()):
+def write_wheel(folder, name, files=(), *, version="1", tag="py3-none-any", requires=(), python=""):
     folder.mkdir(exist_ok=True)
     path, info = folder / f"{name}-{version}-{tag}.whl", f"{name}-{version}.dist-info"
     metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"]
     metadata += [f"Requires-Dist: {each}\n" for each in requires]
+    metadata += [f"Requires-Python: {python}\n"] * bool(python)
     files = {
         **dict(files),
         f"{info}/METADATA": "".join(metadata),

@@ -19,7 +19,7 @@ from packcall._job import Workload
 from packcall._tasks._outputs import real_values
 from packcall.results._comparison import LayerDifference
 from packcall.runtime import TensorInfo
-from packcall.runtime._model._graph import Graph
+from packcall.runtime._model._graph import UNKNOWN_SHAPE, Graph
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -96,7 +96,7 @@ def _pair(a: Graph, b: Graph) -> list[tuple[TensorInfo, TensorInfo]]:
         shared = {name for name in shared if "#" not in name}  # Those are only indices.
     pairs = {x.name: by_name[x.name] for x in ours if x.name in shared}
     ours_keys, theirs_keys = (
-        [each.name if each.name in shared else _sizes(each) for each in side]
+        [each.name if each.name in shared else _likeness(each) for each in side]
         for side in (ours, theirs)
     )
     matcher = difflib.SequenceMatcher(None, ours_keys, theirs_keys, autojunk=False)
@@ -115,6 +115,11 @@ def _tensors(graph: Graph) -> list[TensorInfo]:
         if each.shape and not isinstance(each.dtype, str)
         if each.dtype.kind == "f" or each.scale
     ]
+
+
+def _likeness(info: TensorInfo) -> object:
+    """A tensor of unknown shape is like no other, so only its name can pair it."""
+    return object() if info.shape == UNKNOWN_SHAPE else _sizes(info)
 
 
 def _sizes(info: TensorInfo) -> Sequence[int]:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from packcall.runtime._model._profile import OperatorTime
 from packcall.runtime._model._tensors import TensorInfo
 
+UNKNOWN_SHAPE = (-1,)  # An inner tensor has this if not even its rank is known.
+
 
 class Layer(NamedTuple):
     """One operator of the file. Constants are not among its inputs."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from packcall.runtime._model._graph import Graph, Layer
+from packcall.runtime._model._graph import UNKNOWN_SHAPE, Graph, Layer
 from packcall.runtime._model._profile import OperatorTime
 from packcall.runtime._model._tensors import STRING, TensorInfo
 
@@ -68,7 +68,8 @@ class OnnxGraph(Graph):
         self._by_name.update(dict.fromkeys(filter(None, [node.name, *outputs]), layer))
 
     def _info(self, name: str) -> TensorInfo:
-        return TensorInfo(name, self._shapes.get(name, ()), _dtype(self._types.get(name, 0)), 0, 0)
+        shape = self._shapes.get(name, UNKNOWN_SHAPE)
+        return TensorInfo(name, shape, _dtype(self._types.get(name, 0)), 0, 0)
 
     def exposing(self, names: Sequence[str]) -> bytes:
         """Protobuf joins two messages that follow each other, so the weights are left alone."""
@@ -106,6 +107,8 @@ def _inferred(model: Any) -> Any:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
+    if not value.type.tensor_type.HasField("shape"):
+        return UNKNOWN_SHAPE
     sizes = value.type.tensor_type.shape.dim
     return tuple(each.dim_value if each.HasField("dim_value") else -1 for each in sizes)
 

@@ -215,6 +215,27 @@ def test_compare_finds_the_layer_that_differs(session):
     assert packcall.compare_outputs(*pair, on=session, layers=True).worst_layer == "conv1"
 
 
+def test_layers_of_unknown_rank_are_compared_but_pair_only_by_name(session):
+    def model(factor, second="scaled"):
+        nodes = [
+            node("Relu", ["x"], ["positive"]),
+            node("Squeeze", ["positive"], ["squeezed"]),  # The rank depends on the input's size.
+            node("Mul", ["squeezed", "factor"], [second]),
+            node("Neg", [second], ["y"]),
+        ]
+        ports = [port("x", (1, "length"))], [port("y", ["length"])]
+        return models.model(nodes, *ports, {"factor": np.float32(factor)})
+
+    def compared(other):
+        x = np.float32([[1, 2, 3]])
+        return packcall.compare_outputs(model(1), other, x, on=session, layers=True)
+
+    found = compared(model(2))
+    assert [each.name for each in found.layers] == ["positive", "squeezed", "scaled", "y"]
+    assert found.worst_layer == "scaled"
+    assert [each.name for each in compared(model(2, "b")).layers] == ["positive", "squeezed", "y"]
+
+
 def test_a_conversion_is_checked_across_layouts(tmp_path, session):
     (tmp_path / "photos").mkdir()
     for number in range(3):

@@ -162,7 +162,7 @@ def test_a_traceback_shows_the_public_name(name):
 
 def test_nothing_else_is_public(remote):
     assert {name for name in dir(rpc) if not name.startswith("_")} == set(rpc.__all__)
-    manual = "".join(map(Path.read_text, Path(__file__).parents[2].glob("docs/*.md")))
+    manual = "".join(map(Path.read_text, Path(__file__).parents[2].glob("docs/**/*.md")))
     for name in *rpc.__all__, *dir(remote), *dir(rpc.Server):
         assert name.startswith("_") or name in manual
 

@@ -7,11 +7,14 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import packcall
+from packcall import rpc
+from packcall._deploy._agent._systemd import _LOOK_UP
 from packcall._deploy._agent._unit import render
 from packcall._deploy._connection import Connection
 from support.wheels import write_packcall
@@ -156,6 +159,17 @@ def test_a_board_that_does_not_register_is_reported_and_keeps_serving(board):
     assert done["service"]["registered"] is False
     assert "not registered with 127.0.0.1:2: cannot reach" in done["left_to_do"][0]
     assert board.serving()["version"] == "1"
+
+
+@pytest.mark.slow
+def test_a_board_with_a_longer_name_is_not_taken_for_this_one(tmp_path):
+    with rpc.Tracker(port=0) as tracker:
+        joining = {"key": "k", "name": "pi10", "tracker_addr": ("127.0.0.1", tracker.port)}
+        with rpc.Server(port=0, cache_dir=tmp_path, **joining):
+            command = [sys.executable, "-c", _LOOK_UP, f"127.0.0.1:{tracker.port}", "k"]
+            subprocess.run([*command, "pi10", "", "20"], check=True)
+            other = subprocess.run([*command, "pi1", "", "0"], capture_output=True, text=True)
+    assert "does not list it" in other.stderr
 
 
 def test_without_systemd_it_gives_the_command(board):

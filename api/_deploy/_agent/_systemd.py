@@ -25,18 +25,21 @@ try:
 except rpc.BoardBusyError:
     pass  # It has a client already.
 """
-# A tracker adds to a board's name if several have it, and a server adds its TPU's.
+# A tracker adds to a board's name if several have it, and a server adds its TPU's. Either may cut a
+# long one.
 _LOOK_UP = """
 import socket, sys, time
 from packcall import rpc
 address, key, name, credentials, seconds = sys.argv[1:]
 host, _, port = address.rpartition(":")
-name = (name or socket.gethostname())[:32]
+name = name or socket.gethostname()
+starts = name[:32] if len(name) > 32 else (f"{name}@", f"{name}-usb", f"{name}-pci")
 deadline = time.monotonic() + float(seconds)
 while True:
     try:
         tracker = rpc.connect_tracker(host.strip("[]"), int(port), credentials=credentials or None)
-        if any(each.key == key and each.name.startswith(name) for each in tracker.summary().boards):
+        names = [each.name for each in tracker.summary().boards if each.key == key]
+        if any(each == name or each.startswith(starts) for each in names):
             break
     except rpc.RPCError as error:
         sys.exit(str(error))

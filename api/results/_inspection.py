@@ -116,12 +116,12 @@ def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
     if result.macs:
         dynamic = any(-1 in each.shape for each in result.inputs)
         yield "MACs", f"{large(result.macs)} a run" + ", at its stored sizes" * dynamic
-    if not result.edge_tpu:
-        yield "Edge TPU", "not compiled for it"
-    elif result.cpu_operators:
+    if result.edge_tpu and result.cpu_operators:
         yield "Edge TPU", f"compiled for it; left on the CPU: {_tally(result.cpu_operators)}"
-    else:
+    elif result.edge_tpu:
         yield "Edge TPU", "compiled for it, with nothing left on the CPU"
+    elif result.model.format == "tflite":
+        yield "Edge TPU", "not compiled for it"
     if result.custom_ops:
         yield "custom ops", ", ".join(result.custom_ops)
     if result.stateful:

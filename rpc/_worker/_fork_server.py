@@ -117,16 +117,12 @@ def kill_group(leader: int) -> None:
 
 def remove_folder(folder: str) -> None:
     """The session may have left folders that are read-only, or too deep for Python to walk."""
-    try:
-        for parent, names, _ in os.walk(folder):
-            for path in (Path(parent, name) for name in names):
-                with contextlib.suppress(OSError):
-                    if not path.is_symlink():
-                        path.chmod(0o700)
+    with contextlib.suppress(RecursionError):
         shutil.rmtree(folder, ignore_errors=True)
-    except RecursionError:
-        with contextlib.suppress(OSError):
-            subprocess.run(["rm", "-rf", "--", folder], check=False)
+    for command in ["chmod", "-R", "--", "u+rwX"], ["rm", "-rf", "--"]:
+        if os.path.isdir(folder) and not os.path.islink(folder):
+            with contextlib.suppress(OSError):
+                subprocess.run([*command, folder], check=False)
 
 
 def _kill_orphans() -> None:

@@ -46,8 +46,8 @@ def test_other_outputs_are_not_class_scores(values, dtype):
 )
 def test_every_output_is_saved(tmp_path, names, keys):
     path = tmp_path / "out.npz"
-    with OutputWriter([info((), name=name) for name in names]) as writer:
+    with OutputWriter([info((), name=name) for name in names], path) as writer:
         writer.add("", [np.array(1), np.array(2)])
-        writer.save(path, stacked=False)
+        writer.save(stacked=False)
     with np.load(path) as saved:
         assert {key: saved[key].item() for key in saved} == dict(zip(keys, [1, 2]))

@@ -246,7 +246,7 @@ def test_nothing_outlives_a_session_that_made_awkward_folders(tmp_path, command)
     as_a_user = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
     (outside := tmp_path / "outside").mkdir(mode=0o500)
     with Board(tmp_path, prefix=as_a_user) as board:
-        with board.connect(heartbeat_timeout=5) as remote:
+        with board.connect(heartbeat_timeout=30) as remote:  # It bounds the wait in close().
             assert remote.get_function("board.system")(f"ln -s {outside} link && {command}") == 0
         assert list(board.tmp.iterdir()) == []
         board.connect().close()

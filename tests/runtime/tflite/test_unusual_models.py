@@ -17,7 +17,8 @@ def test_a_model_that_xnnpack_fails_on_runs_without_it(load, engine, batch):
     assert_same(model(ones), [6 * ones[..., :2]])
     assert_same(model.instance()(ones), [6 * ones[..., :2]])
     assert model.engine == engine
-    assert "runs without XNNPACK" in model.engine_note
+    is_claimed = "litert" in model.engine_version  # tflite-runtime's XNNPACK leaves it alone.
+    assert ("runs without XNNPACK" in model.engine_note) == is_claimed
 
 
 def test_a_model_that_xnnpack_runs_has_no_note(load):
@@ -28,6 +29,10 @@ def test_a_model_that_xnnpack_runs_has_no_note(load):
 
 def test_an_input_with_no_rows(load):
     model, past, x = load(tiny.growing_cache()), np.empty((1, 0, 4), np.float32), noise((1, 1, 4))
+    if (model.engine, model.engine_version) == ("native", "ai-edge-litert 2.1.6"):
+        with pytest.raises(ModelError, match=r"for float32 \[1, 0, 4\].* on ai-edge-litert 2.1.6"):
+            model(past, x)  # That release's C interface takes no size of 0.
+        return
     for rows in 1, 2:
         (past,) = model(past, x)
         assert_same([past], [x.repeat(rows, axis=1)])
@@ -65,7 +70,7 @@ def test_many_dimensions(dev, rank):
     builder, shape = Builder(), (1,) * (rank - 1) + (2,)
     graph = builder.graph()
     graph.op("NEG", [graph.input("x", shape)], [graph.output("y", shape)])
-    x = noise(shape)
+    x = noise((2,)).reshape(shape)
     assert_same(runtime.load(builder.build(), dev)(x), [-x])
 
 

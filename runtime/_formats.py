@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from packcall.ffi import Device, ModelError, get_global_func
@@ -47,7 +46,8 @@ def parts_of(path: str | os.PathLike[str]) -> tuple[str, list[str]]:
         kind = format_of(header)
         with contextlib.suppress(ModelError):
             names = kind.companions(ModelBytes("", header + file.read())) if kind.companions else []
-            return kind.name, [each for each in names if Path(path).parent.joinpath(each).is_file()]
+            folder = os.path.dirname(path)
+            return kind.name, [x for x in names if os.path.isfile(os.path.join(folder, x))]
     return kind.name, []
 
 

@@ -9,13 +9,18 @@ import contextlib
 import os
 import platform
 import sys
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 def root() -> Path:
     """The tests put a made-up machine here."""
+    from pathlib import Path  # It would add a twentieth to `import packcall`.
+
     return Path(os.environ.get("PACKCALL_TEST_ROOT") or "/")
 
 

@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple, Optional, Union, cast
 
 from packcall.ffi import ModelError, get_global_func, register_func
@@ -178,15 +177,18 @@ def read(source: Source, format_of: Callable[[bytes], Format], may_map: bool = F
 
 
 def _read_beside(path: Union[str, "os.PathLike[str]"], name: str, other: str) -> bytes:
-    beside = Path(path).parent / other
-    if not beside.is_file():
+    beside = os.path.join(os.path.dirname(path), other)
+    if not os.path.isfile(beside):
         raise ModelError(f"{name} keeps its weights in {other}, which is not beside it. Copy both.")
-    return beside.read_bytes()
+    with open(beside, "rb") as file:
+        return file.read()
 
 
 @register_func("packcall.find_in_package")
 def _find_in_package(package: str, pattern: str) -> Optional[bytes]:
     """Return a file of a package, without importing it. core/files.c asks this for a runtime."""
+    from pathlib import Path
+
     spec = importlib.util.find_spec(package)
     folders = (spec and spec.submodule_search_locations) or []
     found = (max(Path(folder).glob(pattern), default=None) for folder in folders)

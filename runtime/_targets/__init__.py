@@ -10,7 +10,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
 from packcall.ffi import ModelError
@@ -69,7 +68,7 @@ class Target(NamedTuple):
 
     def check_model(self, name: str, info: ModelInfo) -> None:
         """Refuse the wrong one of a model's two files, and name the other."""
-        file = PurePath(name).name
+        file = os.path.basename(name)
         stem = file.removesuffix(".tflite")
         if self.kind == "edge_tpu" and not info.edge_tpu:
             if file.endswith((".onnx", ".so", ".tar")):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from typing import Any
 
@@ -78,6 +77,8 @@ def _graph(content: bytes, signature: str | None) -> Graph:
 @register_func("packcall.onnx.read_profile")
 def _read_profile(path: bytes) -> list[tuple[str, bool, float]]:
     """Return each node's mean time in microseconds, over all runs but the first."""
+    import json
+
     with open(path, "rb") as file:
         events = json.load(file)
     ends = [index for index, event in enumerate(events) if event["name"] == "model_run"]

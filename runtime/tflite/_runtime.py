@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import os
 import re
 import sys
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +84,7 @@ def has_googles_pycoral() -> bool:
     """PyPI's package of that name is unrelated. Neither is imported."""
     spec = importlib.util.find_spec("pycoral")
     folders = (spec and spec.submodule_search_locations) or []
-    return any(Path(folder, "utils", "edgetpu.py").is_file() for folder in folders)
+    return any(os.path.isfile(f"{folder}/utils/edgetpu.py") for folder in folders)
 
 
 def for_tpu() -> Runtime:

@@ -13,9 +13,10 @@ import packcall
 pytestmark = pytest.mark.timeout(900)
 
 MODEL = "mobilenet_v1_0.25_224_quant.tflite"
-PEAK = """import packcall, resource, sys
+# A child's ru_maxrss begins at its parent's, which would hide any growth.
+PEAK = """import packcall, sys
 packcall.evaluate(*sys.argv[1:])
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"""
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])"""
 
 
 def listing(folder, real_models, count):

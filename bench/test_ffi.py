@@ -111,7 +111,7 @@ def test_import(ratio):
         return Measured(lambda: float(subprocess.check_output([sys.executable, "-c", script])))
 
     ours, peer = importing("packcall"), importing("numpy")
-    ratio("import packcall", ours, peer, peer_name="import numpy", at_most=1.3, seconds=20)
+    ratio("import packcall", ours, peer, peer_name="import numpy", at_most=1.15, seconds=20)
 
 
 CTYPES_CHILD = """

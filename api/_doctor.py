@@ -94,7 +94,7 @@ def doctor(
                 if self_test and target == "cpu":  # The checks then open a TPU, if there is one.
                     kinds = {parse(each).kind for each in _self_test.targets(session)}
                     target = "edge_tpu" if "edge_tpu" in kinds else target
-                findings.extend(_examine(session, target, content))
+                findings.extend(_examine(session, target, content, _board.is_private(where)))
                 if self_test and findings[1].status != FAULT:
                     tested = _self_test.run(session, content, progress)
                     findings.extend(_named("models", each) for each in _judge(tested))
@@ -150,7 +150,7 @@ def _check_credentials(credentials: StrPath | None) -> Finding:
     return ok(path)
 
 
-def _examine(session: Session, target: str, model: bytes) -> Iterator[Finding]:
+def _examine(session: Session, target: str, model: bytes, is_private: bool) -> Iterator[Finding]:
     ours, theirs = versions()["packcall"], session._peer.control.welcome.capabilities.version
     try:
         examine = session.get_function(EXAMINE)
@@ -161,7 +161,7 @@ def _examine(session: Session, target: str, model: bytes) -> Iterator[Finding]:
         yield _named("connection", fault(summary, _UPGRADE))
         return
     mixed = warning(f"The board has packcall {theirs}, and this machine {ours}.", _UPGRADE)
-    yield _named(
-        "connection", ok(f"A worker started on {session.name}.") if ours == theirs else mixed
-    )
+    # Deploy runs this on the board, so a private worker is not said to be on "this machine".
+    started = ok("A worker started." if is_private else f"A worker started on {session.name}.")
+    yield _named("connection", started if ours == theirs else mixed)
     yield from msgspec.convert(examine(target, model), list[Finding])

@@ -38,11 +38,12 @@ class Runtime(NamedTuple):
     requirements: Sequence[str]
     module: str = ""  # A new release must be able to import this.
     files: Sequence[str] = ()  # If given, only these patterns are sent, and no dependencies.
+    format: str = ""  # A new release must be able to open this format's runtime.
 
 
 # `--with NAME` brings one of these, in place of the package of that name.
 FURTHER_RUNTIMES = {
-    name: Runtime(needs, files=files) for name, (needs, files) in BOARD_FILES.items()
+    name: Runtime(needs, files=files, format=name) for name, (needs, files) in BOARD_FILES.items()
 }
 
 

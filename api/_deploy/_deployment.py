@@ -118,6 +118,7 @@ def deploy(
             "folder": INSTALL_DIR,
             "fingerprint": hashlib.sha256(json.dumps(recipe).encode()).hexdigest(),
             "modules": [each.module for each in choice.runtimes if each.module],
+            "formats": [each.format for each in choice.runtimes if each.format],
             "borrowed": board.coral_packages,
             "choices": {
                 "python": board.python if archive else choices.python,
@@ -165,7 +166,7 @@ def deploy(
         "left_to_do": left,
     }
     with contextlib.suppress(ValueError):  # It crashed, and `left_to_do` says so.
-        known["doctor"] = doctor and json.loads(doctor["output"])
+        known["doctor"] = doctor and json.loads(doctor["output"]) | {"board": str(login)}
     return msgspec.convert(result | known, Deployment)
 
 

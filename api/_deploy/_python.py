@@ -13,10 +13,9 @@ import os
 import re
 import shlex
 import tarfile
+import tempfile
 import urllib.request
-import zipfile
 import zlib
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +27,6 @@ from packcall.runtime._atomic import replacing
 from packcall.runtime._pairings import numbers
 from packcall.runtime._system import user_cache
 
-_CHANNEL = "https://conda.anaconda.org/conda-forge"
 _LOCK = Path(__file__).with_name("pythons.txt")
 _SILENCE_SECS = 60
 _KEPT = re.compile(r"bin/python3[.0-9]*$|lib/[^/]+\.so|lib/python3\.\d+/|include/.*/patchlevel\.h")
@@ -98,16 +96,32 @@ def from_file(path: Path) -> Portable:
 
 def fetch(python: Portable) -> None:
     """Make the archive, from the parts of conda-forge's packages that a board needs."""
-    with ThreadPoolExecutor(4) as pool:
-        packages = list(pool.map(lambda each: _download(*each), python.packages))
-    python.archive.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(python.archive) as draft, tarfile.open(draft, "w:gz", compresslevel=3) as out:
-        for package in packages:
-            for member, content in _members(package):
-                if _KEPT.match(member.name) and not _DROPPED.search(member.name):
-                    member.name, member.pax_headers = f"python/{member.name}", {}
-                    member.mtime = 0  # A board with no clock would complain of the future.
-                    out.addfile(member, io.BytesIO(content))
+    from rattler import Channel
+    from rattler.package_streaming import extract
+
+    channel = Channel(os.environ.get("PACKCALL_CONDA_CHANNEL") or "conda-forge").base_url
+    with tempfile.TemporaryDirectory() as scratch:
+        with ThreadPoolExecutor(4) as pool:
+            packages = list(pool.map(lambda each: _download(channel, *each), python.packages))
+        package, root = Path(scratch, "package.conda"), Path(scratch, "python")
+        for content in packages:
+            package.write_bytes(content)
+            extract(package, root)
+        python.archive.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(python.archive) as draft, tarfile.open(draft, "w:gz", compresslevel=3) as to:
+            for path in sorted(root.rglob("*")):
+                name = path.relative_to(root).as_posix()
+                if _KEPT.match(name) and not _DROPPED.search(name) and not _is_folder(path):
+                    to.add(path, f"python/{name}", filter=_undated)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _undated(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.mtime = 0  # A board with no clock would complain of the future.
+    return member
 
 
 def send(connection: Connection, python: Portable) -> None:
@@ -121,10 +135,9 @@ def send(connection: Connection, python: Portable) -> None:
         ) from None
 
 
-def _download(file: str, digest: str) -> bytes:
-    url = f"{os.environ.get('PACKCALL_CONDA_CHANNEL') or _CHANNEL}/{file}"
+def _download(channel: str, file: str, digest: str) -> bytes:
     try:
-        with urllib.request.urlopen(url, timeout=_SILENCE_SECS) as response:
+        with urllib.request.urlopen(channel + file, timeout=_SILENCE_SECS) as response:
             content: bytes = response.read()
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise DeployError(
@@ -134,18 +147,6 @@ def _download(file: str, digest: str) -> bytes:
     if hashlib.sha256(content).hexdigest() != digest:
         raise DeployError(f"{file} from conda-forge has the wrong SHA-256, so it was not used.")
     return content
-
-
-def _members(package: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
-    """A .conda file is a zip, in which the files to install are one tar.zst."""
-    import zstandard
-
-    with zipfile.ZipFile(io.BytesIO(package)) as outer:
-        (name,) = (each for each in outer.namelist() if each.startswith("pkg-"))
-        stream = zstandard.ZstdDecompressor().stream_reader(outer.open(name))
-        with tarfile.open(fileobj=stream, mode="r|") as inner:
-            for member in inner:
-                yield member, _content(inner, member) if member.isfile() else b""
 
 
 def _content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:

@@ -30,7 +30,7 @@ from packcall.runtime._atomic import replacing
 from packcall.runtime._pairings import LITERT, TFLITE_RUNTIME
 
 # The runtime is chosen for each board, and only a laptop deploys.
-_NOT_AS_DECLARED = {LITERT, TFLITE_RUNTIME, "uv", "zstandard"}
+_NOT_AS_DECLARED = {LITERT, TFLITE_RUNTIME, "py-rattler", "uv"}
 _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 _UV_GLIBC_MINORS = 28, *range(31, 41)  # These are the ones that --python-platform knows.
 # These settings of pip are flags of uv too. Those that may hold a password go in its environment.

@@ -23,6 +23,7 @@ from packcall.results._setup import SelfTest, Trial
 from packcall.rpc._client._session import Session
 from packcall.rpc._errors import RPCError
 from packcall.runtime._doctor._finding import FAULT, OK, SKIPPED
+from packcall.runtime._formats import FIRST_FORMAT
 from packcall.runtime._targets import parse
 
 _FOLDER = Path(__file__).parent
@@ -35,6 +36,7 @@ _NEEDS_A_MODEL = "It runs only models that were compiled for it. Give one as MOD
 
 class _Sample(NamedTuple):
     name: str
+    format: str
     content: bytes
     inputs: Sequence[Sequence[NDArray[Any]]]  # Each thread has its own.
     outputs: Sequence[NDArray[Any]] = ()  # These are unknown for the user's model.
@@ -46,7 +48,7 @@ class _WrongError(Exception):
 
 
 def targets(session: Session) -> list[str]:
-    """The CPU, and each of the board's devices that a model can be put on."""
+    """The CPU, and each of the devices that the board lists and a model can be put on."""
     found = ["cpu"]
     for kind, index, name, _ in session._peer.devices():
         found += list(filter(_is_target, [f"{kind}:{name}", f"{kind}:{index}"]))[:1]
@@ -61,11 +63,29 @@ def run(session: Session, compiled: bytes, progress: Progress) -> SelfTest:
     board |= {"machine": facts["machine"], "binding": facts["backend"], **setting["versions"]}
     # A kernel's builder may have put a name after its version.
     board["kernel"] = board["kernel"].partition("-")[0].partition("+")[0]
+    samples = [
+        each
+        for each in _built_in()
+        if each.format == FIRST_FORMAT or _answer(session, f"{each.format}.open_runtime")
+    ]
     trials: list[Trial] = []
     for target in targets(session):
         progress(f"Testing {target}", 0, None)
-        trials += _on_target(session.cpu(), target, compiled, min(setting["cores"], _THREADS))
+        if target == "cpu":
+            trials += _on_cpu(session.cpu(), samples, min(setting["cores"], _THREADS))
+        else:
+            trials.append(_on_tpu(session.cpu(), target, compiled))
+    progress("Looking for a GPU", 0, None)  # This comes last, as a driver may end the worker.
+    trials += _on_gpu(session, samples)
     return SelfTest(board, trials)
+
+
+def _answer(session: Session, function: str, *args: object) -> Any:
+    """None if the board lacks the runtime or device that it is about, or is too old to say."""
+    try:
+        return session.get_function(f"packcall.{function}")(*args)
+    except (Error, RPCError, ValueError):
+        return None
 
 
 def _is_target(text: str) -> bool:
@@ -76,43 +96,49 @@ def _is_target(text: str) -> bool:
     return True
 
 
-def _on_target(dev: Device, target: str, compiled: bytes, threads: int) -> Iterator[Trial]:
-    parsed = parse(target)
-    if parsed.kind != "edge_tpu":
-        samples = _built_in(_FLOAT_ERROR if parsed.on_cpu else _HALF_FLOAT_ERROR)
-    elif compiled:
-        ports = runtime.inspect(compiled).inputs
-        frames = [[np.full(x.shape, n, x.dtype) for x in ports] for n in range(_THREADS)]
-        samples = [_Sample("MODEL", compiled, frames)]
-    else:
-        yield Trial(target, "", SKIPPED, problem=_NEEDS_A_MODEL)
-        return
+def _on_cpu(dev: Device, samples: Sequence[_Sample], threads: int) -> Iterator[Trial]:
     for sample in samples:
-        yield (first := _try(dev, target, sample, "auto", threads if parsed.on_cpu else 1))
-        if parsed.on_cpu and first.engine != "interpreter":
-            yield _try(dev, target, sample, "interpreter", threads)
+        yield (first := _try(dev, "cpu", sample, "auto", threads))
+        if sample.format == FIRST_FORMAT and first.engine != "interpreter":
+            yield _try(dev, "cpu", sample, "interpreter", threads)
 
 
-def _built_in(float_error: float) -> list[_Sample]:
+def _on_tpu(dev: Device, target: str, compiled: bytes) -> Trial:
+    if not compiled:
+        return Trial(target, "", SKIPPED, problem=_NEEDS_A_MODEL)
+    ports = runtime.inspect(compiled).inputs
+    frames = [[np.full(x.shape, n, x.dtype) for x in ports] for n in range(_THREADS)]
+    return _try(dev, target, _Sample("MODEL", FIRST_FORMAT, compiled, frames))
+
+
+def _on_gpu(session: Session, samples: Sequence[_Sample]) -> Iterator[Trial]:
+    """Each runtime has a way of its own to the GPU, which it may or may not find."""
+    for sample in samples:
+        if sample.name == "float32" and (gpu := _answer(session, f"{sample.format}.gpu", 0)):
+            trial = _try(session.cpu(), "gpu:0", sample._replace(tolerance=_HALF_FLOAT_ERROR))
+            _, _, is_software = gpu
+            trial.target += " (software)" * is_software
+            yield trial
+
+
+def _built_in() -> Iterator[_Sample]:
     with np.load(_FOLDER / "cases.npz") as cases:
         images, step, outputs = cases["images"], float(cases["step"]), cases["outputs"]
-    kinds = [
-        ("float32", (images * step).astype(np.float32), outputs, float_error),
-        ("int8", images, outputs / step, _INT8_STEPS),
-    ]
-    return [
-        _Sample(
-            name,
-            (_FOLDER / f"{name}.tflite").read_bytes(),
-            [[x[None]] for x in xs],
-            list(ys),
-            error,
-        )
-        for name, xs, ys, error in kinds
-    ]
+    floats = (images * step).astype(np.float32), outputs, _FLOAT_ERROR
+    files = {
+        "float32.tflite": floats,
+        "int8.tflite": (images, outputs / step, _INT8_STEPS),
+        "float32.onnx": floats,
+    }
+    for file, (xs, ys, error) in files.items():
+        name, kind = file.split(".")
+        content = (_FOLDER / file).read_bytes()
+        yield _Sample(name, kind, content, [[x[None]] for x in xs], list(ys), error)
 
 
-def _try(dev: Device, target: str, sample: _Sample, engine: str, threads: int) -> Trial:
+def _try(
+    dev: Device, target: str, sample: _Sample, engine: str = "auto", threads: int = 1
+) -> Trial:
     trial, stage = Trial(target, sample.name, OK), "loading"
     try:
         model = runtime.load(sample.content, dev, target=target, engine=engine, threads=threads)

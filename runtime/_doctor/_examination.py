@@ -29,6 +29,7 @@ _RUNTIME = (
     "The TFLite runtime may not suit this CPU or system. Reinstall ai-edge-litert, or replace it: "
     "`pip uninstall ai-edge-litert && pip install tflite-runtime 'numpy<2'`."
 )
+_FURTHER = "ONNX Runtime or TVM may not suit this CPU or system. Remove it, or try another release."
 _LIBRARY = "Reinstall libedgetpu, in a build for this system, and plug the TPU in again."
 _DRIVER = "A device or its driver may be stuck. Read `sudo dmesg`, and restart the board."
 
@@ -47,6 +48,7 @@ CHECKS = [
     Check("glibc", _software.glibc, _REINSTALL),
     Check("native engine", _software.native_engine, _RUNTIME),
     Check("interpreter engine", _software.interpreter_engine, _RUNTIME),
+    Check("further runtimes", _software.further_runtimes, _FURTHER),
     Check("conditions", _software.conditions, _DRIVER, seconds=20),
     Check("gpu", _gpu.runtimes, _DRIVER),
     Check("pycoral", _software.pycoral, _REINSTALL),

@@ -23,6 +23,7 @@ from packcall.runtime._doctor._finding import (
     skipped,
     warning,
 )
+from packcall.runtime._formats import FORMATS
 from packcall.runtime._measure import _sensors, _warnings
 from packcall.runtime._measure._conditions import Reading
 from packcall.runtime._pairings import LITERT, NEWEST_LITERT
@@ -35,6 +36,7 @@ _FOR_NATIVE = (
     "Models run without it. For --profile, or to run models from C, install an ai-edge-litert that "
     "it works with, which may take a newer Python or system."
 )
+_FOR_FURTHER = "Only {} needs it. Reinstall it, or try a release that suits this CPU and system."
 _GET_A_RUNTIME = f"Run `pip install --force-reinstall 'ai-edge-litert<={NEWEST_LITERT}'`."
 
 
@@ -87,6 +89,19 @@ def interpreter_engine(case: Case) -> Iterator[Finding]:
         yield ok(FORMAT.engine_version("interpreter"))
     except (ModelError, ImportError) as error:
         yield explained(FAULT, error, _GET_A_RUNTIME)
+
+
+def further_runtimes(case: Case) -> Iterator[Finding]:
+    """These are extras, so one that is missing goes unmentioned, and a broken one is no fault."""
+    for kind in FORMATS[1:]:
+        try:
+            kind.engine_version(kind.engines[0])
+        except ModelError:
+            continue
+        try:
+            yield ok(get_global_func(f"packcall.{kind.name}.open_runtime")())
+        except ModelError as error:
+            yield warning(str(error), _FOR_FURTHER.format(kind.title))
 
 
 def conditions(case: Case) -> Iterator[Finding]:

@@ -145,7 +145,7 @@ class Format(NamedTuple):
     """The wheels that hold its runtime, and the files of those that `deploy --with NAME` sends."""
 
     def engine_version(self, engine: str) -> str:
-        """Load an engine and name the runtime behind it. A ModelError says why it does not work."""
+        """Find and name the runtime behind an engine. A ModelError says why it does not work."""
         text: str = get_global_func(f"packcall.{self.name}.{engine}.version")()
         return text
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 
 import numpy as np
@@ -10,6 +11,7 @@ from modelgen import self_test, tiny
 from packcall import rpc
 from packcall.runtime._targets import _lock
 from packcall.runtime._targets._devices import Tpu
+from support import formats
 from support.edgetpu import StandIn, compiled_model
 from support.machine import machine as machine
 
@@ -232,8 +234,8 @@ def test_the_self_test_takes_a_model_that_is_large_enough_to_be_mapped(cli, libr
 def test_the_self_test_notices_wrong_outputs(monkeypatch, tmp_path):
     arrays = self_test.cases()
     np.savez(tmp_path / "cases.npz", **arrays | {"outputs": arrays["outputs"][::-1]})
-    for name in "float32", "int8":
-        (tmp_path / f"{name}.tflite").write_bytes(self_test.model(name))
+    for file in "float32.tflite", "int8.tflite", "float32.onnx":
+        shutil.copy(self_test.FOLDER / file, tmp_path)
     monkeypatch.setattr("packcall._self_test._FOLDER", tmp_path)
     found = packcall.doctor(self_test=True)
     assert not found
@@ -246,3 +248,17 @@ def test_the_built_in_files_are_what_modelgen_makes():
     with np.load(self_test.FOLDER / "cases.npz") as stored:
         for name, array in self_test.cases().items():
             np.testing.assert_allclose(stored[name], array, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_onnx_runtime_is_opened_and_tested_if_it_is_there(doctor, monkeypatch, tmp_path):
+    formats.onnx_models()
+    assert (self_test.FOLDER / "float32.onnx").read_bytes() == self_test.onnx_model()
+    assert doctor(status=0)["further runtimes"].startswith("ok: onnxruntime 1.")
+    trials = packcall.doctor(self_test=True).self_test.trials
+    assert ("onnxruntime", "ok") in [(each.engine, each.status) for each in trials]
+
+    (tmp_path / "libonnxruntime.so").write_text("cut short")
+    monkeypatch.setenv("PACKCALL_ONNXRUNTIME_LIBRARY", str(tmp_path / "libonnxruntime.so"))
+    said = doctor("--self-test", status=0)["further runtimes"]
+    assert said.startswith("warning: ONNX Runtime cannot be loaded")

@@ -254,3 +254,8 @@ def test_with_tvm_brings_two_libraries_out_of_two_wheels(board, monkeypatch):
     board.deploy("--with=tvm<9")
     sent = sorted(each.name for each in board.root.glob("current/lib/*/*/tvm*/**/*.*"))
     assert sent == ["libtvm_ffi.so", "libtvm_runtime.so"]
+
+    working = board.releases()
+    write_wheel(board.wheels, "apache_tvm", {"tvm/lib/libtvm_runtime.so": "raise OSError('SVE')"})
+    assert "does not work:\nOSError: SVE" in board.deploy("--force", status=1).err
+    assert board.releases() == working

@@ -142,6 +142,14 @@ def test_doctor_names_the_gpu_of_each_runtime():
     assert (healthy, ["is a software GPU" in x.summary for x in findings]) == (True, [True] * 3)
 
 
+def test_the_self_test_runs_on_the_gpu_of_each_runtime():
+    trials = [x for x in packcall.doctor(self_test=True).self_test.trials if x.target != "cpu"]
+    assert [(x.target, x.engine, x.status) for x in trials] == [
+        ("gpu:0 (software)", "native", "ok"),
+        ("gpu:0 (software)", "onnxruntime", "ok"),
+    ]
+
+
 def test_doctor_says_that_a_driver_is_missing(monkeypatch, tmp_path):
     monkeypatch.setenv("VK_ICD_FILENAMES", str(tmp_path / "none.json"))
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))

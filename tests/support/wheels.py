@@ -33,6 +33,13 @@ class RPCError(Exception): pass
 local_session = connect = lambda *args, **options: io.StringIO()
 class BoardBusyError(Exception): pass
 """
+_RUNTIME = """
+import packcall, pathlib
+def get_global_func(name):
+    library = pathlib.Path(packcall.__file__).parents[1] / "tvm/lib/libtvm_runtime.so"
+    return lambda: exec(library.read_text())
+packcall.get_global_func = get_global_func
+"""
 
 
 def write_wheel(folder, name, files=(), *, version="1", tag="py3-none-any", requires=(), python=""):
@@ -57,6 +64,7 @@ def write_packcall(folder, version, *, on_import="", before_serving="", healthy=
     constants = f"VERSION, HEALTHY, BEFORE_SERVING = {(version, healthy, before_serving)!r}"
     files = {
         "packcall/__init__.py": on_import,
+        "packcall/runtime.py": _RUNTIME,
         "packcall/cli.py": constants + _CLI,
         f"packcall-{version}.data/purelib/packcall/rpc.py": _RPC,
     }

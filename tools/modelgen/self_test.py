@@ -1,4 +1,4 @@
-"""The files of `doctor --self-test`: one small network in two types, and what NumPy makes of it.
+"""The files of `doctor --self-test`: one small network in three forms, and what NumPy makes of it.
 
 From tools, `python -m modelgen.self_test` writes them into the package.
 """
@@ -56,6 +56,28 @@ def model(dtype: str) -> bytes:
     return builder.build()
 
 
+def onnx_model() -> bytes:
+    """The same in float32, with the same inputs and outputs. ONNX convolves channels first."""
+    from modelgen.onnx_models import model, node, port
+
+    kernels = {
+        "full": _FULL.transpose(0, 3, 1, 2),
+        "depthwise": _DEPTHWISE.transpose(3, 0, 1, 2),
+        "pointwise": _POINTWISE.transpose(0, 3, 1, 2),
+    }
+    nodes = [
+        node("Transpose", ["image"], ["a"], perm=[0, 3, 1, 2]),
+        node("Conv", ["a", "full"], ["b"]),
+        node("Relu", ["b"], ["c"]),
+        node("Conv", ["c", "depthwise"], ["d"], group=8),
+        node("Relu", ["d"], ["e"]),
+        node("Conv", ["e", "pointwise"], ["f"]),
+        node("Transpose", ["f"], ["features"], perm=[0, 2, 3, 1]),
+    ]
+    weights = {name: (each * _WEIGHT_STEP).astype(np.float32) for name, each in kernels.items()}
+    return model(nodes, [port("image", (1, 12, 12, 3))], [port("features", (1, 8, 8, 8))], weights)
+
+
 def cases() -> dict[str, NDArray[Any]]:
     """Four images, in steps of `step`, and the real outputs for each."""
     images = _integers(3, 4, 12, 12, 3) // 2  # At this size, no int8 activation saturates.
@@ -70,5 +92,6 @@ def cases() -> dict[str, NDArray[Any]]:
 if __name__ == "__main__":
     for name in "float32", "int8":
         (FOLDER / f"{name}.tflite").write_bytes(model(name))
+    (FOLDER / "float32.onnx").write_bytes(onnx_model())
     arrays: dict[str, Any] = cases()
     np.savez(FOLDER / "cases.npz", **arrays)

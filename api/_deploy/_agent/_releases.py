@@ -22,8 +22,12 @@ _TRIAL = """
 import importlib, sys
 sys.tracebacklimit = 0
 import packcall.cli
-for module in sys.argv[1:]:
+modules, formats = map(str.split, sys.argv[1:])
+for module in modules:
     importlib.import_module(module)
+for name in formats:
+    import packcall.runtime
+    packcall.get_global_func(f"packcall.{name}.open_runtime")()
 from packcall import rpc
 rpc.local_session().close()
 """
@@ -39,7 +43,7 @@ def find(root: Path, request: dict[str, Any]) -> Path | None:
     for release in filter(None, (linked(root, "current"), linked(root, "previous"))):
         with contextlib.suppress(OSError, Failure):
             if (release / _FINGERPRINT).read_text() == request["fingerprint"]:
-                _try_out(release, request["modules"], "-IB")
+                _try_out(release, request, "-IB")
                 return release
     return None
 
@@ -67,7 +71,7 @@ def install(root: Path, request: dict[str, Any]) -> Path:
         launcher.chmod(0o755)
 
         tell(step="Trying the new release")
-        _try_out(release, request["modules"], "-I")
+        _try_out(release, request, "-I")
         with contextlib.suppress(Failure):  # Boards lose power. No link may outrun these files.
             run("sync", "-f", release)
         (release / _FINGERPRINT).write_text(request["fingerprint"])
@@ -119,10 +123,11 @@ def _programs() -> str:
     return "\n".join(programs)
 
 
-def _try_out(release: Path, modules: list[str], flags: str) -> None:
+def _try_out(release: Path, request: dict[str, Any], flags: str) -> None:
+    needs = " ".join(request["modules"]), " ".join(request["formats"])
     quiet = {"PYTHONDONTWRITEBYTECODE": "1"} if "B" in flags else {}  # For its worker.
     try:
-        run(release / "bin" / "python", flags, "-c", _TRIAL, *modules, env=os.environ | quiet)
+        run(release / "bin" / "python", flags, "-c", _TRIAL, *needs, env=os.environ | quiet)
     except Failure as failure:
         raise Failure(f"the new release does not work:\n{failure}") from None
 

@@ -61,6 +61,9 @@ typedef struct {
 
     /* The rest may be NULL. */
 
+    /* Loads the runtime's library, which an engine's `version` only finds, and says which it is. */
+    int (*open_runtime)(Text *version);
+
     /* Whether only a run can show that the runtime has every operator. */
     bool (*may_lack_operators)(const File *file);
     /* What a runtime's message says that it lacks, or nothing. */

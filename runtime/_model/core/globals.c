@@ -3,6 +3,7 @@
  *   packcall.FORMAT.create(bytes, device[, options]) -> module   See module.h and options.c.
  *   packcall.FORMAT.inspect(bytes, name) -> dict                 Needs no runtime.
  *   packcall.FORMAT.ENGINE.version() -> str                      Or why that engine cannot work.
+ *   packcall.FORMAT.open_runtime() -> str                        If the format has that function.
  *   packcall.FORMAT.gpu(index) -> (name, driver, is software)    Or why it cannot be used.
  *   packcall.model.refuse_other_kind(header, name, expected)     See files.h.
  *   packcall.load_module.FORMAT(path) -> factory                 What pc_module_load calls. The
@@ -114,6 +115,11 @@ PACKED(engine_version) {
     return ((const Engine *)context)->version(&version) ? -1 : deliver(str(version.chars), result);
 }
 
+PACKED(open_runtime) {
+    Text version = {""};
+    return format.open_runtime(&version) ? -1 : deliver(str(version.chars), result);
+}
+
 void register_global(const char *scope, const char *name, PCPackedCall call, const void *context) {
     Text global = {""};
     PCObject *function;
@@ -128,6 +134,7 @@ __attribute__((constructor)) static void register_globals(void) {
     register_global(format.name, "create", create, NULL);
     register_global(format.name, "inspect", inspect, NULL);
     register_global(format.name, "gpu", describe_gpu, NULL);
+    if (format.open_runtime) register_global(format.name, "open_runtime", open_runtime, NULL);
     register_global("model", "refuse_other_kind", refuse, NULL);
     register_global("load_module", format.name, load_factory, NULL);
     for (const Engine *const *engine = format.engines; *engine; engine++) {

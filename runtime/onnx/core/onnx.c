@@ -3,6 +3,7 @@
 
 #include "engine.h"
 #include "file.h"
+#include "ort.h"
 #include "providers.h"
 
 /* A model must not have us read, and send to a board, a file from outside its folder. */
@@ -88,4 +89,5 @@ const Format format = {
     .find_gpu = provider_find_gpu,
     .open_target = open_target,
     .placement = engine_placement,
+    .open_runtime = ort_require,
 };

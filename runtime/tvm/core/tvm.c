@@ -80,4 +80,5 @@ const Format format = {
     .find_gpu = find_gpu,
     .open_target = open_target,
     .placement = placement,
+    .open_runtime = tvm_require,
 };

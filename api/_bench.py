@@ -16,8 +16,9 @@ from packcall import _board, rpc
 from packcall._arguments import Progress, StrPath, check_keywords, quiet
 from packcall._data._inputs import Inputs, is_made, is_path
 from packcall._evaluate import Evaluator
-from packcall._job import LOADING, TIMING, Job, Loaded, Workload, job_from, one_run
+from packcall._job import LOADING, TIMING, Job, job_from, one_run
 from packcall._report import check_report, save_report
+from packcall._workload import Loaded, Workload
 from packcall.ffi import ModelError, Timings
 from packcall.results._benchmark import Benchmark, BoardFacts, Pinned, Profile
 from packcall.rpc._runner import _jobs

@@ -12,7 +12,7 @@ import msgspec
 from packcall import _board, _self_test
 from packcall._arguments import Progress, StrPath, UsageError, check_keywords, quiet, usage
 from packcall._files import saving, writable
-from packcall._job import ModelFile
+from packcall._workload import ModelFile
 from packcall.results._setup import Diagnosis, SelfTest
 from packcall.rpc import _credentials, _errors
 from packcall.rpc._client._session import Session

@@ -24,11 +24,12 @@ from packcall._data._inputs import Input, frame_of, is_path, split_named
 from packcall._data._labels import read_labels
 from packcall._data._samples import adapted
 from packcall._files import saving, writable_archive
-from packcall._job import LOADING, SCORING, Loaded, Workload, job_from
+from packcall._job import LOADING, SCORING, job_from
 from packcall._report import check_report, save_report
 from packcall._tasks._masks import NO_CLASS
 from packcall._tasks._own import OwnMetric
 from packcall._tasks._task import Scorer, Task
+from packcall._workload import Loaded, Workload
 from packcall.results._evaluation import Evaluation, Mistake, shown
 from packcall.runtime import Model, Outputs
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import hashlib
 import os
 import re
 import tempfile
@@ -71,6 +72,16 @@ def start_of(path: str, size: int) -> bytes:
         return b""
     with open(path, "rb") as file:
         return file.read(size)
+
+
+def sha256_of(*paths: StrPath) -> str:
+    """The digest of these files' contents, one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _paths_in(value: object) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from packcall._arguments import StrPath
-from packcall._job import ModelFile
+from packcall._workload import ModelFile
 from packcall.results._inspection import Inspection, LabelFile, LayerFacts, Port, Signature
 from packcall.runtime import TensorInfo, _formats
 from packcall.runtime._model._metadata import Normalization

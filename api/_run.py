@@ -16,9 +16,10 @@ from packcall._data._folders import Case, Skipped, find_cases, picture_in
 from packcall._data._inputs import Feedback, Inputs, frame_of, is_path, split_named
 from packcall._data._labels import Labels, read_labels
 from packcall._files import distinct_names, writable, writable_archive
-from packcall._job import LOADING, Loaded, Workload, job_from, one_run
+from packcall._job import LOADING, job_from, one_run
 from packcall._tasks._outputs import summarize
 from packcall._tasks._task import Task
+from packcall._workload import Loaded, Workload
 from packcall.results._run import Run, Runs
 from packcall.runtime import Outputs
 from packcall.runtime._atomic import replacing

@@ -23,7 +23,7 @@ from packcall._arguments import Progress
 from packcall._bench import benchmark, pinned, set_inputs
 from packcall._compare import _noise
 from packcall._compare._cells import figures_of
-from packcall._job import Loaded, Workload
+from packcall._workload import Loaded, Workload
 from packcall.ffi._timing import measure
 from packcall.results._benchmark import Benchmark
 from packcall.runtime._measure._timing import Latency

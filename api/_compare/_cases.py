@@ -18,8 +18,9 @@ from packcall._arguments import StrPath, UsageError, take
 from packcall._data._folders import Case
 from packcall._data._images import real_range
 from packcall._data._inputs import Input, load_inputs, random_inputs
-from packcall._job import LOADING, Workload, job_from
+from packcall._job import LOADING, job_from
 from packcall._tasks._outputs import real_values
+from packcall._workload import Workload
 from packcall.runtime import TensorInfo
 
 #: The keywords of which B can have its own, with `_b` added.

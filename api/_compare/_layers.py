@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packcall._compare._cases import aligned, alike
-from packcall._job import Workload
 from packcall._tasks._outputs import real_values
+from packcall._workload import Workload
 from packcall.results._comparison import LayerDifference
 from packcall.runtime import TensorInfo
 from packcall.runtime._model._graph import UNKNOWN_SHAPE, Graph

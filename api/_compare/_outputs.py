@@ -25,10 +25,10 @@ from packcall._data._folders import Case, Skipped, find_cases
 from packcall._data._inputs import Input, Inputs, frame_of
 from packcall._data._labels import Labels, PackedLabels, read_labels
 from packcall._files import csv_writer, distinct_names, writable_csv
-from packcall._job import Workload
 from packcall._report import check_report, save_report
 from packcall._tasks._classes import has_two_classes
 from packcall._tasks._task import Evidence, naming_for
+from packcall._workload import Workload
 from packcall.results._comparison import Difference, OutputComparison, Side
 from packcall.runtime import TensorInfo
 from packcall.runtime._model._metadata import Metadata

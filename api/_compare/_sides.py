@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,8 @@ from packcall._compare._cases import pair
 from packcall._data._archives import Archive
 from packcall._data._folders import Case
 from packcall._data._inputs import Feedback, Input, is_path
-from packcall._job import Loaded, Workload
+from packcall._files import sha256_of
+from packcall._workload import Loaded, Workload
 from packcall.results._comparison import Side
 from packcall.results._document import ModelFacts
 from packcall.runtime import TensorInfo
@@ -98,18 +98,9 @@ class Stored:
         return [array.reshape(info.shape) for array, info in zip(arrays, self.infos)]
 
     def side(self) -> Side:
-        path, digest = Path(self._archive.path), hashlib.sha256()
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-        return Side(
-            ModelFacts(path.name, path.stat().st_size, digest.hexdigest(), ""),
-            "",
-            "stored",
-            "",
-            0,
-            [],
-        )
+        path = Path(self._archive.path)
+        facts = ModelFacts(path.name, path.stat().st_size, sha256_of(path), "")
+        return Side(facts, "", "stored", "", 0, [])
 
     def _names(self) -> list[str]:
         names = self._archive.arrays.get("samples")

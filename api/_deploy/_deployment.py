@@ -36,11 +36,11 @@ from packcall._deploy._source import (
     cython_pythons,
     declared_requirements,
     locate,
-    sha256,
     source_at,
 )
 from packcall._deploy._survey import Board, Survey, dotted, pythons_on, survey
 from packcall._deploy._wheels import check_requirement, download, requirements_for, trim
+from packcall._files import sha256_of
 from packcall.results._setup import Deployment
 from packcall.rpc._client._ssh import INSTALL_DIR, Destination
 
@@ -255,7 +255,7 @@ def _ask(
 ) -> dict[str, Any]:
     folder = Path(__file__).with_name("_agent")
     code = [(f"{__package__}._agent.{n}", (folder / f"{n}.py").read_text("utf-8")) for n in _AGENT]
-    listed = [{"name": w.name, "size": w.stat().st_size, "sha256": sha256(w)} for w in wheels]
+    listed = [{"name": w.name, "size": w.stat().st_size, "sha256": sha256_of(w)} for w in wheels]
     text = json.dumps([code, {**request, "wheels": listed}]) + "\n"
     script = "cd / && exec " + shlex.join([board.python, "-IB", "-c", _BOOT])
     last: dict[str, Any] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import importlib.metadata
 import json
 import re
@@ -22,6 +21,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packcall._deploy._errors import DeployError
 from packcall._deploy._survey import Board
 from packcall._deploy._wheels import tags_of
+from packcall._files import sha256_of
 from packcall.rpc._text import last_lines
 
 _BUILDER = "tools/wheels"
@@ -41,7 +41,7 @@ class Checkout:
 
     def contents(self) -> list[str]:
         """What tells this from any other source, without building it."""
-        return [self._kind, *(f"{f.relative_to(self.path)} {sha256(f)}" for f in self._files())]
+        return [self._kind, *(f"{f.relative_to(self.path)} {sha256_of(f)}" for f in self._files())]
 
     def wheel(self, scratch: Path) -> Path:
         options = "--arch", self._machine, "--kind", self._kind, "--output", str(scratch / "built")
@@ -74,7 +74,7 @@ class Folder:
 
     def contents(self) -> list[str]:
         others = (file.name for file in self.folder.glob("*.whl"))
-        return [sha256(self.path), *sorted(n for n in others if not n.startswith("packcall-"))]
+        return [sha256_of(self.path), *sorted(n for n in others if not n.startswith("packcall-"))]
 
     def wheel(self, scratch: Path) -> Path:
         return self.path
@@ -124,10 +124,6 @@ def declared_requirements(wheel: Path) -> list[str]:
             return message_from_bytes(archive.read(name)).get_all("Requires-Dist", [])
     except (zipfile.BadZipFile, ValueError):
         raise DeployError(f"{wheel} is damaged, or is not a wheel. Build it again.") from None
-
-
-def sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _best(where: Path, wheels: Iterable[Path], board: Board) -> Path:

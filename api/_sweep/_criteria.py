@@ -7,7 +7,7 @@ from typing import Any
 
 from packcall._arguments import as_list, split_list, take, usage
 from packcall._evaluate import minimums
-from packcall._tasks import TASKS
+from packcall._tasks import NAMES, metrics_of
 from packcall.results._choice import Criteria
 
 KEYWORDS = "max_latency", "max_memory", "max_size", "min", "baseline"
@@ -22,13 +22,12 @@ def take_criteria(asked: dict[str, Any]) -> Criteria | None:
     with usage("--max-latency"):
         if statistic and statistic not in _STATISTICS:
             raise ValueError(f"{statistic!r} is not one of {', '.join(_STATISTICS)}")
-    metrics = [name for each in TASKS if each.scorer for name in each.scorer.metrics]
     return Criteria(
         statistic or "median",
         _amount("--max-latency", latency, "ms") if "max_latency" in given else None,
         _amount("--max-memory", given.get("max_memory"), "MiB"),
         _amount("--max-size", given.get("max_size"), "MiB"),
-        minimums(given.get("min"), metrics),
+        minimums(given.get("min"), metrics_of(*NAMES)),
         [word for each in as_list(given.get("baseline")) for word in split_list(str(each))],
     )
 

@@ -24,7 +24,7 @@ from packcall._board import Place
 from packcall._data._datasets import digest_of, read_dataset
 from packcall._data._inputs import is_made, is_path
 from packcall._data._preparation import raw_type
-from packcall._files import distinct_names
+from packcall._files import distinct_names, sha256_of
 from packcall._sweep._places import name_of
 from packcall.ffi import ModelError
 from packcall.results._benchmark import Cell
@@ -32,7 +32,6 @@ from packcall.results._document import ModelFacts
 from packcall.rpc._text import encodable
 from packcall.runtime._formats import parts_of
 
-_CHUNK = 1 << 20
 _ADDED = (
     *("mean", "std", "resize", "bgr", "xnnpack", "duration", "rate", "streams", "cpus", "tag"),
     "label_offset",
@@ -51,11 +50,11 @@ class File:
         self._stamp = self._stamp_now()
         self.base_name = encodable(os.path.basename(path))
         size = sum(each[0] for each in self._stamp)
-        self.facts = ModelFacts(self.base_name, size, self._digest(), kind)
+        self.facts = ModelFacts(self.base_name, size, sha256_of(*self._paths), kind)
 
     def has_changed(self) -> bool:
         try:
-            return self._stamp_now() != self._stamp and self._digest() != self.facts.sha256
+            return self._stamp_now() != self._stamp and sha256_of(*self._paths) != self.facts.sha256
         except (OSError, ValueError):
             return True
 
@@ -65,14 +64,6 @@ class File:
             hint = f" For a folder's models, give {os.path.join(self.path, '*.tflite')}"
             raise ValueError(f"{self.path} is not a file.{hint * stat.S_ISDIR(status.st_mode)}")
         return [(x.st_size, x.st_mtime_ns, x.st_ino) for x in map(os.stat, self._paths)]
-
-    def _digest(self) -> str:
-        digest = hashlib.sha256()
-        for path in self._paths:
-            with open(path, "rb") as file:
-                while chunk := file.read(_CHUNK):
-                    digest.update(chunk)
-        return digest.hexdigest()
 
 
 class Task(NamedTuple):

@@ -122,9 +122,8 @@ class Journal:
         with self._named_errors():
             descriptor = self._current().fileno()
             if not _ends_a_line(descriptor):
-                deque(
-                    self._rows(), 0
-                )  # This drops a fragment, which a newline would make an error.
+                # Reading drops a fragment, which a newline would make an error.
+                deque(self._rows(), 0)
                 descriptor = self._current().fileno()
             rest = memoryview(line if _ends_a_line(descriptor) else b"\n" + line)
             while rest:

@@ -12,6 +12,8 @@ from typing import Any
 from packcall import _arguments, _board
 from packcall._arguments import Notice, Progress, StrPath, UsageError, as_list, integer, take, usage
 from packcall._bench import ModelJob
+from packcall._data._datasets import read_dataset
+from packcall._evaluate import minimums
 from packcall._files import saving, writable, writable_csv
 from packcall._job import LOADING, SCORING, TIMING, job_from
 from packcall._report import check_report, save_report
@@ -21,6 +23,7 @@ from packcall._sweep._dispatch import Dispatch
 from packcall._sweep._grid import Grid
 from packcall._sweep._journal import Journal
 from packcall._sweep._settings import read_overrides, read_settings
+from packcall._tasks import metrics_of
 from packcall._text import count
 from packcall.results._choice import Criteria
 from packcall.results._file import read_results
@@ -205,9 +208,13 @@ def _is_called(path: str, pattern: str) -> bool:
 
 
 def _check(criteria: Criteria, plans: Mapping[str, tuple[Any, Sequence[ModelJob]]]) -> None:
-    for path, (_, jobs) in plans.items():
-        if criteria.least and not jobs[0].data:
-            raise UsageError(f"--min needs --data, and {path} has none")
+    if criteria.least:
+        sets = set()
+        for path, (_, (job, *_)) in plans.items():
+            if not job.data:
+                raise UsageError(f"--min needs --data, and {path} has none")
+            sets.add((job.data, job.label_column, job.limit))
+        minimums(criteria.least, metrics_of(*(read_dataset(*each).task for each in sets)))
     for model in criteria.baseline[:1]:
         if not any(os.path.basename(path) == os.path.basename(model) for path in plans):
             raise UsageError(f"--baseline begins with a model's name, and none is {model!r}")

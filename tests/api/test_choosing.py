@@ -73,6 +73,7 @@ def test_a_models_own_options_come_from_flags_or_a_file(on):
         ({"for_": "c.tflite:mean=0"}, "no model is called 'c.tflite'"),
         ({"for_": "a.tflite:meen=0"}, "Did you mean 'mean'"),
         ({"min": "top1=0.5"}, "--min needs --data"),
+        ({"min": "miou=0.5", "data": "set"}, "no metric 'miou'. There are top1, top5"),
         ({"max_latency": "p50=3"}, "not one of median"),
         ({"max_memory": "1 GB"}, "a number of MiB"),
         ({"baseline": "c.tflite"}, "none is 'c.tflite'"),

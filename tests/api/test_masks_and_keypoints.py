@@ -36,6 +36,13 @@ def test_miou_is_that_of_a_plain_computation(on):
     assert found.skipped == ["set/images/lone.png: it has no mask in set/masks"]
 
 
+def test_a_run_gives_the_class_of_each_pixel_of_the_original(on):
+    picture = Image.new("RGB", (32, 16), "blue")
+    picture.paste("lime", (0, 0, 16, 16))
+    found = packcall.run(STRONGEST, picture, resize="crop", task="segmentation", on=on)
+    assert found.classes_by_pixel.tolist() == [[-1] * 8 + [1] * 8 + [2] * 8 + [-1] * 8] * 16
+
+
 def test_a_real_segmenter(on, real_models):
     photo = real_models / "segmentation_input.jpg"
     found = packcall.run(real_models / "deeplabv3.tflite", photo, draw="out.jpg", on=on)

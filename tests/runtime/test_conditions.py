@@ -10,7 +10,8 @@ import packcall
 from modelgen import tiny
 from packcall import rpc
 from packcall._bench import benchmark
-from packcall._job import Job, Workload
+from packcall._job import Job
+from packcall._workload import Workload
 from packcall.ffi._local import LOCAL
 from packcall.results._benchmark import Benchmark
 from packcall.runtime._measure import _sensors

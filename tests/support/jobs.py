@@ -3,7 +3,8 @@
 import pytest
 
 import packcall
-from packcall._job import Job, Workload
+from packcall._job import Job
+from packcall._workload import Workload
 
 
 @pytest.fixture

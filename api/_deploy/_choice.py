@@ -97,7 +97,7 @@ def choose(
     ]
     pins = [Requirement(each) for each in choices.extra if name_of(each) in _TFLITE]
     others = [each for each in choices.extra if name_of(each) not in FURTHER_RUNTIMES]
-    further = [_further(each) for each in choices.extra if each not in others]
+    further = [_further(each, others) for each in choices.extra if each not in others]
     python_reason = "as --python asks" if choices.python else "which the board has"
 
     if not pins and (coral := next((each for each in usable if each.coral_packages), None)):
@@ -134,12 +134,16 @@ def choose(
     return Choice(board, given, python_reason, [runtime, *further], reason)
 
 
-def _further(asked: str) -> Runtime:
-    """A version, as in `tvm==0.27.*`, applies to the runtime's first package."""
-    runtime = FURTHER_RUNTIMES[name_of(asked)]
-    first, *rest = map(Requirement, runtime.requirements)
-    first.specifier &= Requirement(asked).specifier
-    return runtime._replace(requirements=[str(each) for each in (first, *rest)])
+def _further(asked: str, others: Sequence[str]) -> Runtime:
+    """A version or a URL, as in `tvm==0.27.*`, applies to the runtime's first package.
+
+    A package that `others` name is also sent whole, and both copies must be of one release.
+    """
+    runtime, first = FURTHER_RUNTIMES[name_of(asked)], Requirement(asked)
+    packages = list(map(name_of, runtime.requirements))
+    first.name = packages[0]
+    pins = [each for each in others if name_of(each) in packages]
+    return runtime._replace(requirements=[*runtime.requirements, str(first), *pins])
 
 
 def _with_python(survey: Survey, python: Portable) -> Board:

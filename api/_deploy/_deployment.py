@@ -27,7 +27,7 @@ from packcall._arguments import (
 )
 from packcall._deploy import _python
 from packcall._deploy._agent._unit import render, with_credentials
-from packcall._deploy._choice import Choice, Choices, check_pins, choose, name_of
+from packcall._deploy._choice import Choice, Choices, Runtime, check_pins, choose, name_of
 from packcall._deploy._connection import Connection, log_in
 from packcall._deploy._errors import DeployError
 from packcall._deploy._settings import service_settings
@@ -222,16 +222,30 @@ def _gather(
     ]
     others = download(board, wanted, ours, source.folder, scratch / "wheels")
     _check_one_runtime(choice, others)
-    # Only their C libraries are sent, so these wheels need not suit the board's Python.
+    for runtime in choice.runtimes:
+        if runtime.files:
+            others += _libraries(runtime, board, ours, source.folder, scratch)
+    return [ours, *others]
+
+
+def _libraries(
+    runtime: Runtime, board: Board, ours: Path, folder: Path | None, scratch: Path
+) -> list[Path]:
+    """A runtime's wheels, cut down to its C libraries, which need not suit the board's Python.
+
+    Their other dependencies are not sent, and need not exist. So each package is resolved alone,
+    within what those before it require of it.
+    """
     version = max(board.python_version, _OLDEST_PYTHON_OF_FURTHER_RUNTIMES)
     stand_in = msgspec.structs.replace(board, python_version=version)
-    for number, runtime in enumerate(choice.runtimes):
-        if runtime.files:
-            into = scratch / str(number)
-            wheels = download(stand_in, runtime.requirements, ours, source.folder, into, True)
-            trim(wheels, runtime.files)
-            others += wheels
-    return [ours, *others]
+    requirements = list(runtime.requirements)
+    wheels: list[Path] = []
+    for name in dict.fromkeys(map(name_of, runtime.requirements)):
+        wanted = [each for each in requirements if name_of(each) == name]
+        wheels += download(stand_in, wanted, ours, folder, scratch / name, True)
+        requirements += requirements_for(stand_in, declared_requirements(wheels[-1]))
+    trim(wheels, runtime.files)
+    return wheels
 
 
 def _check_one_runtime(choice: Choice, wheels: Sequence[Path]) -> None:

@@ -244,12 +244,13 @@ def test_the_laptops_own_tracker_address_is_not_given_to_the_board(board, monkey
 @pytest.mark.slow
 def test_with_tvm_brings_two_libraries_out_of_two_wheels(board, monkeypatch):
     files = {"tvm/lib/libtvm_runtime.so": "", "tvm/lib/libtvm_compiler.so": ""}
-    wheels = [
-        write_wheel(board.wheels, "apache_tvm", files),
-        write_wheel(board.wheels, "apache_tvm_ffi", {"tvm_ffi/lib/libtvm_ffi.so": ""}),
-    ]
-    engine, asked = next(board.wheels.glob("ai_edge*")), ["apache-tvm<9,>=0.27", "apache-tvm-ffi"]
-    download = lambda _, wanted, *__: wheels if wanted == asked else [engine]  # noqa: E731
+    ffi = {"tvm_ffi/lib/libtvm_ffi.so": ""}
+    wheels = {
+        ("apache-tvm>=0.27", "apache-tvm<9"): write_wheel(board.wheels, "apache_tvm", files),
+        ("apache-tvm-ffi",): write_wheel(board.wheels, "apache_tvm_ffi", ffi),
+    }
+    engine = next(board.wheels.glob("ai_edge*"))
+    download = lambda _, wanted, *__: [wheels.get(tuple(wanted), engine)]  # noqa: E731
     monkeypatch.setattr("packcall._deploy._deployment.download", download)
     board.deploy("--with=tvm<9")
     sent = sorted(each.name for each in board.root.glob("current/lib/*/*/tvm*/**/*.*"))
@@ -257,5 +258,6 @@ def test_with_tvm_brings_two_libraries_out_of_two_wheels(board, monkeypatch):
 
     working = board.releases()
     write_wheel(board.wheels, "apache_tvm", {"tvm/lib/libtvm_runtime.so": "raise OSError('SVE')"})
+    write_wheel(board.wheels, "apache_tvm_ffi", ffi)
     assert "does not work:\nOSError: SVE" in board.deploy("--force", status=1).err
     assert board.releases() == working

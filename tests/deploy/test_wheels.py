@@ -208,16 +208,30 @@ def test_wheels_are_resolved_for_the_board_and_packcall_is_never_asked_for(tmp_p
 
 
 @pytest.mark.slow
-def test_a_board_with_python_3_9_gets_tvms_libraries(tmp_path, monkeypatch):
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [
+        (["tvm==0.27.*"], ["apache_tvm-0.27", "apache_tvm_ffi-2"]),
+        (["tvm @ {old}"], ["apache_tvm-0.27", "apache_tvm_ffi-2"]),
+        (["tvm", "apache-tvm-ffi==1"], ["apache_tvm_ffi-1", "apache_tvm-0.28", "apache_tvm_ffi-1"]),
+    ],
+)
+def test_a_board_with_python_3_9_gets_tvms_libraries_in_releases_that_match(
+    tmp_path, monkeypatch, extra, expected
+):
+    monkeypatch.setattr(_wheels, "_pips_settings", lambda: (["--no-index"], {}))
     folder = tmp_path / "wheels"
     for name, version in ("packcall", "1"), ("numpy", "1"), ("tflite_runtime", "2.13.0"):
         write_wheel(folder, name, version=version)
     library = {"tvm/lib/libtvm_runtime.so": ""}
-    write_wheel(folder, "apache_tvm", library, version="0.27", python=">=3.10")
-    write_wheel(folder, "apache_tvm_ffi", {"tvm_ffi/lib/libtvm_ffi.so": ""})
-    choice = choose(Survey(BULLSEYE, "/packcall"), [BULLSEYE], Choices("", ["tvm"]))
+    tvm = functools.partial(write_wheel, folder, "apache_tvm", library, python=">=3.10")
+    old = tvm(version="0.27", requires=["apache-tvm-ffi<3", "unsent"])
+    tvm(version="0.28", requires=["apache-tvm-ffi", "apache-tvm-ffi>1; extra == 'new'"])
+    for version in "123":
+        write_wheel(folder, "apache_tvm_ffi", {"tvm_ffi/lib/libtvm_ffi.so": ""}, version=version)
+    choices = Choices("", [each.format(old=old.as_uri()) for each in extra])
+    choice = choose(Survey(BULLSEYE, "/packcall"), [BULLSEYE], choices)
     wheels = _gather(source_at(folder, BULLSEYE), choice, tmp_path / "scratch", print)
     assert choice.board.python_version == (3, 9, 2)
-    names = [each.name.partition("-")[0] for each in wheels]
-    assert names == ["packcall", "numpy", "tflite_runtime", "apache_tvm", "apache_tvm_ffi"]
+    names = [each.name.partition("-py3")[0] for each in wheels]
+    assert [name for name in names if "tvm" in name] == expected

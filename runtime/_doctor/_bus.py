@@ -17,7 +17,7 @@ from packcall.ffi import DeviceUnavailableError
 from packcall.runtime._doctor import _coral
 from packcall.runtime._doctor._finding import Case, Finding, fault, ok, warning
 from packcall.runtime._system import find, integer, root, text
-from packcall.runtime._targets._devices import is_served, matching
+from packcall.runtime._targets._devices import is_served, lacks_interrupts, matching
 
 USB_IDS = "1a6e:089a", "18d1:9302"  # Before its first use, and after.
 _PCI_ID = "0x1ac1", "0x089a"
@@ -78,6 +78,8 @@ def defect(tpu: Tpu) -> Finding | None:
     """Why no user at all could open it."""
     if not tpu.node:
         return fault(f"The {tpu} has no driver.", _coral.get_driver())
+    if lacks_interrupts(tpu.path):
+        return fault(f"The driver of the {tpu} got no interrupts.", _coral.get_interrupts())
     if (root() / tpu.node.lstrip("/")).exists():
         return None
     option = "-v /dev/bus/usb:/dev/bus/usb" if tpu.bus == "usb" else f"--device {tpu.node}"

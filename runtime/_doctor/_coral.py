@@ -16,6 +16,11 @@ _DEBIAN_MACHINES = {"aarch64": "arm64", "x86_64": "amd64"}
 _DRIVER = "https://github.com/feranick/gasket-driver/releases"
 _BOOT_CONFIG = "/boot/firmware/config.txt"
 SMALL_PAGES = f"Add `kernel=kernel8.img` to {_BOOT_CONFIG}, and reboot."
+_LAST_RESORT = (
+    "Others report that this pair works, so suspect the model, the cable or the power. If those "
+    "are sound, attach the report of `packcall doctor MODEL_edgetpu.tflite --self-test` to an "
+    "issue."
+)
 
 
 def is_pi_5() -> bool:
@@ -23,14 +28,19 @@ def is_pi_5() -> bool:
     return model.startswith(("Raspberry Pi 5", "Raspberry Pi Compute Module 5"))
 
 
-def installed_build() -> str:
+def installed_version() -> str:
+    """That of libedgetpu's Debian package, or ""."""
     program, *options = _pairings.LIST_LIBRARIES
     command = [program, f"--admindir={root() / 'var/lib/dpkg'}", *options]
     try:
         listing = subprocess.run(command, capture_output=True, errors="replace").stdout
     except OSError:
         listing = ""
-    return _pairings.library_build(_pairings.library_version(listing))
+    return _pairings.library_version(listing)
+
+
+def installed_build() -> str:
+    return _pairings.library_build(installed_version())
 
 
 def get_library() -> str:
@@ -49,20 +59,27 @@ def get_library() -> str:
 
 
 def get_driver() -> str:
-    overlay = f"`dtoverlay=pineboards-hat-ai` to {_BOOT_CONFIG}"
     if (root() / "sys/module/apex").exists():
-        if is_pi_5():
-            return (
-                "The driver is loaded, but a Pi 5 gives it no interrupts by default. Add "
-                f"`kernel=kernel8.img` and {overlay}, and reboot. If they are there, see `sudo "
-                "dmesg` and github.com/raspberrypi/linux/issues/6799, or use a Coral on USB."
-            )
-        return "The driver is loaded, but refused the card. `sudo dmesg` says why."
-    first = f" On a Pi 5, first add `kernel=kernel8.img` and {overlay}, and reboot." * is_pi_5()
+        return f"The driver is loaded, but refused the card. {_on_a_pi_5()}`sudo dmesg` says why."
     return (
-        f"Install gasket-dkms from {_DRIVER}, as Google's does not build on Linux 6.12 or later, "
-        f"and run `sudo modprobe apex`.{first} Secure Boot refuses an unsigned module."
+        f"{_on_a_pi_5()}Install gasket-dkms from {_DRIVER}, as Google's does not build on Linux "
+        "6.12 or later, and run `sudo modprobe apex`. Secure Boot refuses an unsigned module."
     )
+
+
+def get_interrupts() -> str:
+    if is_pi_5():
+        return (
+            f"{_on_a_pi_5()}If the fault stays, see github.com/raspberrypi/linux/issues/6799, or "
+            "use a Coral on USB."
+        )
+    return "It needs a slot with MSI-X. See `sudo dmesg`, and use another slot or a Coral on USB."
+
+
+def _on_a_pi_5() -> str:
+    """The first line gives the driver 4 KiB pages, and the second its interrupts."""
+    lines = "`kernel=kernel8.img` and `dtoverlay=pineboards-hat-ai`"
+    return f"A Pi 5 needs {lines} in {_BOOT_CONFIG}: add them first, and reboot. " * is_pi_5()
 
 
 def if_absent() -> str:
@@ -70,7 +87,7 @@ def if_absent() -> str:
 
 
 def next_pairing(package: str, version: str) -> str:
-    """What to try after this runtime. Each answer is further down the table, so they end."""
+    """What to try after this runtime. The answers go down the table, and end at its last row."""
     build = installed_build()
     if build == _pairings.OTHER:
         return f"No package tells which runtime this libedgetpu was built for. {get_library()}"
@@ -79,13 +96,17 @@ def next_pairing(package: str, version: str) -> str:
         return f"The runtimes for this libedgetpu need a newer glibc. {get_library()}"
     tried = [row for row in rows if (row.package, row.version) == (package, version)]
     if left := rows[rows.index(tried[0]) + 1 :] if tried else rows:
-        return (
-            f"Run `packcall deploy USER@HOST --with {left[0].requirement}`. That runtime goes with "
-            f"this libedgetpu, and deploy brings Python {left[0].python_text} for it if need be."
-        )
+        return f"Run {_deploy_with(left[0])}"
+    if tried[0] == rows[0]:
+        return _LAST_RESORT
+    # Deploy starts with a later row if the board's Python suits only that one.
+    return f"Unless you have tried it, run {_deploy_with(rows[0])} If both fail: {_LAST_RESORT}"
+
+
+def _deploy_with(row: _pairings.Pairing) -> str:
     return (
-        "Others report that this pair works, so suspect the model, the cable or the power. If "
-        "those are sound, attach the report of `packcall doctor --self-test` to an issue."
+        f"`packcall deploy USER@HOST --with {row.requirement}`. That runtime goes with this "
+        f"libedgetpu, and deploy brings Python {row.python_text} for it if need be."
     )
 
 

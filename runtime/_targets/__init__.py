@@ -81,9 +81,8 @@ class Target(NamedTuple):
                 f"{name} is not compiled for the Edge TPU, so all of it would run on the CPU. "
                 f"Use {wanted}_edgetpu.tflite, which `edgetpu_compiler {source}` writes."
             )
-        if (
-            self.on_cpu or self.kind == "gpu"
-        ) and info.edge_tpu:  # tflite/core says the same to any other caller.
+        # tflite/core says the same to any other caller.
+        if info.edge_tpu and (self.on_cpu or self.kind == "gpu"):
             plain = stem.removesuffix("_edgetpu")
             wanted = f", {plain}.tflite" if plain != stem and stem != file else ""
             raise ModelError(
@@ -120,8 +119,7 @@ def _kind_and_device(target: str) -> tuple[str, str]:
     if device == target or not device:
         raise ValueError(
             "runtime_target must be 'cpu', 'edge_tpu' or 'edge_tpu:DEVICE', or 'gpu' or 'gpu:N', "
-            "not "
-            f"{target!r}"
+            f"not {target!r}"
         )
     return "edge_tpu", check_device(device)
 

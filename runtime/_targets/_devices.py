@@ -73,8 +73,15 @@ def matching(device: str, found: Library | None = None) -> list[Tpu]:
     )
 
 
+def lacks_interrupts(path: str) -> bool:
+    """The PCIe driver then still makes its node, but refuses to run anything."""
+    return text(f"sys/class/apex/{Path(path).name}/status") == "LAMED"
+
+
 def obstacle(tpu: Tpu) -> str | None:
-    """Why this user may not open a TPU, with the remedy; or None."""
+    """Why this user cannot open a TPU, with the remedy; or None."""
+    if lacks_interrupts(tpu.path):
+        return "its driver got no interrupts. `packcall doctor` has the remedy for this board."
     node = _node(tpu)
     if node is None or not node.exists() or os.access(node, os.R_OK | os.W_OK):
         return None
@@ -84,7 +91,7 @@ def obstacle(tpu: Tpu) -> str | None:
         rule, group = "that gives both 1a6e:089a and 18d1:9302 to plugdev", "plugdev"
     return (
         f"this user may not open {node}. Add a udev rule {rule}, run "
-        f"`sudo usermod -aG {group} $USER`, and log in again."
+        f"`sudo groupadd -f {group} && sudo usermod -aG {group} $USER`, and log in again."
     )
 
 

@@ -94,8 +94,8 @@ def _cannot_load(name: str, error: str) -> str:
         remedy = "It was built for another system. Install a build for this one."
     elif name == _NAME:
         remedy = (
-            "Install Coral's package libedgetpu1-std (https://coral.ai/software/), or add the "
-            "library's folder to LD_LIBRARY_PATH."
+            "Install libedgetpu1-std, or add the library's folder to LD_LIBRARY_PATH. `packcall "
+            "doctor --target edge_tpu` names the build for this board."
         )
     else:
         remedy = "Give its full path on the machine that runs the model, with all that it needs."

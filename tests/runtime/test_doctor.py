@@ -229,11 +229,14 @@ def test_the_remedies_for_a_coral_lead_through_the_table_and_end(
     assert "packcall deploy" in remedy
     install_libedgetpu(machine, library or re.search(r"install \./\S+_(\S+)\.bookworm", remedy)[1])
     advised, runtime = [], ("ai-edge-litert", "2.4.1")
-    while step := re.search(r"--with (\S+)==(\S+)`", _coral.next_pairing(*runtime)):
+    while step := re.match(r"Run .*--with (\S+)==(\S+)`", _coral.next_pairing(*runtime)):
         runtime = step.groups()
         advised.append("==".join(runtime))
         assert advised == steps[: len(advised)]
     assert advised == steps
+    # On Debian 13, deploy starts at the last of these.
+    last = _coral.next_pairing(*runtime)
+    assert (steps[0] in last, "--self-test" in last) == (len(steps) > 1, True)
 
 
 def test_the_steps_for_a_pcie_coral_on_a_pi_5(machine, monkeypatch):
@@ -242,6 +245,20 @@ def test_the_steps_for_a_pcie_coral_on_a_pi_5(machine, monkeypatch):
     machine.pci_tpu(driver=False)
     assert "feranick/gasket-driver" in found(_tpu.devices)
     machine.write("sys/module/apex")
-    assert "no interrupts by default" in found(_tpu.devices)
+    assert re.search("refused the card.*kernel=kernel8.img", found(_tpu.devices))
     monkeypatch.setattr(os, "sysconf", lambda _: 16384)
     assert "kernel=kernel8.img" in found(_bus.page_size)
+
+
+@pytest.mark.parametrize(
+    ("model", "remedy"), [("Raspberry Pi 5 Model B", "pineboards-hat-ai"), ("Other", "MSI-X")]
+)
+def test_a_driver_that_got_no_interrupts_still_makes_its_node(machine, model, remedy):
+    machine.write("sys/firmware/devicetree/base", model=model)
+    machine.pci_tpu()
+    tpu = _devices.Tpu("pci:0", "pci", "/dev/apex_0")
+    machine.write("sys/class/apex/apex_0", status="ALIVE")
+    assert found(_tpu.devices).startswith("ok")
+    machine.write("sys/class/apex/apex_0", status="LAMED")
+    assert re.match(f"fault: .* got no interrupts.*{remedy}", found(_tpu.devices))
+    assert "no interrupts" in _devices.obstacle(tpu)

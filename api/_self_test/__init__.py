@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from packcall import runtime
 from packcall._arguments import Progress
-from packcall.ffi import Device, Error
+from packcall.ffi import Device, DeviceUnavailableError, Error, ModelError
 from packcall.results._setup import SelfTest, Trial
 from packcall.rpc._client._session import Session
 from packcall.rpc._errors import RPCError
@@ -63,29 +64,54 @@ def run(session: Session, compiled: bytes, progress: Progress) -> SelfTest:
     board |= {"machine": facts["machine"], "binding": facts["backend"], **setting["versions"]}
     # A kernel's builder may have put a name after its version.
     board["kernel"] = board["kernel"].partition("-")[0].partition("+")[0]
-    samples = [
-        each
-        for each in _built_in()
-        if each.format == FIRST_FORMAT or _answer(session, f"{each.format}.open_runtime")
-    ]
+    if library := _answer(session, "doctor.libedgetpu"):
+        board["libedgetpu"] = library
     trials: list[Trial] = []
+    for trial in _trials(session, compiled, min(setting["cores"], _THREADS), progress):
+        trials.append(trial)
+        if trial.status == FAULT and _has_ended(session):
+            break
+    return SelfTest(board, trials)
+
+
+def _trials(session: Session, compiled: bytes, threads: int, progress: Progress) -> Iterator[Trial]:
+    """Other runtimes and the GPU come last, as merely looking for one may end the worker."""
+    samples = list(_built_in())
+    usual = [each for each in samples if each.format == FIRST_FORMAT]
     for target in targets(session):
         progress(f"Testing {target}", 0, None)
         if target == "cpu":
-            trials += _on_cpu(session.cpu(), samples, min(setting["cores"], _THREADS))
+            yield from _on_cpu(session.cpu(), usual, threads)
         else:
-            trials.append(_on_tpu(session.cpu(), target, compiled))
-    progress("Looking for a GPU", 0, None)  # This comes last, as a driver may end the worker.
-    trials += _on_gpu(session, samples)
-    return SelfTest(board, trials)
+            yield _on_tpu(session.cpu(), target, compiled)
+    progress("Looking for other runtimes and a GPU", 0, None)
+    further = [("cpu", each) for each in samples if each.format != FIRST_FORMAT]
+    further += [("gpu:0", each) for each in samples if each.name == "float32"]
+    for target, sample in further:
+        try:
+            if target != "cpu":
+                yield from _on_gpu(session, sample)
+            elif _answer(session, f"{sample.format}.open_runtime"):
+                yield _try(session.cpu(), target, sample, threads=threads)
+        except Error as error:
+            trial = Trial(target, sample.name, FAULT, runtime=sample.format)
+            yield _failed(trial, "starting", error)
 
 
 def _answer(session: Session, function: str, *args: object) -> Any:
     """None if the board lacks the runtime or device that it is about, or is too old to say."""
     try:
         return session.get_function(f"packcall.{function}")(*args)
-    except (Error, RPCError, ValueError):
+    except (DeviceUnavailableError, ModelError, ValueError):
         return None
+
+
+def _has_ended(session: Session) -> bool:
+    try:
+        session.get_function("packcall.board_facts")()
+    except RPCError:
+        return True
+    return False
 
 
 def _is_target(text: str) -> bool:
@@ -99,7 +125,7 @@ def _is_target(text: str) -> bool:
 def _on_cpu(dev: Device, samples: Sequence[_Sample], threads: int) -> Iterator[Trial]:
     for sample in samples:
         yield (first := _try(dev, "cpu", sample, "auto", threads))
-        if sample.format == FIRST_FORMAT and first.engine != "interpreter":
+        if first.engine != "interpreter":
             yield _try(dev, "cpu", sample, "interpreter", threads)
 
 
@@ -111,14 +137,13 @@ def _on_tpu(dev: Device, target: str, compiled: bytes) -> Trial:
     return _try(dev, target, _Sample("MODEL", FIRST_FORMAT, compiled, frames))
 
 
-def _on_gpu(session: Session, samples: Sequence[_Sample]) -> Iterator[Trial]:
+def _on_gpu(session: Session, sample: _Sample) -> Iterator[Trial]:
     """Each runtime has a way of its own to the GPU, which it may or may not find."""
-    for sample in samples:
-        if sample.name == "float32" and (gpu := _answer(session, f"{sample.format}.gpu", 0)):
-            trial = _try(session.cpu(), "gpu:0", sample._replace(tolerance=_HALF_FLOAT_ERROR))
-            _, _, is_software = gpu
-            trial.target += " (software)" * is_software
-            yield trial
+    if gpu := _answer(session, f"{sample.format}.gpu", 0):
+        trial = _try(session.cpu(), "gpu:0", sample._replace(tolerance=_HALF_FLOAT_ERROR))
+        _, _, is_software = gpu
+        trial.target += " (software)" * is_software
+        yield trial
 
 
 def _built_in() -> Iterator[_Sample]:
@@ -139,7 +164,7 @@ def _built_in() -> Iterator[_Sample]:
 def _try(
     dev: Device, target: str, sample: _Sample, engine: str = "auto", threads: int = 1
 ) -> Trial:
-    trial, stage = Trial(target, sample.name, OK), "loading"
+    trial, stage = Trial(target, sample.name, OK, runtime=sample.format), "loading"
     try:
         model = runtime.load(sample.content, dev, target=target, engine=engine, threads=threads)
         trial.engine, trial.runtime, stage = model.engine, model.engine_version, "outputs"
@@ -152,9 +177,13 @@ def _try(
     except _WrongError as wrong:
         trial.status, trial.problem = FAULT, f"{stage}: {wrong}"
     except (Error, RPCError, ValueError, MemoryError, OSError) as error:
-        trial.status, trial.problem = FAULT, f"{stage}: {type(error).__name__}"
-        trial.detail = str(error)
+        return _failed(trial, stage, error)
     return trial
+
+
+def _failed(trial: Trial, stage: str, error: Exception) -> Trial:
+    problem = f"{stage}: {type(error).__name__}"
+    return replace(trial, status=FAULT, problem=problem, detail=str(error))
 
 
 def _check_outputs(sample: _Sample, results: Sequence[runtime.Outputs]) -> None:

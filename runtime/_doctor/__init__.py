@@ -17,3 +17,10 @@ def _examine(target: str, model: bytes = b"") -> list[dict[str, Any]]:
     from packcall.runtime._doctor._examination import examine
 
     return [finding.plain() for finding in examine(target, model)]
+
+
+@register_func(f"{EXAMINE}.libedgetpu")
+def _libedgetpu() -> str:
+    from packcall.runtime._doctor._coral import installed_version
+
+    return installed_version()

@@ -227,7 +227,7 @@ def test_the_self_test_takes_a_model_that_is_large_enough_to_be_mapped(cli, libr
     with open("m_edgetpu.tflite", "ab") as model:
         model.write(bytes(9 << 20))
     trials = cli.json("doctor", "m_edgetpu.tflite", "--self-test")["self_test"]["trials"]
-    assert (trials[-1]["target"], trials[-1]["status"]) == ("edge_tpu:usb:0", "ok")
+    assert ("edge_tpu:usb:0", "ok") in [(each["target"], each["status"]) for each in trials]
 
 
 @pytest.mark.slow
@@ -240,6 +240,29 @@ def test_the_self_test_notices_wrong_outputs(monkeypatch, tmp_path):
     found = packcall.doctor(self_test=True)
     assert not found
     assert {each.problem[:15] for each in found.self_test.trials} == {"outputs: off by"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [("tflite.gpu", ("gpu:0", "tflite")), ("onnx.open_runtime", ("cpu", "onnx"))],
+)
+def test_a_crash_in_looking_for_a_runtime_or_a_gpu_is_the_one_fault(serve, function, expected):
+    crash = f"packcall.register_func('packcall.{function}', lambda *_: os.abort(), True)"
+    with serve(f"import packcall.runtime; {crash}") as server:
+        found = packcall.doctor(on=f"127.0.0.1:{server.port}", self_test=True)
+    *others, last = found.self_test.trials
+    assert {(each.model, each.status) for each in others} == {("float32", "ok"), ("int8", "ok")}
+    assert (last.target, last.runtime, last.problem) == (*expected, "starting: WorkerCrashedError")
+    assert not found
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("dpkg-query"), reason="needs dpkg")
+def test_the_report_names_the_build_of_libedgetpu(machine):
+    fields = "Package: libedgetpu1-std", "Status: install ok installed", "Version: 16.0tf2.19.1-1"
+    machine.write("var/lib/dpkg", status="\n".join([*fields, "Architecture: all"]))
+    assert "- libedgetpu: 16.0tf2.19.1-1\n" in packcall.doctor(self_test=True).report()
 
 
 def test_the_built_in_files_are_what_modelgen_makes():

@@ -19,7 +19,7 @@ def check_task(name: str | None) -> None:
         raise UsageError(f"--task must be one of {', '.join(NAMES)}, not {name!r}")
 
 
-def metrics_of(*names: str) -> list[str]:
+def metrics_of(*names: str | None) -> list[str]:
     """What evaluating these tasks gives."""
     scorers = (each.scorer for each in TASKS if each.scorer and each.name in names)
     return [metric for each in scorers for metric in each.metrics]

@@ -59,6 +59,10 @@ class Input(NamedTuple):
     fed_by: str | None = None  # The output that gives it its value after the first frame.
 
 
+class _UnsizedError(Exception):
+    """An input has a dynamic size, and its value does not bring one."""
+
+
 def is_path(value: object) -> bool:
     return isinstance(value, (str, os.PathLike))
 
@@ -91,18 +95,16 @@ def load_inputs(
         with _blame(path):
             inputs = _read_npz(path, infos)
     else:
-        inputs = []
+        inputs, unsized = [], []
         for info, value in zip(infos, assign(given, infos)):
             preparations = asked, (stated or {}).get(info.name)
+            others = [each for each in infos if each is not info]
             with _blame(value if is_path(value) else f"the {type(value).__name__}"):
-                if is_made(value):
-                    inputs.append(_made(value, info))
-                elif not is_path(value):
-                    inputs.append(_from_memory(value, info, *preparations))
-                elif _suffix(value) == ".npz":
-                    inputs += _read_npz(value, [info], [each for each in infos if each is not info])
-                else:
-                    inputs.append(_read_file(value, info, *preparations))
+                try:
+                    inputs.append(_load(value, info, others, *preparations))
+                except _UnsizedError:
+                    unsized.append(info)
+        _require_sizes(unsized)
     if asked and asked.is_for_images and not any(each.frame for each in inputs):
         raise ValueError(
             "--mean, --std, --resize and --bgr apply only to images, and no input is one"
@@ -110,12 +112,24 @@ def load_inputs(
     return inputs
 
 
+def _load(
+    value: Any, info: TensorInfo, others: Sequence[TensorInfo], *preparations: Preparation | None
+) -> Input:
+    if is_made(value):
+        return _made(value, info)
+    if not is_path(value):
+        return _from_memory(value, info, *preparations)
+    if _suffix(value) == ".npz":
+        return _read_npz(value, [info], others)[0]
+    return _read_file(value, info, *preparations)
+
+
 def random_inputs(infos: Sequence[TensorInfo], seed: int = 0) -> list[Input]:
     """Repeatable random values for each of `infos`."""
     rng = np.random.default_rng(seed)
     inputs = []
+    _require_sizes(infos)
     for info in infos:
-        _require_sizes(info)
         if holds_strings(info):
             words = rng.integers(ord("a"), ord("z"), (*info.shape, 8), np.uint8).view("S8")
             inputs.append(Input(fitted(words[..., 0], info), f"random words, seed {seed}"))
@@ -215,7 +229,7 @@ def is_made(value: object) -> bool:
 
 
 def _made(word: str, info: TensorInfo) -> Input:
-    _require_sizes(info)
+    _check_sized(info)
     zeros = np.full(info.shape, b"" if holds_strings(info) else info.zero_point, object)
     fed_by = word.removeprefix(_FED_BACK) if word != "zeros" else None
     source = f"zeros, and then output {fed_by}" if fed_by else "zeros"
@@ -258,7 +272,7 @@ def _from_memory(
     value: Any, info: TensorInfo, asked: Preparation | None, stated: Preparation | None
 ) -> Input:
     if is_image(value) and not holds_strings(info):
-        _require_sizes(info)
+        _check_sized(info)
         picture = from_image(value, info, asked, stated)
         return Input(picture.array, picture.note, picture.frame, picture.warning)
     if not hasattr(value, "__array__"):
@@ -275,12 +289,26 @@ def _blame(path: str) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _require_sizes(info: TensorInfo) -> None:
+def _check_sized(info: TensorInfo) -> None:
     if -1 in info.shape:
-        example = _template(info, *(axis for axis, size in enumerate(info.shape) if size < 0))
+        raise _UnsizedError
+
+
+def _require_sizes(infos: Sequence[TensorInfo]) -> None:
+    """Name every input that lacks a size, so that one more try is enough."""
+    unsized = [info for info in infos if -1 in info.shape]
+    flags = " ".join(
+        f"--shape {names_of(info)[0]}={_template(info).replace('-1', 'SIZE')}" for info in unsized
+    )
+    if len(unsized) == 1:
         raise ValueError(
-            f"input {info} has no size of its own where -1 stands. "
-            f"Choose one with --shape {names_of(info)[0]}={example}, or give a .npy file."
+            f"input {unsized[0]} has no size of its own where -1 stands. "
+            f"Choose one with {flags}, or give a .npy file."
+        )
+    if unsized:
+        raise ValueError(
+            f"inputs {', '.join(map(str, unsized))} have no size of their own where -1 stands. "
+            f"Choose them with {flags}, or give an .npz file with an array for each input."
         )
 
 
@@ -305,7 +333,7 @@ def _read_file(
         if suffix == ".wav":
             array, note = read_wav(stream, info)
             return Input(array, f"{path}, {note}")
-        _require_sizes(info)
+        _check_sized(info)
         if suffix in _RAW_SUFFIXES:
             array, note = read_raw(stream, info, asked.raw if asked else None)
             return Input(array, f"{path}, {note}")

@@ -47,6 +47,15 @@ def test_a_symbolic_size_takes_any(relax):
         np.testing.assert_array_equal(model(x, BIAS), formats.dense(x, BIAS))
 
 
+def test_a_size_that_depends_on_a_branch_is_dynamic(relax):
+    model, x = runtime.load(relax / "branching.so"), np.float32([1, 2])
+    assert [each.shape for each in model.outputs] == [(-1,), (2,)]
+    assert [model(np.array(twice), x)[0].tolist() for twice in (True, False)] == [
+        [1, 2] * 2,
+        [1, 2],
+    ]
+
+
 def test_functions_fetched_once_serve_eight_threads(relax, threads_program):
     assert (
         subprocess.check_output([threads_program, relax / "parallel.so"]) == b"0 wrong of 100000\n"

@@ -15,7 +15,10 @@ from support.fixtures import ROOT
 from support.tvm import tvm_python
 
 RELAX_WEIGHTS = np.arange(16, dtype="float32").reshape(4, 4) - 8
-_RELAX_FILES = "dense.so", "dense.tar", "dynamic.so", "parallel.so", "opencl.so", "aarch64.tar"
+_RELAX_FILES = (
+    *("dense.so", "dense.tar", "dynamic.so", "branching.so"),
+    *("parallel.so", "opencl.so", "aarch64.tar"),
+)
 
 
 def onnx_models():

@@ -44,6 +44,17 @@ def parallel() -> Any:
     return builder.get()
 
 
+def branching() -> Any:
+    """main(twice, x) gives (x, x), of which the first is x twice over if `twice` is true."""
+    builder = relax.BlockBuilder()
+    twice = relax.Var("twice", relax.TensorType((), "bool"))
+    x = relax.Var("x", relax.TensorType((2,), "float32"))
+    with builder.function("main", [twice, x]):
+        branches = relax.Tuple([relax.op.concat([x, x]), x]), relax.Tuple([x, x])
+        builder.emit_func_output(builder.emit(relax.If(twice, *branches)))
+    return builder.get()
+
+
 def export(name: str, path: Path) -> None:
     options: dict[str, str] = {}
     target = "llvm"
@@ -53,7 +64,8 @@ def export(name: str, path: Path) -> None:
     elif name == "opencl":
         target = tvm.target.Target("opencl", host="llvm")
     rows = tvm.tirx.Var("n", "int64") if name == "dynamic" else 2
-    module = parallel() if name in ("parallel", "aarch64") else dense(rows)
+    others = {"parallel": parallel, "aarch64": parallel, "branching": branching}
+    module = others[name]() if name in others else dense(rows)
     tvm.compile(module, target).export_library(str(path), **options)
 
 

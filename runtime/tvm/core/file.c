@@ -280,8 +280,16 @@ static Value *call(const Frame *frame, uint64_t index, int depth) {
 }
 
 /* The two branches of a condition leave their results in one register, and may differ in shape. */
-static Value *either(Reader *reader, const Value *one, Value *other) {
-    if (!one || !other || one->kind != TENSOR || other->kind != TENSOR) return other;
+static Value *either(Reader *reader, const Value *one, Value *other, int depth) {
+    if (!one || !other || one->kind != other->kind || one->count != other->count) return other;
+    if (other->kind == TUPLE_OF_VALUES && depth < MAX_NESTING && reader->steps < MAX_STEPS) {
+        Value *tuple = new_value(reader, UNKNOWN);
+        make_tuple(reader, tuple, (int64_t)other->count);
+        for (size_t i = 0; i < tuple->count && !reader->fault; i++)
+            tuple->items[i] = either(reader, one->items[i], other->items[i], depth + 1);
+        return tuple;
+    }
+    if (other->kind != TENSOR) return other;
     Value *both = new_tensor(reader, other, other);
     if (one->shape.rank != other->shape.rank) set_rank(both, -1);
     for (int32_t axis = 0; axis < both->shape.rank; axis++)
@@ -309,7 +317,7 @@ static Value *follow(Reader *reader, const Function *function, Value **parameter
         frame.count = int_at(reader, reader->words, at + 3);
         Value *made = call(&frame, (uint64_t)int_at(reader, reader->words, at + 2), depth);
         if (target < frame.register_count)
-            frame.registers[target] = either(reader, frame.registers[target], made);
+            frame.registers[target] = either(reader, frame.registers[target], made, 0);
     }
     free(frame.registers);
     return result ? result : new_value(reader, UNKNOWN);

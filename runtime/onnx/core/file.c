@@ -9,7 +9,7 @@ enum { MODEL_PRODUCER = 2, MODEL_DOC = 6, MODEL_GRAPH, MODEL_OPSET, MODEL_PROPER
 enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_OUTPUT };
 enum { NODE_OUTPUT = 2, NODE_TYPE = 4, NODE_ATTRIBUTE, NODE_DOMAIN = 7 };
 enum { ATTRIBUTE_TENSOR = 5, ATTRIBUTE_GRAPH };
-enum { TENSOR_TYPE = 2, TENSOR_NAME = 8, TENSOR_EXTERNAL = 13 };
+enum { TENSOR_TYPE = 2, TENSOR_NAME = 8, TENSOR_EXTERNAL = 13, TENSOR_IS_EXTERNAL };
 enum { VALUE_NAME = 1, VALUE_TYPE };
 enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_MAP };
 enum { TENSOR_TYPE_ELEMENT = 1, TENSOR_TYPE_SHAPE };
@@ -122,36 +122,57 @@ static const char *remark_of(Reader *reader, PCSpan message, uint64_t number) {
 
 /* ---- Graphs ---------------------------------------------------------------------------------- */
 
-static void count(Reader *reader, List *pairs, PCSpan name) {
-    tally(pairs, name_of(reader, name), 1);
+static void count(Reader *reader, List *pairs, PCSpan name, int64_t amount) {
+    tally(pairs, name_of(reader, name), amount);
     if (pairs->count > 2 * MAX_LISTED)
         reader->limit = "has more than 4096 types of operator, or files of weights";
 }
 
-static void read_tensor(Reader *reader, PCSpan tensor) {
+static PCSpan external_entry(Reader *reader, PCSpan tensor, const char *key) {
+    PCSpan value = {0};
+    EACH(entry, tensor, TENSOR_EXTERNAL) {
+        if (is(field_of(reader, entry.bytes, ENTRY_KEY).bytes, key))
+            value = field_of(reader, entry.bytes, ENTRY_VALUE).bytes;
+    }
+    return value;
+}
+
+/* It is 0 if it is absent or absurd, which is for ONNX Runtime to judge. */
+static int64_t external_number(Reader *reader, PCSpan tensor, const char *key) {
+    int64_t number = strtoll(name_of(reader, external_entry(reader, tensor, key)), NULL, 10);
+    return number > 0 && number < INT64_MAX / 2 ? number : 0;
+}
+
+static void read_tensor(Reader *reader, PCSpan tensor, int depth) {
     uint64_t type = field_of(reader, tensor, TENSOR_TYPE).value;
     if (type < COUNT(types)) reader->weights[type]++;
-    EACH(entry, tensor, TENSOR_EXTERNAL) {
-        if (is(field_of(reader, entry.bytes, ENTRY_KEY).bytes, "location"))
-            count(reader, &reader->weight_files, field_of(reader, entry.bytes, ENTRY_VALUE).bytes);
-    }
+    if (!field_of(reader, tensor, TENSOR_IS_EXTERNAL).value) return;
+    reader->file->details->has_external_subgraph |= depth > 0;
+    PCSpan location = external_entry(reader, tensor, "location");
+    int64_t end =
+        external_number(reader, tensor, "offset") + external_number(reader, tensor, "length");
+    List *files = &reader->weight_files;
+    count(reader, files, location, 0);
+    for (size_t i = 0; i + 1 < files->count && !files->failed; i += 2)
+        if (is(location, files->items[i].as_pointer) && files->items[i + 1].as_int < end)
+            files->items[i + 1].as_int = end;
 }
 
 static void read_graph(Reader *reader, PCSpan graph, int depth) {
     if (depth > MAX_NESTING) reader->limit = "has subgraphs nested more than 32 deep";
-    EACH(tensor, graph, GRAPH_INITIALIZER) read_tensor(reader, tensor.bytes);
+    EACH(tensor, graph, GRAPH_INITIALIZER) read_tensor(reader, tensor.bytes, depth);
     EACH(node, graph, GRAPH_NODE) {
         PCSpan type = field_of(reader, node.bytes, NODE_TYPE).bytes;
         const char *domain = name_of(reader, field_of(reader, node.bytes, NODE_DOMAIN).bytes);
         Text full = {""};
         if (*domain && strcmp(domain, "ai.onnx")) write_text(&full, "%s.", domain);
         write_text(&full, "%s", name_of(reader, type));
-        count(reader, &reader->operators, (PCSpan){full.chars, strlen(full.chars)});
+        count(reader, &reader->operators, (PCSpan){full.chars, strlen(full.chars)}, 1);
         if (!depth && is(type, "Sigmoid"))
             append(&reader->sigmoids,
                    str(name_of(reader, field_of(reader, node.bytes, NODE_OUTPUT).bytes)));
         EACH(attribute, node.bytes, NODE_ATTRIBUTE) {
-            EACH(inner, attribute.bytes, ATTRIBUTE_TENSOR) read_tensor(reader, inner.bytes);
+            EACH(inner, attribute.bytes, ATTRIBUTE_TENSOR) read_tensor(reader, inner.bytes, depth);
             EACH(inner, attribute.bytes, ATTRIBUTE_GRAPH)
             read_graph(reader, inner.bytes, depth + 1);
         }

@@ -7,12 +7,13 @@
 /* The `details` of a File. */
 struct Details {
     const char *description, *producer;
-    const char *precision; /* the floating-point type that most of the weights have */
-    PCValue operators;     /* a map from each type to its uses, in all subgraphs */
-    PCValue properties;    /* a map of the file's metadata_props */
-    PCValue weight_files;  /* a map whose keys are the files that hold external weights */
-    PCValue sigmoids;      /* a tuple of the names of the tensors that a Sigmoid gives */
-    int32_t *batch_inputs; /* for each output, an input whose first axis has its name, or -1 */
+    const char *precision;      /* the floating-point type that most of the weights have */
+    PCValue operators;          /* a map from each type to its uses, in all subgraphs */
+    PCValue properties;         /* a map of the file's metadata_props */
+    PCValue weight_files;       /* a map from each file of external weights to its least size */
+    PCValue sigmoids;           /* a tuple of the names of the tensors that a Sigmoid gives */
+    int32_t *batch_inputs;      /* for each output, an input whose first axis has its name, or -1 */
+    bool has_external_subgraph; /* a branch or a loop has external weights of its own */
 };
 
 /* These are members of the Format. */

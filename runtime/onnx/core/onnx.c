@@ -1,4 +1,5 @@
 /* ONNX as a Format. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "engine.h"
@@ -53,6 +54,19 @@ static PCValue weight_file(const char *location, const Options *options) {
     return FAILED;
 }
 
+static PCValue whole_weight_file(const char *location, int64_t least, const Options *options) {
+    PCValue bytes = weight_file(location, options);
+    if (bytes.type == FAILED.type) return FAILED;
+    size_t size = pc_value_span(&bytes).size;
+    if (size >= (uint64_t)least) return bytes;
+    pc_value_clear(&bytes);
+    pc_error_raise("ModelError",
+                   "%s needs %" PRId64 " bytes of weights from '%s', which has %zu. That file is "
+                   "truncated, or is another model's. Copy or download it again.",
+                   options->name, least, location, size);
+    return FAILED;
+}
+
 static int open_target(Model *model, const Options *options) {
     bool has_provider = options->on_gpu || options->delegate.type != PC_NONE;
     if (!options->on_gpu && strcmp(options->target, "cpu"))
@@ -62,12 +76,19 @@ static int open_target(Model *model, const Options *options) {
     if (options->delegated && !has_provider)
         return pc_error_raise("ValueError",
                               "a provider's options need a delegate, or the target gpu");
+    /* ONNX Runtime would look for those in the working folder, and not among the files given. */
+    if (model->file.details->has_external_subgraph)
+        return pc_error_raise("ModelError",
+                              "%s keeps the weights of a branch or a loop in another file, which "
+                              "packcall cannot load. Make it one file, with "
+                              "onnx.save(onnx.load(PATH), NEW_PATH).",
+                              options->name);
     const PCContainer *names = container(&model->file.details->weight_files);
     List files = {0};
     for (size_t i = 0; i < names->size; i++) {
         const char *location = pc_value_span(&names->items[2 * i]).data;
         append(&files, str(location));
-        append(&files, weight_file(location, options));
+        append(&files, whole_weight_file(location, names->items[2 * i + 1].as_int, options));
     }
     const PCValue *given = &options->delegate_options;
     PCValue settings = given->type == PC_MAP ? shared(given->as_object) : finish_map(&(List){0}),

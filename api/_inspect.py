@@ -37,7 +37,7 @@ def inspect(model: StrPath | bytes, *, layers: bool = False) -> Inspection:
             for key, each in info.signatures.items()
         },
         parameters=sum(graph.weights.values()) if graph else None,
-        macs=sum(each.macs for each in graph.layers) if graph else None,
+        macs=graph.total_macs() if graph else None,
         weights=graph.weights if graph else None,
         layers=list(map(LayerFacts.of, graph.layers)) if graph and layers else None,
         operators=dict(info.operators),

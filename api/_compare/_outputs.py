@@ -321,5 +321,6 @@ class _Comparer:
 
 def _is_quantised(workload: Workload) -> bool:
     info = workload.file.info
-    inside = {"QUANTIZE", "DEQUANTIZE", "QuantizeLinear"} & info.operators.keys()
-    return bool(inside) or any(port.scale for port in (*info.inputs, *info.outputs))
+    # Among these are DEQUANTIZE, QuantizeLinear and DynamicQuantizeLinear.
+    inside = any("quantize" in name.lower() for name in info.operators)
+    return inside or any(port.scale for port in (*info.inputs, *info.outputs))

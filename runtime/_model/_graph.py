@@ -35,6 +35,18 @@ class Graph(abc.ABC):
     weights: dict[str, int]
     """How many parameters there are of each type, the commonest first."""
 
+    def total_macs(self) -> int | None:
+        """The multiply-accumulates of a run, or None if some layer's are not known."""
+        return sum(each.macs for each in self.layers)
+
+    def passed_on(self, tensor: TensorInfo) -> TensorInfo:
+        """A layer's output as later layers get it, which may be after an operator quantises it."""
+        return tensor
+
+    def float_name(self, tensor: TensorInfo) -> str:
+        """What a tensor was called before the model was quantised."""
+        return tensor.name
+
     @abc.abstractmethod
     def exposing(self, names: Sequence[str]) -> bytes:
         """Return the model with these inner tensors as further outputs, after its own."""

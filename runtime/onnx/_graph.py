@@ -15,10 +15,13 @@ import onnx
 from packcall.runtime._model._graph import UNKNOWN_SHAPE, Graph, Layer
 from packcall.runtime._model._profile import OperatorTime
 from packcall.runtime._model._tensors import STRING, TensorInfo
+from packcall.runtime.onnx import _quantisation
 
 _WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3, "ConvTranspose": 1}
 _PRODUCTS = "MatMul", "MatMulInteger", "QLinearMatMul", "Gemm", "QGemm"
 _RECURRENT = "LSTM", "GRU", "RNN"
+_COUNTED = *_WEIGHTS_AT, *_PRODUCTS, *_RECURRENT
+_PREFIX = re.compile("^(Fused|Nhwc|QLinear|Q(?=Gemm))")  # Of the kernels for a plain operator.
 _LARGEST_SHAPE = 1024  # Inference reads the values of small constants, such as a Reshape's.
 
 
@@ -28,21 +31,24 @@ class OnnxGraph(Graph):
     def __init__(self, content: bytes) -> None:
         self._content = content
         model = onnx.load_model_from_string(content)
-        tensors = [*model.graph.initializer]
-        constants = {each.name: tuple(each.dims) for each in tensors}
+        tensors = {each.name: each for each in model.graph.initializer}
+        constants = {name: tuple(each.dims) for name, each in tensors.items()}
         for node in model.graph.node:
-            if node.op_type == "Constant":
-                tensors += [each.t for each in node.attribute if each.name == "value"]
+            values = [each.t for each in node.attribute if each.name == "value"]
+            tensors.update(zip(node.output, values if node.op_type == "Constant" else ()))
         weights: Counter[str] = Counter()
-        for each in tensors:
+        for each in tensors.values():
             if each.data_type != onnx.TensorProto.INT64:  # Those are shapes and axes.
                 weights[str(_dtype(each.data_type))] += math.prod(each.dims)
         self.weights = dict(weights.most_common())
 
-        graph = _inferred(model).graph
-        values = (*graph.value_info, *graph.input, *graph.output)
-        self._types = {each.name: each.type.tensor_type.elem_type for each in values}
-        self._shapes = {each.name: _shape(each) for each in values} | constants
+        graph = model.graph
+        inferred = _inferred(model).graph
+        ports = (*inferred.value_info, *inferred.input, *inferred.output)
+        self._types = {each.name: each.type.tensor_type.elem_type for each in ports}
+        self._shapes = {each.name: _shape(each) for each in ports} | constants
+        self._scales = _quantisation.scales(graph.node, tensors, self._types)
+        self._quantised = _quantisation.quantised_at_once(graph)
         self.inputs = [self._info(each.name) for each in graph.input if each.name not in constants]
         self.layers = []
         self._by_name: dict[str, Layer] = {}
@@ -69,7 +75,20 @@ class OnnxGraph(Graph):
 
     def _info(self, name: str) -> TensorInfo:
         shape = self._shapes.get(name, UNKNOWN_SHAPE)
-        return TensorInfo(name, shape, _dtype(self._types.get(name, 0)), 0, 0)
+        scale, zero_point = self._scales.get(name, (0, 0))
+        return TensorInfo(name, shape, _dtype(self._types.get(name, 0)), scale, zero_point)
+
+    def total_macs(self) -> int | None:
+        is_known = all(each.macs for each in self.layers if each.operator in _COUNTED)
+        return super().total_macs() if is_known else None
+
+    def passed_on(self, tensor: TensorInfo) -> TensorInfo:
+        """A quantiser drops a Relu, and leaves its work to the range of the QuantizeLinear."""
+        name = self._quantised.get(tensor.name)
+        return self._info(name) if name and name in self._scales else tensor
+
+    def float_name(self, tensor: TensorInfo) -> str:
+        return _quantisation.float_name(tensor.name)
 
     def exposing(self, names: Sequence[str]) -> bytes:
         """Protobuf joins two messages that follow each other, so the weights are left alone."""
@@ -85,18 +104,25 @@ class OnnxGraph(Graph):
         found = []
         for step in steps:
             name = re.sub(r"^fused |_nchwc$", "", step.kernel.partition(" (")[2][:-1])
+            kind = _PREFIX.sub("", step.type)
+            if kind != step.type:  # A change of layout numbers the nodes that it remakes.
+                name = re.sub(r"_token_\d+$", "", name)
             layer = self._by_name.get(name)
-            while layer and layer.operator != step.type.removeprefix("Fused"):
+            while layer and _PREFIX.sub("", layer.operator) != kind:
                 sources = [makers.get(each.name) for each in layer.inputs]
                 layer = sources[0] if len(sources) == 1 and not layer.macs else None
             found.append(layer)
         return found
 
 
-def _inferred(model: Any) -> Any:
-    for each in model.graph.initializer:
+def _inferred(original: Any) -> Any:
+    for each in original.graph.initializer:
         if math.prod(each.dims) > _LARGEST_SHAPE:
             each.ClearField("raw_data")
+    model = onnx.ModelProto()
+    model.CopyFrom(original)
+    for node in model.graph.node:
+        _quantisation.use_plain_twin(node)
     for each in model.graph.input:
         sizes = each.type.tensor_type.shape.dim
         if len(sizes) > 1 and sizes[0].dim_value < 1:

@@ -5,6 +5,7 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.one_binding]
 models = formats.onnx_models()
 node, port = models.node, models.port
 RNG = np.random.default_rng(0)
+PICTURES = list(np.random.default_rng(1).uniform(-1, 1, (4, 1, 3, 8, 8)).astype("float32"))
 
 
 def peer(model, threads=1):
@@ -119,6 +121,36 @@ def test_weights_outside_the_models_folder_are_never_read(tmp_path, location):
         runtime.load(path)
 
 
+def test_a_truncated_file_of_weights_is_named(dev, tmp_path):
+    models.save_with_external_weights(models.affine(), path := tmp_path / "m.onnx", "m.data")
+    (tmp_path / "m.data").write_bytes(bytes(7))
+    with pytest.raises(ModelError, match=r"needs 8 bytes of weights from 'm\.data', which has 7"):
+        runtime.load(path, dev)
+
+
+def test_a_location_counts_only_for_a_tensor_that_is_marked_as_external():
+    import onnx
+
+    model = onnx.load_model_from_string(models.affine((1,)))
+    model.graph.initializer[0].external_data.add(key="location", value="gone")
+    assert runtime.load(model.SerializeToString())(np.float32([3]))[0] == 7
+
+
+def test_external_weights_of_a_branch_are_refused_with_a_remedy(tmp_path, monkeypatch):
+    import onnx
+
+    branch = onnx.load_model_from_string(models.affine((1,))).graph
+    branch.ClearField("input")
+    nodes = [node("If", ["c"], ["z"], then_branch=branch, else_branch=branch)]
+    content = models.model(nodes, [port("c", [], "bool"), port("x", [1])], [port("z", [1])])
+    models.save_with_external_weights(content, path := tmp_path / "m.onnx", "m.data")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelError, match="weights of a branch or a loop in another file"):
+        runtime.load(path)
+    onnx.save(onnx.load(path), "whole.onnx")
+    assert runtime.load("whole.onnx")(np.array(True), np.float32([3]))[0] == 7
+
+
 def test_new_weights_make_a_new_cell_of_a_sweep(tmp_path, session):
     models.save_with_external_weights(models.affine(), path := tmp_path / "m.onnx", "m.data")
     (before,) = packcall.sweep([path], runs=1)
@@ -213,6 +245,85 @@ def test_compare_finds_the_layer_that_differs(session):
     changed.graph.initializer[1].raw_data = changed.graph.initializer[1].raw_data[4:] + bytes(4)
     pair = models.convnet(), changed.SerializeToString()
     assert packcall.compare_outputs(*pair, on=session, layers=True).worst_layer == "conv1"
+
+
+def quantised(content, form, folder):
+    from onnxruntime import quantization
+
+    source, target = folder / "float.onnx", folder / "int8.onnx"
+    source.write_bytes(content)
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, target, weight_type=quantization.QuantType.QUInt8)
+    else:
+        feeds = iter([{"image": x} for x in PICTURES])
+        reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        types = dict.fromkeys(["activation_type", "weight_type"], quantization.QuantType.QUInt8)
+        quantization.quantize_static(
+            source, target, reader, quantization.QuantFormat[form], **types
+        )
+    return target.read_bytes()
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_quantisers_layers_are_compared_with_what_they_stand_for(session, tmp_path, form):
+    def compared(spoilt):
+        pair = models.residual(), quantised(models.residual(spoilt), form, tmp_path)
+        return packcall.compare_outputs(*pair, *PICTURES, on=session, layers=True)
+
+    healthy = compared(None)
+    names = ["relu0", "pooled", "conv1", "relu1", "conv2", "y"]
+    assert [each.name for each in healthy.layers] == names
+    assert all(25 < each.sqnr_db < 60 for each in healthy.layers)
+    assert healthy.worst_layer not in ("pooled", "y")  # These two only move values.
+    assert [compared(i).worst_layer for i in range(3)] == ["relu0", "conv1", "conv2"]
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_quantised_model_has_the_same_work_and_its_profile_names_it(session, tmp_path, form):
+    content = quantised(models.residual(), form, tmp_path)
+    assert packcall.inspect(content).macs == 81 * (64 + 16 + 16)
+    profile = packcall.bench(content, on=session, runs=2, profile=True).profile
+    assert [x.macs for x in profile.operators if "Conv" in x.type] == [81 * 64, 81 * 16, 81 * 16]
+
+
+def test_work_that_is_partly_unknown_has_no_total():
+    nodes = [node("MatMul", [x, "w"], [y]) for x, y in ("ac", "bd")]
+    inputs, outputs = ([port(x, [1, 2]), port(y, [1, "n", 2])] for x, y in ("ab", "cd"))
+    content = models.model(nodes, inputs, outputs, {"w": np.ones((2, 2), "float32")})
+    assert packcall.inspect(content).macs is None
+
+
+def test_a_dynamically_quantised_model_has_a_quantised_models_tolerance(session, tmp_path):
+    def tolerance(other):
+        found = packcall.compare_outputs(models.residual(), other, *PICTURES, on=session)
+        return found.outputs[0].tolerance
+
+    twin = quantised(models.residual(), "dynamic", tmp_path)
+    assert tolerance(twin) == pytest.approx(5 * tolerance(models.residual()))
+
+
+def test_a_layer_and_its_activation_pair_with_a_fused_layer_of_another_name(session):
+    nodes = [node(*each) for each in zip(["Identity", "Relu", "Neg", "Exp"], "xabc", "abcd")]
+    apart = models.model(nodes, [port("x", [1, 9])], [port("d", [1, 9])])
+    nodes = [
+        node("Max", ["x", "zero"], ["p"]),
+        node("Neg", ["p"], ["q"]),
+        node("Exp", ["q"], ["r"]),
+    ]
+    fused = models.model(nodes, [port("x", [1, 9])], [port("r", [1, 9])], {"zero": np.float32(0)})
+    layers = packcall.compare_outputs(apart, fused, on=session, layers=True).layers
+    assert [x.name + x.name_b for x in layers] == ["bp", "cq", "dr"]
+
+
+def test_every_input_that_lacks_a_size_is_named_at_once(session):
+    inputs = [port(name, ["batch", "length"]) for name in "abc"]
+    content = models.model([node("Sum", [*"abc"], ["y"])], inputs, [port("y", [1, "length"])])
+    with pytest.raises(
+        ValueError, match="with --shape a=1,SIZE --shape b=1,SIZE --shape c=1,SIZE,"
+    ):
+        packcall.bench(content, on=session)
+    with pytest.raises(ValueError, match="with --shape a=1,SIZE --shape c=1,SIZE,"):
+        packcall.run(content, "zeros", np.ones((1, 2), "float32"), "zeros", on=session)
 
 
 def test_layers_of_unknown_rank_are_compared_but_pair_only_by_name(session):

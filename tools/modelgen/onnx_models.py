@@ -74,6 +74,25 @@ def mean_colour(height: int = 8, width: int = 8) -> bytes:
     return model(nodes, [port("image", [1, 3, height, width])], [port("mean", [1, 3])])
 
 
+def residual(spoilt: int | None = None) -> bytes:
+    """Three convolutions of one image, with an Add between them. One may have other weights."""
+    rng = np.random.default_rng(0)
+    weights = {f"w{i}": rng.normal(0, 0.3, (3, 3, 3, 3)).astype("float32") for i in range(3)}
+    if spoilt is not None:
+        weights[f"w{spoilt}"] = weights[f"w{spoilt}"][::-1]
+    nodes = [
+        node("Conv", ["image", "w0"], ["conv0"], "Conv0", pads=[1] * 4),
+        node("Relu", ["conv0"], ["relu0"], "Relu0"),
+        node("MaxPool", ["relu0"], ["pooled"], "Pool", kernel_shape=[2, 2], strides=[2, 2]),
+        node("Conv", ["pooled", "w1"], ["conv1"], "Conv1", pads=[1] * 4),
+        node("Add", ["conv1", "pooled"], ["sum"], "Add"),
+        node("Relu", ["sum"], ["relu1"], "Relu1"),
+        node("Conv", ["relu1", "w2"], ["conv2"], "Conv2", pads=[1] * 4),
+        node("Flatten", ["conv2"], ["y"], "Flatten"),
+    ]
+    return model(nodes, [port("image", [1, 3, 8, 8])], [port("y", [1, 48])], weights)
+
+
 def save_with_external_weights(content: bytes, path: Any, location: str | None = None) -> None:
     """Without `location`, each tensor has a file of its own."""
     onnx.save_model(

@@ -145,7 +145,7 @@ def test_a_further_runtime_may_be_a_few_files_of_a_wheel(board, monkeypatch):
     big = write_wheel(board.wheels, "big", {"big/lib/libsmall.so": "", "big/compiler.py": ""})
     engine = next(board.wheels.glob("ai_edge*"))
     monkeypatch.setitem(FURTHER_RUNTIMES, "small", Runtime(["big"], files=["big/lib/*.so"]))
-    download = lambda _, wanted, *__: [big if wanted == ["big"] else engine]  # noqa: E731
+    download = lambda _, wanted, *__: [big if "big" in wanted else engine]  # noqa: E731
     monkeypatch.setattr("packcall._deploy._deployment.download", download)
     board.deploy("--with=small")
     assert [x.name for x in board.root.glob("current/lib/*/*/big/**/*.*")] == ["libsmall.so"]

@@ -12,7 +12,7 @@ import pytest
 
 from packcall import rpc
 from packcall.rpc._client import _control
-from support.boards import Board, eventually, is_gone, within
+from support.boards import Board, eventually, is_gone, signal_all, within
 
 
 def try_connect(board):
@@ -30,14 +30,13 @@ def test_a_frozen_board_is_lost_within_the_heartbeat_limit(board):
     frozen = board.processes()
     try:
         with within(1.5), pytest.raises(rpc.ConnectionLostError) as caught:
-            remote.get_function("board.hang")(lambda: [each.suspend() for each in frozen])
+            remote.get_function("board.hang")(lambda: signal_all(frozen, signal.SIGSTOP))
         with within(0.1):
             remote.close()
         with within(1.5), pytest.raises(rpc.ConnectionLostError, match=r"silent for 0.3 s"):
             board.connect(heartbeat_timeout=0.3)
     finally:
-        for each in frozen:
-            each.resume()
+        signal_all(frozen, signal.SIGCONT)
     assert caught.match(r'in "board.hang" after .* silent for 0.5 s \(heartbeat_timeout\)')
     eventually(lambda: try_connect(board)).close()
 

@@ -80,6 +80,13 @@ def churn(board, count):
                     remote.get_function("board.crash")("segfault")
 
 
+def signal_all(processes, number):
+    """Any of a board's processes may have ended since they were listed."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def is_gone(process):
     """In a container, nothing may reap an orphan."""
     try:

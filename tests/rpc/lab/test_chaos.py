@@ -19,11 +19,10 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 from packcall import rpc
-from support.boards import TESTS, Board, eventually
+from support.boards import TESTS, Board, eventually, signal_all
 from support.lab import Lab
 from support.witness import SOURCE, Witness
 
@@ -155,12 +154,6 @@ class Chaos:
         self.struck[visit.job].add(error)
         ours = self._boards[board].processes()
         signal_all([each for each in ours if each.pid == int(visit.pid)], number)
-
-
-def signal_all(processes, number):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 def freeze(processes, seconds):

@@ -18,7 +18,7 @@ import pytest
 import packcall
 from modelgen import tiny
 from packcall import rpc
-from support.boards import eventually, within
+from support.boards import eventually, signal_all, within
 from support.lab import Lab
 from support.witness import SOURCE, Witness
 
@@ -278,8 +278,7 @@ def test_a_board_that_shuts_down_is_lost_and_no_crash(own_lab, runner_of, witnes
     own_lab.add_boards("a", "b")
     future = runner_of(own_lab).submit(witness.job(0, "gate"))
     await_visits(witness, 1)
-    for process in reversed(own_lab.boards[holder(own_lab)].processes()):
-        process.terminate()
+    signal_all(reversed(own_lab.boards[holder(own_lab)].processes()), signal.SIGTERM)
     await_visits(witness, 2)
     witness.open_gate()
     assert future.result().attempts == 2

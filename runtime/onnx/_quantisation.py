@@ -13,6 +13,8 @@ import onnx
 # Inference knows none of ONNX Runtime's quantised operators. Each has the shape that this plain
 # operator gives for these of its inputs.
 _PLAIN_TWINS = {
+    "QuantizeLinear": ("QuantizeLinear", slice(3)),  # It has its own two for 4 and 16 bits.
+    "DequantizeLinear": ("DequantizeLinear", slice(3)),
     "QGemm": ("Gemm", slice(0, 4, 3)),
     "QLinearAdd": ("Add", slice(0, 4, 3)),
     "QLinearMul": ("Mul", slice(0, 4, 3)),

@@ -247,7 +247,7 @@ def test_compare_finds_the_layer_that_differs(session):
     assert packcall.compare_outputs(*pair, on=session, layers=True).worst_layer == "conv1"
 
 
-def quantised(content, form, folder):
+def quantised(content, form, folder, **options):
     from onnxruntime import quantization
 
     source, target = folder / "float.onnx", folder / "int8.onnx"
@@ -259,7 +259,7 @@ def quantised(content, form, folder):
         reader = SimpleNamespace(get_next=lambda: next(feeds, None))
         types = dict.fromkeys(["activation_type", "weight_type"], quantization.QuantType.QUInt8)
         quantization.quantize_static(
-            source, target, reader, quantization.QuantFormat[form], **types
+            source, target, reader, quantization.QuantFormat[form], **types | options
         )
     return target.read_bytes()
 
@@ -284,6 +284,14 @@ def test_a_quantised_model_has_the_same_work_and_its_profile_names_it(session, t
     assert packcall.inspect(content).macs == 81 * (64 + 16 + 16)
     profile = packcall.bench(content, on=session, runs=2, profile=True).profile
     assert [x.macs for x in profile.operators if "Conv" in x.type] == [81 * 64, 81 * 16, 81 * 16]
+
+
+def test_onnx_runtimes_own_quantize_operators_are_understood(session, tmp_path):
+    options = {"UseQDQContribOps": True}
+    pair = models.residual(), quantised(models.residual(), "QDQ", tmp_path, extra_options=options)
+    assert packcall.inspect(pair[1]).macs == packcall.inspect(pair[0]).macs
+    layers = packcall.compare_outputs(*pair, *PICTURES, on=session, layers=True).layers
+    assert [each.sqnr_db > 25 for each in layers] == [True] * 6
 
 
 def test_work_that_is_partly_unknown_has_no_total():

@@ -30,6 +30,7 @@ MAX_CASES = 8  # One picture gives megabytes of tensors.
 _MAX_DB = 200.0  # That of equal tensors, as JSON has no infinity.
 _ROUNDINGS = 30  # A healthy quantised layer adds up to so many times the noise of one rounding.
 _NEGLIGIBLE = 0.01  # Of the worst tensor's noise. Without it, any first error would be blamed.
+_MASKED = -1e30  # Attention hides a score with -inf or the least float, which is no signal.
 _CONVERSIONS = "QUANTIZE", "DEQUANTIZE", "QuantizeLinear", "DequantizeLinear", "Transpose"
 _ACTIVATIONS = "RELU", "RELU6", "RELU_N1_TO_1", "Relu", "Clip"  # These are often fused.
 
@@ -64,8 +65,12 @@ class LayerTally:
         a, b = (each.info for each in self._pairs[position])
         x, y = real_values(a, ours).astype(np.float64), real_values(b, theirs).astype(np.float64)
         y = aligned(y, x.shape) if alike(y.shape, x.shape) else y
+        x, y = x.ravel(), y.ravel()
+        if x.size == y.size:
+            is_masked = (x == y) & (x < _MASKED)
+            x, y = x[~is_masked], y[~is_masked]
         with np.errstate(all="ignore"):
-            noise = np.square(x.ravel() - y.ravel()).sum() if x.size == y.size else math.inf
+            noise = np.square(x - y).sum() if x.size == y.size else math.inf
             self._signal[position] += np.square(x).sum()
         self._noise[position] += noise
         self._sizes[position] += x.size
@@ -121,7 +126,15 @@ def _pair(a: Graph, b: Graph) -> list[tuple[_Tensor, _Tensor]]:
     matcher = difflib.SequenceMatcher(None, ours_keys, theirs_keys, autojunk=False)
     for i, j, length in matcher.get_matching_blocks():
         pairs.update({x.name: y for x, y in zip(ours[i : i + length], theirs[j:])})
-    return [(each, pairs[each.name]) for each in ours if each.name in pairs]
+    # A quantiser that keeps an activation gives its input the range of its output. What that cuts
+    # off is no error, as the activation would have cut it off too.
+    inner_a, inner_b = (set(each.values()) for each in activated)
+    return [
+        (x, y)
+        for x in ours
+        if (y := pairs.get(x.name))
+        if bool(x.info.scale) == bool(y.info.scale) or not (x.name in inner_a or y.name in inner_b)
+    ]
 
 
 def _tensors(graph: Graph) -> list[_Tensor]:

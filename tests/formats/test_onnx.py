@@ -286,12 +286,36 @@ def test_a_quantised_model_has_the_same_work_and_its_profile_names_it(session, t
     assert [x.macs for x in profile.operators if "Conv" in x.type] == [81 * 64, 81 * 16, 81 * 16]
 
 
+def test_what_a_kept_activation_would_cut_off_is_no_error(session, tmp_path):
+    options = {"QDQKeepRemovableActivations": True}
+    pair = models.residual(), quantised(models.residual(), "QDQ", tmp_path, extra_options=options)
+    for a, b in pair, pair[::-1]:
+        layers = packcall.compare_outputs(a, b, *PICTURES, on=session, layers=True).layers
+        assert [each.sqnr_db > 25 for each in layers] == [True] * 6
+
+
 def test_onnx_runtimes_own_quantize_operators_are_understood(session, tmp_path):
     options = {"UseQDQContribOps": True}
     pair = models.residual(), quantised(models.residual(), "QDQ", tmp_path, extra_options=options)
     assert packcall.inspect(pair[1]).macs == packcall.inspect(pair[0]).macs
     layers = packcall.compare_outputs(*pair, *PICTURES, on=session, layers=True).layers
     assert [each.sqnr_db > 25 for each in layers] == [True] * 6
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo("float32").min])
+def test_an_attention_mask_is_neither_signal_nor_noise(session, hidden):
+    def model(factor):
+        nodes = [
+            node("Mul", ["x", "factor"], ["scores"]),
+            node("Add", ["scores", "mask"], ["masked"]),
+            node("Softmax", ["masked"], ["y"]),
+        ]
+        weights = {"factor": np.float32(factor), "mask": np.float32([0, 0, hidden])}
+        return models.model(nodes, [port("x", [1, 3])], [port("y", [1, 3])], weights)
+
+    found = packcall.compare_outputs(model(1), model(1.1), on=session, layers=True)
+    assert [round(each.sqnr_db) for each in found.layers[:2]] == [20, 20]
+    assert found.worst_layer == "scores"
 
 
 def test_work_that_is_partly_unknown_has_no_total():

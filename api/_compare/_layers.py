@@ -80,7 +80,7 @@ class LayerTally:
         with np.errstate(all="ignore"):
             signal = np.maximum(self._signal, 1e-30)
             shares = np.nan_to_num(self._noise / signal, nan=1e20).clip(1e-20, 1e20)
-        negligible = _NEGLIGIBLE * min(shares.max(), 1)
+        negligible = max(_NEGLIGIBLE * min(shares.max(), 1), 1e-20)
         measured = {a.name: i for i, (a, _) in enumerate(self._pairs)}
         carried: dict[str, float] = {}  # The share of noise in each tensor, or in its sources.
         found, noisier = [], []

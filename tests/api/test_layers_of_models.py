@@ -81,7 +81,9 @@ def test_layers_pair_by_name_or_by_position(on, names):
     )
     assert [each.name for each in found.layers] == ["h1", "h2", "y"]
     assert (found.layers[1].sqnr_db, found.worst_layer) == (pytest.approx(20, abs=0.01), "h2")
-    assert packcall.compare_outputs(dense(), dense(names), layers=True, on=on).worst_layer is None
+    same = packcall.compare_outputs(dense(), dense(names), layers=True, on=on)
+    assert same.worst_layer is None
+    assert max(each.added_db for each in same.layers) <= 0
 
 
 @pytest.mark.slow

@@ -9,6 +9,10 @@ import sys
 from typing import TYPE_CHECKING
 
 try:
+    # From deeper in the stack, CPython 3.11 maps and unmaps a chunk of frames some 1,700 times in
+    # NumPy's import, which is a fifth slower for it.
+    import numpy as _numpy  # noqa: F401
+
     from packcall import _released, runtime  # noqa: F401
 except ImportError as error:
     # `python -m packcall` comes here before it has a handler, as with a bad PACKCALL_BACKEND.

@@ -101,12 +101,15 @@ double now_ms(void) {
     return (double)time.tv_sec * 1e3 + (double)time.tv_nsec * 1e-6;
 }
 
-void tally(List *pairs, const char *name, int64_t count) {
-    for (size_t i = 0; i < pairs->count && !pairs->failed; i += 2) {
-        if (strcmp(pairs->items[i].as_pointer, name)) continue;
-        pairs->items[i + 1].as_int += count;
-        return;
-    }
+int64_t *number_for(List *pairs, const char *name) {
+    for (size_t i = 0; i < pairs->count && !pairs->failed; i += 2)
+        if (!strcmp(pairs->items[i].as_pointer, name)) return &pairs->items[i + 1].as_int;
     append(pairs, str(name));
-    append(pairs, pc_int(count));
+    append(pairs, pc_int(0));
+    return pairs->failed ? NULL : &pairs->items[pairs->count - 1].as_int;
+}
+
+void tally(List *pairs, const char *name, int64_t count) {
+    int64_t *number = number_for(pairs, name);
+    if (number) *number += count;
 }

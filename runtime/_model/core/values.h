@@ -33,7 +33,11 @@ PCValue finish(List *list);
 /* The same as a map, for a list of keys that are each followed by their value. */
 PCValue finish_map(List *pairs);
 
-/* Adds to the count of `name` in such a list. The name is borrowed until the list is finished. */
+/* The number of `name` in such a list, which starts at 0. It is NULL if the list has failed, and is
+ * valid until the list grows. The name is borrowed until the list is finished. */
+int64_t *number_for(List *pairs, const char *name);
+
+/* Adds to that number. */
 void tally(List *pairs, const char *name, int64_t count);
 
 /* Borrows `text`, which a container copies. NULL gives None. */

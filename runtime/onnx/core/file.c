@@ -122,8 +122,7 @@ static const char *remark_of(Reader *reader, PCSpan message, uint64_t number) {
 
 /* ---- Graphs ---------------------------------------------------------------------------------- */
 
-static void count(Reader *reader, List *pairs, PCSpan name, int64_t amount) {
-    tally(pairs, name_of(reader, name), amount);
+static void limit_listed(Reader *reader, const List *pairs) {
     if (pairs->count > 2 * MAX_LISTED)
         reader->limit = "has more than 4096 types of operator, or files of weights";
 }
@@ -151,11 +150,9 @@ static void read_tensor(Reader *reader, PCSpan tensor, int depth) {
     PCSpan location = external_entry(reader, tensor, "location");
     int64_t end =
         external_number(reader, tensor, "offset") + external_number(reader, tensor, "length");
-    List *files = &reader->weight_files;
-    count(reader, files, location, 0);
-    for (size_t i = 0; i + 1 < files->count && !files->failed; i += 2)
-        if (is(location, files->items[i].as_pointer) && files->items[i + 1].as_int < end)
-            files->items[i + 1].as_int = end;
+    int64_t *least = number_for(&reader->weight_files, name_of(reader, location));
+    if (least && *least < end) *least = end;
+    limit_listed(reader, &reader->weight_files);
 }
 
 static void read_graph(Reader *reader, PCSpan graph, int depth) {
@@ -167,7 +164,8 @@ static void read_graph(Reader *reader, PCSpan graph, int depth) {
         Text full = {""};
         if (*domain && strcmp(domain, "ai.onnx")) write_text(&full, "%s.", domain);
         write_text(&full, "%s", name_of(reader, type));
-        count(reader, &reader->operators, (PCSpan){full.chars, strlen(full.chars)}, 1);
+        tally(&reader->operators, name_of(reader, (PCSpan){full.chars, strlen(full.chars)}), 1);
+        limit_listed(reader, &reader->operators);
         if (!depth && is(type, "Sigmoid"))
             append(&reader->sigmoids,
                    str(name_of(reader, field_of(reader, node.bytes, NODE_OUTPUT).bytes)));

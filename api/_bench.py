@@ -14,7 +14,7 @@ import msgspec
 
 from packcall import _board, rpc
 from packcall._arguments import Progress, StrPath, check_keywords, quiet
-from packcall._data._inputs import Inputs, is_made, is_path
+from packcall._data._given import Inputs, is_made, is_path
 from packcall._evaluate import Evaluator
 from packcall._job import LOADING, TIMING, Job, job_from, one_run
 from packcall._report import check_report, save_report

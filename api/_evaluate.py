@@ -20,7 +20,8 @@ from packcall._data._archives import OutputWriter
 from packcall._data._classes import ClassMap
 from packcall._data._datasets import Sample
 from packcall._data._folders import Skipped, picture_in
-from packcall._data._inputs import Input, frame_of, is_path, split_named
+from packcall._data._given import is_path, split_named
+from packcall._data._inputs import Input, frame_of
 from packcall._data._labels import read_labels
 from packcall._data._samples import adapted
 from packcall._files import saving, writable_archive

@@ -11,9 +11,7 @@ from typing import Any
 from packcall import _arguments
 from packcall._arguments import StrPath, integer, take, usage
 from packcall._board import Place, is_private
-from packcall._data._inputs import (
-    Given,
-)
+from packcall._data._given import Given
 from packcall._data._preparation import RESIZES, Preparation, raw_type
 from packcall.rpc._arguments import check_seconds
 from packcall.rpc._runner._jobs import SESSION_TIMEOUT, absolute, path_or_bytes

@@ -13,7 +13,8 @@ from packcall import _board, _tasks
 from packcall._arguments import Progress, StrPath, UsageError, check_keywords, integer, quiet
 from packcall._data._archives import OutputWriter
 from packcall._data._folders import Case, Skipped, find_cases, picture_in
-from packcall._data._inputs import Feedback, Inputs, frame_of, is_path, split_named
+from packcall._data._given import Inputs, is_path, split_named
+from packcall._data._inputs import Feedback, frame_of
 from packcall._data._labels import Labels, read_labels
 from packcall._files import distinct_names, writable, writable_archive
 from packcall._job import LOADING, job_from, one_run

@@ -11,15 +11,9 @@ from typing import Any, NamedTuple
 
 from packcall import runtime
 from packcall._data._arrays import holds_strings
+from packcall._data._given import Givens, any_raw, check_files
 from packcall._data._images import implied_normalization, layout_of
-from packcall._data._inputs import (
-    Givens,
-    Input,
-    any_raw,
-    check_files,
-    load_inputs,
-    random_inputs,
-)
+from packcall._data._inputs import Input, load_inputs, random_inputs
 from packcall._data._labels import Labels, PackedLabels
 from packcall._data._preparation import Preparation
 from packcall._job import Job

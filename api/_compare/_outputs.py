@@ -22,7 +22,8 @@ from packcall._compare._differences import Limits, Tally, TaskTally, failures
 from packcall._compare._layers import MAX_CASES, LayerTally
 from packcall._compare._sides import Running, Stored, is_stored
 from packcall._data._folders import Case, Skipped, find_cases
-from packcall._data._inputs import Input, Inputs, frame_of
+from packcall._data._given import Inputs
+from packcall._data._inputs import Input, frame_of
 from packcall._data._labels import Labels, PackedLabels, read_labels
 from packcall._files import csv_writer, distinct_names, writable_csv
 from packcall._report import check_report, save_report

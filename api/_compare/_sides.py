@@ -13,7 +13,8 @@ from packcall import rpc
 from packcall._compare._cases import pair
 from packcall._data._archives import Archive
 from packcall._data._folders import Case
-from packcall._data._inputs import Feedback, Input, is_path
+from packcall._data._given import is_path
+from packcall._data._inputs import Feedback, Input
 from packcall._files import sha256_of
 from packcall._workload import Loaded, Workload
 from packcall.results._comparison import Side

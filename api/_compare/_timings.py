@@ -15,7 +15,7 @@ from packcall._compare import _alternation, _noise
 from packcall._compare._alternation import Alternated, alternate
 from packcall._compare._cases import KEYWORDS, two_sides
 from packcall._compare._cells import Series, gather, match
-from packcall._data._inputs import Inputs
+from packcall._data._given import Inputs
 from packcall._files import distinct_names
 from packcall._job import one_run
 from packcall._report import check_report, save_report

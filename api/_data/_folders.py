@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from packcall._data._given import Givens, assign, check_files, is_path, split_named
 from packcall._data._images import as_shown, open_image
-from packcall._data._inputs import Givens, Input, assign, check_files, is_path, split_named
+from packcall._data._inputs import Input
 from packcall.runtime import TensorInfo
 
 if TYPE_CHECKING:

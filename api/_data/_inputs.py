@@ -10,9 +10,8 @@ import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import compress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Union
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -27,6 +26,18 @@ from packcall._data._arrays import (
     read_wav,
     size_in_bytes,
 )
+from packcall._data._given import (
+    FED_BACK,
+    RAW_SUFFIXES,
+    Givens,
+    assign,
+    holds_all,
+    is_made,
+    is_path,
+    names_of,
+    position_of,
+    suffix_of,
+)
 from packcall._data._images import NotAnImageError, from_image, is_image, open_image
 from packcall._data._preparation import Frame, Preparation
 from packcall.runtime import Model, Outputs, TensorInfo
@@ -34,17 +45,7 @@ from packcall.runtime._measure._timing import random_array
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-    from PIL.Image import Image
 
-#: The value of one input: a path, "zeros" or "output:NAME", each of which may follow NAME=.
-Given = Union[str, "os.PathLike[str]", "NDArray[Any]", "Image"]
-#: The values of a run, in order or by the inputs' names or indices.
-Givens = Union[Sequence[Given], Mapping[Any, Given]]
-Inputs = Union[Given, Givens]
-
-# Some image formats have no magic number, so these are never offered to Pillow.
-_RAW_SUFFIXES = (".raw", ".bin")
-_FED_BACK = "output:"
 _MAX_PIPED_BYTES = 1 << 30
 _MOST_CHANNELS = 8
 
@@ -63,24 +64,6 @@ class _UnsizedError(Exception):
     """An input has a dynamic size, and its value does not bring one."""
 
 
-def is_path(value: object) -> bool:
-    return isinstance(value, (str, os.PathLike))
-
-
-def any_raw(given: Givens) -> bool:
-    values = given.values() if isinstance(given, Mapping) else given
-    return any(_suffix(each) in _RAW_SUFFIXES for each in values)
-
-
-def check_files(infos: Sequence[TensorInfo], given: Givens, output: str | None = None) -> None:
-    """Refuse files that are missing, wrongly named, or would be replaced by the `output` file."""
-    values: Any = given if _holds_all(given, infos) else assign(given, infos)
-    for path in (each for each in values if is_path(each) and not is_made(each)):
-        status = os.stat(path)
-        if output and os.path.exists(output) and os.path.samestat(status, os.stat(output)):
-            raise ValueError(f"{output} is an input. Save the outputs under another name.")
-
-
 def load_inputs(
     infos: Sequence[TensorInfo],
     given: Givens,
@@ -91,7 +74,7 @@ def load_inputs(
 
     Images are prepared as the user `asked`, or else as the model `stated` for that input.
     """
-    if path := _holds_all(given, infos):
+    if path := holds_all(given, infos):
         with _blame(path):
             inputs = _read_npz(path, infos)
     else:
@@ -119,7 +102,7 @@ def _load(
         return _made(value, info)
     if not is_path(value):
         return _from_memory(value, info, *preparations)
-    if _suffix(value) == ".npz":
+    if suffix_of(value) == ".npz":
         return _read_npz(value, [info], others)[0]
     return _read_file(value, info, *preparations)
 
@@ -161,88 +144,12 @@ def _template(info: TensorInfo, *axes: int) -> str:
     return ",".join("SIZE" if axis in axes else str(size) for axis, size in enumerate(info.shape))
 
 
-def names_of(info: TensorInfo) -> list[str]:
-    """What a user may call an input, the better name first."""
-    return [name for name in (info.signature_name, info.name) if name] or [""]
-
-
-def _split_name(argument: str, infos: Sequence[TensorInfo]) -> tuple[int | None, str]:
-    """Split NAME=FILE into the input's position and the file. A plain FILE has no position."""
-    if "=" not in argument or os.path.exists(argument):
-        return None, argument
-    for position, info in enumerate(infos):
-        for name in *names_of(info), str(position):
-            if argument.startswith(f"{name}="):
-                return position, os.path.expanduser(argument[len(name) + 1 :])
-    names = ", ".join(repr(names_of(info)[0]) for info in infos)
-    raise ValueError(f"{argument} is neither a file nor NAME=FILE. The inputs are {names}.")
-
-
-def _suffix(value: Any) -> str:
-    return Path(value).suffix.lower() if is_path(value) else ""
-
-
-def _holds_all(given: Givens, infos: Sequence[TensorInfo]) -> str | None:
-    """The path of the one archive that has every input, if that is what was given."""
-    if isinstance(given, Mapping) or len(given) != 1 or _suffix(given[0]) != ".npz":
-        return None
-    position, path = _split_name(os.fspath(given[0]), infos)  # type: ignore[arg-type]
-    return path if position is None else None
-
-
-def assign(given: Givens, infos: Sequence[TensorInfo]) -> list[Any]:
-    """Put the values in the model's order: the named where they say, the rest in the gaps."""
-    if len(given) != len(infos):
-        raise ValueError(
-            "a run takes one file for each input, or one .npz with all of them. "
-            f"There {'is 1 file' if len(given) == 1 else f'are {len(given)} files'} for "
-            f"{', '.join(map(str, infos)) or 'a model without inputs'}."
-        )
-    placed: list[tuple[int | None, Any]]
-    if isinstance(given, Mapping):
-        placed = [(_position(key, infos), value) for key, value in given.items()]
-    else:
-        placed = [_split_name(x, infos) if isinstance(x, str) else (None, x) for x in given]
-    named: dict[int, Any] = {}
-    for position, value in placed:
-        if position in named:
-            raise ValueError(f"input {infos[position].name!r} is given twice")
-        if position is not None:
-            named[position] = value
-    unnamed = (value for position, value in placed if position is None)
-    values = (named[i] if i in named else next(unnamed) for i in range(len(infos)))
-    return [os.fspath(value) if is_path(value) else value for value in values]
-
-
-def _position(key: object, infos: Sequence[TensorInfo], noun: str = "input") -> int:
-    for position, info in enumerate(infos):
-        if str(key) in (*names_of(info), str(position)):
-            return position
-    names = ", ".join(repr(names_of(info)[0]) for info in infos)
-    raise ValueError(f"the model has no {noun} {key!r}. The {noun}s are {names}.")
-
-
-def is_made(value: object) -> bool:
-    """Whether the value is `zeros` or `output:NAME`, and not a file that is called so."""
-    is_word = isinstance(value, str) and (value == "zeros" or value.startswith(_FED_BACK))
-    return is_word and not os.path.exists(str(value))
-
-
 def _made(word: str, info: TensorInfo) -> Input:
     _check_sized(info)
     zeros = np.full(info.shape, b"" if holds_strings(info) else info.zero_point, object)
-    fed_by = word.removeprefix(_FED_BACK) if word != "zeros" else None
+    fed_by = word.removeprefix(FED_BACK) if word != "zeros" else None
     source = f"zeros, and then output {fed_by}" if fed_by else "zeros"
     return Input(zeros if holds_strings(info) else zeros.astype(info.dtype), source, fed_by=fed_by)
-
-
-def split_named(
-    arguments: Sequence[Any], infos: Sequence[TensorInfo]
-) -> tuple[list[str], list[Any]]:
-    """Part the arguments of the form NAME=VALUE from the others."""
-    is_named = [isinstance(x, str) and _split_name(x, infos)[0] is not None for x in arguments]
-    parts = zip(arguments, is_named)
-    return list(compress(arguments, is_named)), [each for each, named in parts if not named]
 
 
 class Feedback:
@@ -259,7 +166,7 @@ class Feedback:
     def _value(self, given: Input, info: TensorInfo) -> NDArray[Any]:
         if given.fed_by is None:
             return given.array
-        position = _position(given.fed_by, self._model.outputs, "output")
+        position = position_of(given.fed_by, self._model.outputs, "output")
         if self._last is None:
             return given.array
         source, array = self._model.outputs[position], self._last[position]
@@ -334,7 +241,7 @@ def _read_file(
             array, note = read_wav(stream, info)
             return Input(array, f"{path}, {note}")
         _check_sized(info)
-        if suffix in _RAW_SUFFIXES:
+        if suffix in RAW_SUFFIXES:
             array, note = read_raw(stream, info, asked.raw if asked else None)
             return Input(array, f"{path}, {note}")
         try:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from packcall._data._arrays import from_real, holds_strings
+from packcall._data._given import Givens, assign, is_path
 from packcall._data._images import NOTABLY_CLIPPED, clipped_share, is_image, layout_of, real_range
-from packcall._data._inputs import Givens, assign, is_path
 from packcall._data._preparation import Preparation
 from packcall.runtime import TensorInfo
 

@@ -22,7 +22,7 @@ from packcall import runtime
 from packcall._bench import ModelJob
 from packcall._board import Place
 from packcall._data._datasets import digest_of, read_dataset
-from packcall._data._inputs import is_made, is_path
+from packcall._data._given import is_made, is_path
 from packcall._data._preparation import raw_type
 from packcall._files import distinct_names, sha256_of
 from packcall._sweep._places import name_of

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from packcall._arguments import UsageError, as_list, floats, usage
-from packcall._data._inputs import is_made
+from packcall._data._given import is_made
 
 if sys.version_info >= (3, 11):
     import tomllib

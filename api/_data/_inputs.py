@@ -81,10 +81,9 @@ def load_inputs(
         inputs, unsized = [], []
         for info, value in zip(infos, assign(given, infos)):
             preparations = asked, (stated or {}).get(info.name)
-            others = [each for each in infos if each is not info]
             with _blame(value if is_path(value) else f"the {type(value).__name__}"):
                 try:
-                    inputs.append(_load(value, info, others, *preparations))
+                    inputs.append(_load(value, info, infos, *preparations))
                 except _UnsizedError:
                     unsized.append(info)
         _require_sizes(unsized)
@@ -96,14 +95,14 @@ def load_inputs(
 
 
 def _load(
-    value: Any, info: TensorInfo, others: Sequence[TensorInfo], *preparations: Preparation | None
+    value: Any, info: TensorInfo, infos: Sequence[TensorInfo], *preparations: Preparation | None
 ) -> Input:
     if is_made(value):
         return _made(value, info)
     if not is_path(value):
         return _from_memory(value, info, *preparations)
     if suffix_of(value) == ".npz":
-        return _read_npz(value, [info], others)[0]
+        return _read_npz(value, [info], [each for each in infos if each is not info])[0]
     return _read_file(value, info, *preparations)
 
 

@@ -34,8 +34,9 @@ class OnnxGraph(Graph):
         tensors = {each.name: each for each in model.graph.initializer}
         constants = {name: tuple(each.dims) for name, each in tensors.items()}
         for node in model.graph.node:
-            values = [each.t for each in node.attribute if each.name == "value"]
-            tensors.update(zip(node.output, values if node.op_type == "Constant" else ()))
+            if node.op_type == "Constant":
+                values = (each.t for each in node.attribute if each.name == "value")
+                tensors.update(zip(node.output, values))
         weights: Counter[str] = Counter()
         for each in tensors.values():
             if each.data_type != onnx.TensorProto.INT64:  # Those are shapes and axes.

@@ -19,8 +19,11 @@ EXTRAS_docs ?= [docs]
 EXTRAS_lint ?= [lint]
 EXTRAS_3.9 := [test,tflite-runtime]
 UV := .venv/build/bin/uv
-RELEASE := af8367e6bbfdfc4cf33452563f62aa4fb3f9a9c0
-HAS_RELEASE := $(shell git cat-file -e $(RELEASE) 2> /dev/null && echo yes)
+# The commits of the last release, and of all releases. A shallow clone may lack them.
+RELEASE := 051d8d5
+RELEASES := af8367e $(RELEASE)
+RELEASED := $(foreach commit,$(RELEASES),\
+	$(shell git cat-file -e $(commit) 2> /dev/null && echo .venv/released-$(commit)/installed))
 HERE := not aarch64 and not old_board and not virtual_board
 USUAL := $(HERE) and not very_slow
 # Many tests wait on a timer or on another process, so a core has room for two.
@@ -37,7 +40,7 @@ NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '
 .PHONY: test test-cython test-ctypes test-all test-all-cython test-all-ctypes
 .PHONY: test-aarch64 test-aarch64-cython test-aarch64-ctypes test-aarch64-server
 .PHONY: test-board test-portable test-portable-3.9 test-portable-3.13
-.PRECIOUS: .venv/%/installed .venv/aarch64-%/installed
+.PRECIOUS: .venv/%/installed .venv/aarch64-%/installed .venv/released-%/installed
 .DELETE_ON_ERROR:
 
 # File names reach the shell as variables, so that it does not parse them.
@@ -61,8 +64,7 @@ test-cython test-ctypes: CHOSEN := $(USUAL) and not slow
 test-ctypes: REPEATED := -o testpaths='tests/ffi tests/runtime tests/rpc/test_calls.py'
 
 test-all: test-all-cython test-all-ctypes
-test-all-cython test-all-ctypes: .venv/all/installed .venv/tvm/installed \
-	$(if $(HAS_RELEASE),.venv/released/installed)
+test-all-cython test-all-ctypes: .venv/all/installed .venv/tvm/installed $(RELEASED)
 test-all-cython test-all-ctypes: BIN := .venv/all/bin
 test-all-cython test-all-ctypes: CHOSEN := $(HERE)
 
@@ -128,7 +130,7 @@ test-portable-3.13: .venv/portable-3.13/installed
 	PACKCALL_BUILD=ctypes PACKCALL_BACKEND=auto $(<D)/bin/pytest \
 		$(or $(ARGS),tests/ffi tests/cli/test_bench.py)
 
-test-board: .venv/test/installed .venv/released/installed .venv/board/disk dist/.built
+test-board: .venv/test/installed $(RELEASED) .venv/board/disk dist/.built
 	.venv/test/bin/pytest -x -m virtual_board tests/deploy $(ARGS)
 
 .venv/board/disk: tools/board-image
@@ -174,11 +176,11 @@ build/wheel: $(SOURCES) | .venv/build
 .venv/build:
 	$(PYTHON) -m venv $@ || { rm -rf $@; exit 1; }
 
-# The last release, which tests/released runs against this checkout. Its source stays beside it.
-.venv/released/installed: | $(UV)
+# A release, built from its commit, for tests to run against this checkout. Its source stays there.
+.venv/released-%/installed: | $(UV)
 	$(UV) venv --quiet --clear --python .venv/build/bin/python $(@D)
-	git archive --prefix=source/ $(RELEASE) | tar -x -C $(@D)
-	$(UV) pip install --quiet --compile-bytecode --python $(@D) '$(@D)/source[dask]'
+	git archive --prefix=source/ $* | tar -x -C $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) $(@D)/source
 	@touch $@
 
 # TVM is a peer in tests and benchmarks. It needs its own version of tvm-ffi, so it stands apart.

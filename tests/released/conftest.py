@@ -5,17 +5,12 @@ import sys
 import pytest
 
 from support.lab import ENVIRONMENT
-from support.released import RELEASE, Version, write_files
+from support.released import Version, installed_release, write_files
 
 
 @pytest.fixture(scope="session")
 def old():
-    if not (RELEASE / "installed").exists():
-        pytest.skip(
-            "needs the last release: run `make .venv/released/installed` in a clone that has its "
-            "commit (after `git fetch --unshallow`, if the clone is shallow)"
-        )
-    return Version(RELEASE / "bin" / "python")
+    return Version(installed_release("af8367e") / "bin" / "python")
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +25,7 @@ def versions(old, new):
 
 @pytest.fixture(scope="session")
 def old_examples(old):
-    return RELEASE / "source" / "examples"
+    return installed_release("af8367e") / "source" / "examples"
 
 
 @pytest.fixture(scope="module", autouse=True)

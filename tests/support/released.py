@@ -6,13 +6,24 @@ import shlex
 import subprocess
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from modelgen import tiny
 from support.fixtures import ROOT
 
-RELEASE = ROOT / ".venv" / "released"
 PROGRAMS = ROOT / "tests" / "released" / "programs"
+
+
+def installed_release(commit):
+    """Return the virtual environment of a release, whose source is in its folder `source`."""
+    folder = ROOT / ".venv" / f"released-{commit}"
+    if not (folder / "installed").exists():
+        pytest.skip(
+            f"needs a release: run `make .venv/released-{commit}/installed` in a clone that has "
+            "its commit (after `git fetch --unshallow`, if the clone is shallow)"
+        )
+    return folder
 
 
 class Version:

@@ -5,7 +5,7 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, Optional, Union, cast
@@ -60,6 +60,11 @@ class ModelInfo(NamedTuple):
     stateful: bool
     metadata: tuple[str, ...]
     """The names of the metadata entries."""
+    dimension_names: Mapping[str, tuple[str, ...]] = {}
+    """For each input that names a dynamic size, the name of each axis, or "" if it has none.
+
+    Axes of one name have one size. Only ONNX models name them.
+    """
 
     @property
     def edge_tpu(self) -> bool:

@@ -43,6 +43,9 @@ def _inspect(model: ModelBytes) -> ModelInfo:
         custom_ops=tuple(sorted(x for x in operators if "." in x and not x.startswith("ai.onnx."))),
         stateful=False,
         metadata=tuple(file["properties"]),
+        dimension_names={
+            name: axes for (name, *_), axes in zip(inputs, file["dimension_names"]) if any(axes)
+        },
     )
 
 
@@ -54,6 +57,7 @@ def _metadata(content: bytes) -> Metadata:
         texts["names"] = f"task: {stated['task']}\nnames: {texts['names']}"
     return Metadata(
         about={key: stated[key] for key in _ABOUT if stated.get(key)},
+        properties=dict(stated),
         texts={key: text.encode() for key, text in texts.items()},
         sigmoids=set(file["sigmoids"]),
     )

@@ -59,6 +59,9 @@ class Table:
         start = self.position(slot)
         return self._buffer.read(code, start)[0] if start else 0
 
+    def real(self, slot: int) -> float:
+        return self.number(slot, "f")
+
     def numbers(self, slot: int, code: str) -> tuple[Any, ...]:
         return self._buffer.read(code, *self._vector(slot))
 

@@ -71,6 +71,17 @@ def test_shapes_that_only_inputs_or_a_run_can_tell():
     assert runtime.load(content, shapes={"x": (4, 5)}).inputs[0].shape == (4, 5)
 
 
+def test_named_sizes_and_properties_are_read_from_the_file():
+    shapes = {"a": ["batch", "sequence", 4], "b": ["?", None, "sequence"], "c": [1, None]}
+    inputs = [port("w", ["n"]), *(port(*each) for each in shapes.items())]
+    stated = {"task": "pose", "imgsz": "[640, 480]", "note": "é"}
+    parts = [node("Sum", [*"wabc"], ["y"])], inputs, [port("y", ["batch"])], {"w": np.ones(4, "f")}
+    content = models.model(*parts, **stated)
+    names = {"a": ("batch", "sequence", ""), "b": ("", "", "sequence")}
+    assert runtime.inspect(content).dimension_names == names
+    assert runtime._formats.format_of(content).metadata(content).properties == stated
+
+
 def test_weights_that_are_listed_as_inputs_are_not_asked_for():
     ports = [port("w", [2]), port("x", [2])], [port("y", [2])]
     content = models.model([node("Add", ["x", "w"], ["y"])], *ports, {"w": np.ones(2, "float32")})

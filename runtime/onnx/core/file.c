@@ -179,9 +179,10 @@ static void read_graph(Reader *reader, PCSpan graph, int depth) {
 
 /* ---- Inputs and outputs ---------------------------------------------------------------------- */
 
-/* Gives the name of the first axis, if it has one. */
-static PCSpan read_port(Reader *reader, PCSpan value, Port *port) {
-    PCSpan type = field_of(reader, value, VALUE_TYPE).bytes, batch = {0};
+/* Returns a tuple with the name of each axis, or "" for one that has none. */
+static PCValue read_port(Reader *reader, PCSpan value, Port *port) {
+    List axis_names = {0};
+    PCSpan type = field_of(reader, value, VALUE_TYPE).bytes;
     PCSpan tensor = field_of(reader, type, TYPE_TENSOR).bytes;
     uint64_t code = field_of(reader, tensor, TENSOR_TYPE_ELEMENT).value;
     port->name = name_of(reader, field_of(reader, value, VALUE_NAME).bytes);
@@ -199,10 +200,25 @@ static PCSpan read_port(Reader *reader, PCSpan value, Port *port) {
         int32_t axis = port->declared.rank++;
         port->declared.dims[axis] = is_dynamic ? DYNAMIC : (int64_t)size.value;
         port->stored.dims[port->stored.rank++] = is_dynamic ? 1 : (int64_t)size.value;
-        if (!axis) batch = field_of(reader, dimension.bytes, DIMENSION_NAME).bytes;
+        const char *name = is_dynamic ? remark_of(reader, dimension.bytes, DIMENSION_NAME) : "";
+        append(&axis_names, str(strcmp(name, "?") ? name : ""));
     }
     port->initial = initial_shape(port);
-    return is(batch, "?") ? (PCSpan){0} : batch;
+    return finish(&axis_names);
+}
+
+/* The name of the first axis in such a tuple. It is empty if there is none. */
+static PCSpan batch_name(const PCValue *axis_names) {
+    bool has_axes = axis_names->type != FAILED.type && container(axis_names)->size;
+    return has_axes ? pc_value_span(container(axis_names)->items) : (PCSpan){0};
+}
+
+/* The last of the inputs whose first axis has the name of an output's, or -1. */
+static int32_t batch_input(const List *inputs, const PCValue *output) {
+    PCSpan batch = batch_name(output);
+    int32_t input = batch.size ? (int32_t)inputs->count - 1 : -1;
+    while (input >= 0 && !same(batch, batch_name(&inputs->items[input]))) input--;
+    return input;
 }
 
 static int compare_names(const void *one, const void *other) {
@@ -243,25 +259,25 @@ static int read_ports(Reader *reader, Signature *signature) {
     }
     *inputs = (Ports){"input", allocate(input_count, sizeof(Port)), 0};
     *outputs = (Ports){"output", allocate(output_count, sizeof(Port)), 0};
-    PCSpan *batches = allocate(input_count, sizeof *batches);
-    int32_t *links = reader->file->details->batch_inputs = allocate(output_count, sizeof *links);
-    bool has_memory = inputs->items && outputs->items && batches && links;
+    Details *details = reader->file->details;
+    details->batch_inputs = allocate(output_count, sizeof(int32_t));
+    List input_axes = {0};
+    bool has_memory = inputs->items && outputs->items && details->batch_inputs;
     if (has_memory) {
         EACH_IN_GRAPH(value, GRAPH_INPUT) {
-            if (!IS_INPUT(value)) continue;
-            batches[inputs->count] = read_port(reader, value.bytes, &inputs->items[inputs->count]);
-            inputs->count++;
+            if (IS_INPUT(value))
+                append(&input_axes,
+                       read_port(reader, value.bytes, &inputs->items[inputs->count++]));
         }
         EACH_IN_GRAPH(value, GRAPH_OUTPUT) {
-            PCSpan batch = read_port(reader, value.bytes, &outputs->items[outputs->count]);
-            int32_t input = inputs->count - 1;
-            while (input >= 0 && !(batch.size && same(batch, batches[input]))) input--;
-            links[outputs->count++] = input;
+            PCValue axes = read_port(reader, value.bytes, &outputs->items[outputs->count]);
+            details->batch_inputs[outputs->count++] = batch_input(&input_axes, &axes);
+            has_memory &= axes.type != FAILED.type;
+            pc_value_clear(&axes);
         }
     }
-    free(batches);
     free(weights);
-    return has_memory ? 0 : -1;
+    return deliver(finish(&input_axes), &details->dimension_names) || !has_memory ? -1 : 0;
 }
 
 /* ---- The file -------------------------------------------------------------------------------- */
@@ -324,6 +340,7 @@ void onnx_close(Details *details) {
     pc_value_clear(&details->properties);
     pc_value_clear(&details->weight_files);
     pc_value_clear(&details->sigmoids);
+    pc_value_clear(&details->dimension_names);
     free(details->batch_inputs);
     free(details);
 }

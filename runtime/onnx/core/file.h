@@ -12,6 +12,7 @@ struct Details {
     PCValue properties;         /* a map of the file's metadata_props */
     PCValue weight_files;       /* a map from each file of external weights to its least size */
     PCValue sigmoids;           /* a tuple of the names of the tensors that a Sigmoid gives */
+    PCValue dimension_names;    /* for each input, a tuple with the name of each axis, or "" */
     int32_t *batch_inputs;      /* for each output, an input whose first axis has its name, or -1 */
     bool has_external_subgraph; /* a branch or a loop has external weights of its own */
 };

@@ -33,6 +33,7 @@ static PCValue inspect(const File *file) {
                   FIELD("operators", shared(details->operators.as_object)),
                   FIELD("properties", shared(details->properties.as_object)),
                   FIELD("weight_files", shared(details->weight_files.as_object)),
+                  FIELD("dimension_names", shared(details->dimension_names.as_object)),
                   FIELD("sigmoids", shared(details->sigmoids.as_object)));
 }
 

@@ -43,7 +43,7 @@ from packcall.ffi import (
     tensor,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # `inspect` is left out, as `from packcall import *` would hide the standard module.
 __all__ = [

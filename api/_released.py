@@ -1,8 +1,4 @@
-"""Private modules that a release named in its pickles, and where their classes are now.
-
-Such pickles are stored results and errors, and the jobs that a sweep sends to a Dask cluster.
-Each old module can be imported, and holds only what is listed here.
-"""
+"""The private module that `runtime/_model/_tensors.py` still names in its pickles."""
 
 from __future__ import annotations
 
@@ -13,24 +9,7 @@ from types import ModuleType
 
 #: For each old module and each name in it, the module that has it now. All are under `packcall`.
 MOVED: dict[str, dict[str, str]] = {
-    "rpc._deploy": {},
-    "rpc._deploy._errors": {"DeployError": "_deploy._errors"},
-    "rpc._lab": {"TrackerSession": "rpc"},
-    "rpc._runner._direct": {"DirectSource": "_sweep._places"},
-    "rpc._runner._stop": {"Stop": "rpc._runner._run"},
-    "rpc._ssh": {"Destination": "rpc._client._ssh"},
-    "rpc._sweep": {},
-    "rpc._sweep._dask": dict.fromkeys(["_Parcel", "_run_shipped"], "_sweep._dask"),
-    "rpc._tracker_call": {"Route": "rpc._client._waiter"},
-    "runtime._images": {"NotAnImageError": "_data._images"},
-    "runtime.tflite._inspect": dict.fromkeys(["ModelInfo", "Signature"], "runtime._model"),
-    "runtime.tflite._placement": {"Placement": "runtime._model"},
-    "runtime.tflite._profile": dict.fromkeys(
-        ["OperatorTime", "Profile", "TypeTime"], "runtime._model"
-    ),
-    "runtime.tflite._tensors": dict.fromkeys(
-        ["Outputs", "TensorInfo", "_restore_outputs"], "runtime._model._tensors"
-    ),
+    "runtime.tflite._tensors": {"_restore_outputs": "runtime._model._tensors"},
 }
 
 

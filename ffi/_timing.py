@@ -76,19 +76,13 @@ _RANGES: dict[str, tuple[Any, int, int]] = {
 
 def measure(host: Host, function: Function, args: Sequence[Any], **plan: Any) -> list[float]:
     """Return the seconds per call in each repeat. The keywords are the fields of `Plan`."""
-    # A board that is older than a field can still serve every request that leaves it alone.
-    asked = Plan(**plan).checked()._asdict().items()
-    fields = {name: value for name, value in asked if value != Plan._field_defaults.get(name)}
+    fields = Plan(**plan).checked()._asdict()
     seconds: list[float] = host.get_function(_TIME)(function, list(args), fields)
     return seconds
 
 
 @register_func(_TIME)
 def _time(function: Function, args: list[Any], fields: dict[str, Any]) -> Any:
-    if unknown := ", ".join(sorted(fields.keys() - set(Plan._fields))):
-        raise ValueError(
-            f"this board's packcall is too old to time with {unknown}. Run `packcall deploy` again."
-        )
     plan = Plan(**fields).checked()
     return builtins["time_calls"](
         function,

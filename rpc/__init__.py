@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 # These are imported on first use, so a worker holds no server, and a server no tracker or runner.
-# `ModelJob` was released under this name, and is defined above, where models are known.
+# `ModelJob` is defined in the layer above, which knows models.
 _LATE = {
     "JobResult": "rpc._runner._jobs",
     "LibraryJob": "rpc._runner._jobs",

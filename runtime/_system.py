@@ -6,15 +6,24 @@ Any file in /sys, /proc or /dev may be absent, be forbidden, or fail when it is 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
+import re
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+_LAYERS = "ffi", "runtime", "rpc", "cli"
+_RUNTIME_METADATA = (
+    r"(?P<name>(ai_edge_litert|tflite_runtime|onnxruntime|apache_tvm|tvm)(_\w+)?)"
+    r"-(?P<version>[^-]+)(-py.+)?\.(dist|egg)-info"
+)
 
 
 def root() -> Path:
@@ -59,14 +68,62 @@ def user_cache(*parts: str) -> str:
     return os.path.join(caches, "packcall", *parts)
 
 
-def versions() -> dict[str, str]:
-    from importlib.metadata import version
+def release() -> str:
+    """Return packcall's version number, such as "0.2.0"."""
+    number: str = sys.modules["packcall"].__version__  # Python has imported the parent package.
+    return number
 
-    return {
-        "packcall": version("packcall"),
-        "python": platform.python_version(),
-        "numpy": np.__version__,
-    }
+
+@functools.cache
+def build() -> str:
+    """Return the release and a digest of its Python source, such as "0.2.0+1a2b3c4d".
+
+    A checkout and each wheel that is built from it give the same, on any machine.
+    """
+    import hashlib
+
+    digest = hashlib.sha256()
+    for name, path in sorted(_source_files()):
+        with open(path, "rb") as file:
+            digest.update(b"%s\0%s\0" % (name.encode(), file.read()))
+    return f"{release()}+{digest.hexdigest()[:8]}"
+
+
+def _source_files() -> Iterator[tuple[str, str]]:
+    """Yield each module's name and path. In a checkout, `api` lies beside the other layers."""
+    top = sys.modules["packcall"].__path__[0]
+    layers = os.path.dirname(os.path.dirname(__file__))
+    folders = [("", top), *((f"{layer}/", os.path.join(layers, layer)) for layer in _LAYERS)]
+    skipped = {*_LAYERS, "cli/_start"}  # A wheel has that one outside the package.
+    while folders:
+        prefix, folder = folders.pop()
+        for entry in list(os.scandir(folder)):
+            name = prefix + entry.name
+            if entry.name.endswith(".py") and entry.name[:-3].isidentifier():
+                yield name, entry.path
+            elif entry.is_dir() and entry.name != "__pycache__" and name not in skipped:
+                folders.append((f"{name}/", entry.path))
+
+
+def versions() -> dict[str, str]:
+    """Return the versions of packcall's build, Python, NumPy and each installed model runtime."""
+    known = {"packcall": build(), "python": platform.python_version(), "numpy": np.__version__}
+    return {**known, **_runtime_versions()}
+
+
+@functools.cache
+def _runtime_versions() -> dict[str, str]:
+    """Read the versions from the names of metadata folders, which imports no runtime.
+
+    `importlib.metadata` would need the exact name of each vendor's build, such as onnxruntime-gpu.
+    """
+    found: dict[str, str] = {}
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            for name in sorted(os.listdir(folder or ".")):
+                if match := re.fullmatch(_RUNTIME_METADATA, name):
+                    found.setdefault(match["name"].replace("_", "-"), match["version"])
+    return found
 
 
 def glibc_version() -> str:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 import socket
 import threading
 from collections import deque
@@ -76,11 +75,6 @@ _encode, _read = CALLS.encode, CALLS.read
 
 class ThreadState(threading.local):
     channel: CallChannel | None = None
-
-
-def _lack_service(name: str, *_: object) -> NoReturn:
-    """A later release may try one, and do without."""
-    raise NotImplementedError(f"the other end's packcall has no service {name[:40]!r}. Upgrade it.")
 
 
 class Peer(Endpoint):
@@ -246,7 +240,9 @@ class Peer(Endpoint):
             del outcome
 
     def _service(self, name: str) -> Callable[..., Any]:
-        return self.services.get(name) or functools.partial(_lack_service, name)
+        if name not in self.services:
+            raise ProtocolError(f"the peer called the unknown service {name[:40]!r}")
+        return self.services[name]
 
     def _reply(
         self,

@@ -59,9 +59,8 @@ class BoardPeer(Peer, Host):
         # packcall looks up its own functions at each use, so their handles are kept.
         self.control.check()
         if not self._own_functions:
-            with contextlib.suppress(NotImplementedError):  # An older board is asked for each.
-                found = self.ask("get_functions", _OWN)
-                self._own_functions = {key: each._detach() for key, each in found.items()}
+            found = self.ask("get_functions", _OWN)
+            self._own_functions = {key: each._detach() for key, each in found.items()}
         if name not in self._own_functions:
             self._own_functions[name] = self._look_up(name)._detach()
         return BorrowedFunction(self, self._own_functions[name], name, 0, None)

@@ -98,8 +98,7 @@ class Control:
         number, channels = next(self._numbers), self._channels
         self._opening.add(number)
         try:
-            sent = number if self.welcome.recovers else None
-            channel = CallChannel(self._dialer.open_call(role, sent, self.welcome, self._track))
+            channel = CallChannel(self._dialer.open_call(role, number, self.welcome, self._track))
         except BaseException as error:
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
                 raise located(
@@ -176,7 +175,7 @@ class Control:
                 else:
                     raise ProtocolError(f"{self.name} sent an unexpected {type(message).__name__}")
         except RPCError as cause:
-            if self.welcome.recovers and self._dialer.is_tcp and not self._server_knows:
+            if self._dialer.is_tcp and not self._server_knows:
                 abandon(self._dialer, self.welcome.ticket)
             self.abort(copy.copy(cause))
         finally:
@@ -193,9 +192,7 @@ class Control:
                     "(heartbeat_timeout) while both ends waited on it, though heartbeats went on"
                 )
             return
-        probes = (
-            self._stalls.probes(self._waits()) if self._timeout and self.welcome.recovers else []
-        )
+        probes = self._stalls.probes(self._waits()) if self._timeout else []
         for _ in range(1 + len(self.released) // MAX_RELEASED_IN_BEAT):
             self._link.send(Beat(drain(self.released, MAX_RELEASED_IN_BEAT), probes))
 

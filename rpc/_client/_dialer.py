@@ -11,8 +11,8 @@ from packcall.rpc._adapters import tvm
 from packcall.rpc._errors import ConnectionLostError, ProtocolError
 from packcall.rpc._text import join_address
 from packcall.rpc._wire._channel import keep_from_children, receive_exactly, tune
-from packcall.rpc._wire._codec import CONNECTION_NUMBER, NUMBERED, PREAMBLE, Preamble, Role
-from packcall.rpc._wire._handshake import ClientHandshake, refuse_self_connection
+from packcall.rpc._wire._codec import CONNECTION_NUMBER, PREAMBLE, Preamble, Role
+from packcall.rpc._wire._handshake import ClientHandshake, login_at, refuse_self_connection
 from packcall.rpc._wire._messages import Welcome
 
 
@@ -20,7 +20,8 @@ class Dialer:
     """`dial` gives a new connected socket, however the listener is reached.
 
     `role` is CONTROL if that should be a server, or TRACKER. `is_tcp` says that the listener may
-    be anything, such as TVM's, and that it outlives a connection that is lost.
+    be anything, such as TVM's, and that it outlives a connection that is lost. `login` is what
+    `packcall deploy` takes to reach the listener's machine.
     """
 
     def __init__(
@@ -30,11 +31,12 @@ class Dialer:
         credentials: str | None = None,
         role: Role = Role.CONTROL,
         is_tcp: bool = False,
+        login: str = "USER@HOST",
     ) -> None:
         self.address = address
         self._dial = dial
         self.is_tcp = is_tcp
-        self._handshake = ClientHandshake(role, credentials, address, "this client")
+        self._handshake = ClientHandshake(role, credentials, address, "this client", login)
         self._wanted, self._tls = self._handshake.wanted, self._handshake.tls
 
     def describe(self, board: str) -> str:
@@ -67,18 +69,16 @@ class Dialer:
     def open_call(
         self,
         role: Role,
-        number: int | None,
+        number: int,
         welcome: Welcome,
         track: Callable[[socket.socket], None],
     ) -> socket.socket:
         """This has no time limit: `track` gets the socket, to shut down if the board is lost."""
-        code, ticket = int(role), welcome.ticket
-        if number is not None:
-            code, ticket = code | NUMBERED, ticket + CONNECTION_NUMBER.pack(number)
+        ticket = welcome.ticket + CONNECTION_NUMBER.pack(number)
         with contextlib.ExitStack() as cleanup:
             sock = cleanup.enter_context(self._dial())
             sock.setblocking(True)
-            preamble = Preamble(code, self._tls is not None, welcome.route).pack()
+            preamble = Preamble(role, self._tls is not None, welcome.route).pack()
             if self._tls:
                 sock.sendall(preamble)
                 sock = self._tls.wrap_socket(sock, do_handshake_on_connect=False)
@@ -144,4 +144,6 @@ def over_tcp(
             target = socket.getnameinfo(sock.getpeername(), numeric)[0], port
         return sock
 
-    return Dialer(join_address(host, port), dial, credentials, role, is_tcp=True)
+    return Dialer(
+        join_address(host, port), dial, credentials, role, is_tcp=True, login=login_at(host)
+    )

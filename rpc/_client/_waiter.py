@@ -15,7 +15,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,11 +35,13 @@ from packcall.rpc._errors import (
 from packcall.rpc._text import join_address, listed, printable
 from packcall.rpc._wire._channel import shut_down
 from packcall.rpc._wire._codec import FROM_TRACKER, TO_TRACKER, Role
+from packcall.rpc._wire._handshake import OUR_VERSION, login_at
 from packcall.rpc._wire._lab_messages import (
     Accepted,
     FromTracker,
     Grant,
     Holding,
+    Mismatch,
     NoBoard,
     Query,
     Request,
@@ -61,7 +63,7 @@ class QueueStatus:
         holdings: Who has them, each with `board`, `holder` and `held_secs`. In a large lab these
             are only some.
         tracker_away: The tracker does not answer, so the rest is what it last said.
-        trouble: What is wrong with the tracker, or with the last board that it granted, or "".
+        trouble: What is wrong with the tracker, or with a board that it refused or granted, or "".
     """
 
     __module__ = "packcall.rpc"
@@ -280,9 +282,8 @@ class Waiter:
             self._request.wait_for_key = True
         self._pause = _FIRST_PAUSE
         key, holdings = self._request.key, tuple(waiting.holdings)
-        self._report(
-            QueueStatus(key, waiting.place, waiting.boards, holdings, trouble=self._board_trouble)
-        )
+        trouble = describe_mismatches(waiting.mismatches) or self._board_trouble
+        self._report(QueueStatus(key, waiting.place, waiting.boards, holdings, trouble=trouble))
 
     def _report(self, status: QueueStatus) -> None:
         before, _ = self._status
@@ -356,7 +357,22 @@ def _no_board(request: Request, answer: NoBoard, address: str) -> str:
         wanted, known = f"named {request.board!r} {wanted}", f"It has {listed(answer.boards)}."
     elif not answer.keys:
         known = "It has no boards at all."
-    return (
-        f"the tracker at {address} has no board {wanted}. {known} "
-        "To wait for one to register, pass wait_for_key=True (--wait-for-key)."
+    advice = "To wait for one to register, pass wait_for_key=True (--wait-for-key)"
+    if answer.mismatches:
+        advice = f"But {describe_mismatches(answer.mismatches)}"
+    return f"the tracker at {address} has no board {wanted}. {known} {advice}."
+
+
+def describe_mismatches(mismatches: Sequence[Mismatch]) -> str:
+    """Return a clause on the hosts that a tracker refuses for their version, or "" for none."""
+    if not mismatches:
+        return ""
+    shown = mismatches[:_SHOWN]
+    hosts = ", ".join(f"{each.version} on {each.host}" for each in shown)
+    if others := len(mismatches) - len(shown):
+        hosts += f" and {others} more"
+    commands = ", ".join(f"`packcall deploy {login_at(each.host)}`" for each in shown)
+    return printable(
+        f"the tracker has just refused {hosts}, since this lab runs {OUR_VERSION}. "
+        f"To upgrade a board, run {commands}"
     )

@@ -124,10 +124,6 @@ class JobResult:
     warnings: Sequence[str] = field(default=(), repr=False)
 
 
-for _public in LibraryJob, JobResult:
-    _public.__module__ = "packcall.rpc"  # Stored pickles then outlive this file's name.
-
-
 def path_or_bytes(name: str, source: object) -> str | bytes:
     """A path is made absolute, as the job may be run from another folder."""
     if isinstance(source, (bytes, bytearray, memoryview)):

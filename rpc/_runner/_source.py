@@ -85,7 +85,7 @@ class TrackerSource(Source):
         def hear(status: QueueStatus) -> None:
             if status.place or status.trouble:  # Each job has a place of its own.
                 self.waiting = str(dataclasses.replace(status, place=0))
-                if not (status.boards or status.tracker_away):
+                if not (status.boards or status.trouble):
                     self.waiting = f"Waiting for {self._board or self.key!r} to register."
             on_wait()
 

@@ -27,7 +27,12 @@ from packcall.rpc._service import is_loopback
 from packcall.rpc._text import join_address, printable
 from packcall.rpc._wire._channel import keep_from_children, tune
 from packcall.rpc._wire._codec import FROM_TRACKER, TO_TRACKER, TOKEN_SIZE, Role
-from packcall.rpc._wire._handshake import ClientHandshake, read_preamble, refuse_self_connection
+from packcall.rpc._wire._handshake import (
+    ClientHandshake,
+    login_at,
+    read_preamble,
+    refuse_self_connection,
+)
 from packcall.rpc._wire._lab_messages import (
     NATIVE,
     Accepted,
@@ -143,7 +148,9 @@ class Registration:
     ) -> None:
         self._config = config
         self._name = name
-        self._handshake = ClientHandshake(Role.TRACKER, credentials, "it", "this server")
+        self._handshake = ClientHandshake(
+            Role.TRACKER, credentials, "it", "this server", login_at(config.tracker[0])
+        )
         self._occupancy = occupancy
         self._instance = secrets.token_bytes(TOKEN_SIZE)
         self._tracker = f"the tracker at {join_address(*config.tracker)}"

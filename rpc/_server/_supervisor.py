@@ -26,8 +26,8 @@ from packcall.rpc._server._process import ForkServer, WorkerProcess
 from packcall.rpc._server._registration import Registration, RegistrationConfig
 from packcall.rpc._service import Acceptor, Tasks
 from packcall.rpc._text import last_lines, printable
-from packcall.rpc._wire._codec import CONTROL, NUMBERED, Preamble, Role, beat_interval
-from packcall.rpc._wire._handshake import exchange_preambles
+from packcall.rpc._wire._codec import CONTROL, Role, beat_interval
+from packcall.rpc._wire._handshake import exchange_preambles, opening
 from packcall.rpc._wire._lab_messages import Facts
 from packcall.rpc._wire._link import ControlLink, Link
 from packcall.rpc._wire._messages import Abandon, Beat, Capabilities, Ended, Hello, Welcome
@@ -89,12 +89,12 @@ class Supervisor:
         self._fork_server.close()
 
     async def _route(self, sock: socket.socket, origin: str) -> None:
-        theirs = await exchange_preambles(sock, Preamble(Role.CONTROL, self._tls is not None))
+        theirs = await exchange_preambles(sock, opening(Role.CONTROL, self._tls is not None))
         if theirs.role == Role.CONTROL:
             client = await Link.accept(sock.dup(), CONTROL, CONTROL, self._tls)
             await self._take_hello(client, origin)
             return
-        if theirs.role & ~NUMBERED not in (Role.CALL, Role.CALLBACK):
+        if theirs.role not in (Role.CALL, Role.CALLBACK):
             raise ProtocolError(f"it has the unknown role {theirs.role}")
         lease = self._occupancy.lease
         if not (lease and lease.worker and secrets.compare_digest(lease.route, theirs.route)):
@@ -147,7 +147,7 @@ class Supervisor:
             log.info("session opened by %s", lease.holder)
             worker = await self._take_worker()
             facts = self._cache_size, self._capabilities
-            client.send(Welcome(self._name, lease.route, worker.ticket, *facts, recovers=True))
+            client.send(Welcome(self._name, lease.route, worker.ticket, *facts))
             await lease.serve(worker)
         except Exception as error:
             if worker:

@@ -39,7 +39,7 @@ _HEARTBEAT_TIMEOUT = 20  # Beats queue behind tensors, as ssh carries both on on
 _EXIT_TIMEOUT = 5.0
 _START = f"""p="$HOME/{INSTALL_DIR}/current/bin/packcall"; [ -x "$p" ] || p=packcall; \
 PATH="$PATH:$HOME/.local/bin" exec "$p" tunnel"""
-# The relay is sent with each command, so it serves every release.
+# The relay is sent with each command, and needs only Python's standard library.
 _RELAY = """
 import os, socket, sys, threading
 sock = socket.socket(socket.AF_UNIX)
@@ -90,7 +90,7 @@ def ssh_session(destination: Destination, session_timeout: float = 0) -> Session
         ending = contextlib.ExitStack()
 
         def open_with(dial: Callable[[], socket.socket], timeout: float) -> Session:
-            dialer = Dialer(f"ssh://{destination}", dial)
+            dialer = Dialer(f"ssh://{destination}", dial, login=str(destination))
             return open_session(dialer, session_timeout, timeout, ending.close)
 
         try:
@@ -148,7 +148,11 @@ class _Relays:
 
 
 def serve(path: str) -> None:
-    """The board's end. Its command line and its `_READY` line are the same in every release."""
+    """Be the board's end, until standard input closes.
+
+    The command line and the `_READY` line never change, so a client of any version gets as far as
+    comparing versions.
+    """
     with contextlib.ExitStack() as cleanup:
         os.mkdir(os.path.dirname(path), 0o700)  # This fails if anyone else has made it.
         cleanup.callback(os.rmdir, os.path.dirname(path))

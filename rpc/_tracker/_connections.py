@@ -17,6 +17,7 @@ from packcall.rpc._wire._lab_messages import (
     Accepted,
     FromTracker,
     Grant,
+    Mismatch,
     NoBoard,
     Register,
     Request,
@@ -39,6 +40,8 @@ _BEAT = Beat()
 _PROBE_TIMEOUT = 1.5  # A server that registers waits only 3 s for its answer.
 _BEATS_A_SECOND = 500  # This is for all connections together.
 _LEAST_BEATS = 4  # The heartbeat time-out lasts at least this many beats.
+_MISMATCH_SECS = 60.0  # A board that is refused calls again within a few seconds.
+_MAX_MISMATCHES = 64
 
 
 class Timeouts(NamedTuple):
@@ -56,6 +59,7 @@ class Connections:
         self.boards: set[Connection] = set()
         self.waiters: set[Connection] = set()
         self._least_interval = beat_interval(timeouts.heartbeat)
+        self._mismatches: dict[Mismatch, float] = {}  # Each has its last time, the oldest first.
 
     def __len__(self) -> int:
         return len(self.boards) + len(self.waiters)
@@ -64,6 +68,22 @@ class Connections:
         """Beats are most of a large lab's work, so they slow as far as the time-out allows."""
         affordable = min(len(self) / _BEATS_A_SECOND, self.timeouts.heartbeat / _LEAST_BEATS)
         return max(self._least_interval, affordable)
+
+    def note_mismatch(self, mismatch: Mismatch) -> None:
+        """Remember a caller of another version, which is refused before it can name its key."""
+        self._mismatches.pop(mismatch, None)
+        self._mismatches[mismatch] = time.monotonic()
+        if len(self._mismatches) > _MAX_MISMATCHES:
+            del self._mismatches[next(iter(self._mismatches))]
+
+    def mismatches(self, here: str) -> list[Mismatch]:
+        """Return the recent ones, for a client that reached this machine at the address `here`."""
+        since = time.monotonic() - _MISMATCH_SECS
+        return sorted(
+            Mismatch(here, each.version) if each.host == HERE else each
+            for each, when in self._mismatches.items()
+            if when > since
+        )
 
 
 class Connection:
@@ -191,6 +211,7 @@ class BoardConnection(Connection):
 class WaiterConnection(Connection):
     def request(self, request: Request, here: str) -> None:
         self._here = here
+        self._told_mismatches: list[Mismatch] = []
         self._link.send(Accepted(self._timeouts.heartbeat))
         self._waiter = self._matchmaker.add_waiter(self, request)
         if self._waiter.queued:
@@ -200,6 +221,8 @@ class WaiterConnection(Connection):
         """The client hangs up first: closing on an unread beat resets, and may lose, the answer."""
         if isinstance(outcome, Grant) and outcome.host == HERE:
             outcome.host = self._here
+        if isinstance(outcome, NoBoard):
+            outcome.mismatches = self._connections.mismatches(self._here)
         self._link.send(outcome)
         self._leaving_level = logging.DEBUG
         if isinstance(outcome, Grant):
@@ -218,7 +241,14 @@ class WaiterConnection(Connection):
 
     def _send_standing(self) -> None:
         """One for whom a board is being asked is not yet waiting. The client keeps the clocks."""
-        if not self._waiter.board and (standing := self._matchmaker.changed_standing(self._waiter)):
+        if self._waiter.board:
+            return
+        mismatches = self._connections.mismatches(self._here)
+        standing = self._matchmaker.changed_standing(self._waiter)
+        if mismatches != self._told_mismatches:
+            standing, self._told_mismatches = self._matchmaker.standing(self._waiter), mismatches
+        if standing:
+            standing.mismatches = [] if standing.boards else mismatches
             self._link.send(standing)
 
     def _leave(self) -> None:

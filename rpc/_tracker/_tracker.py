@@ -35,11 +35,10 @@ from packcall.rpc._wire._codec import (
     HANDSHAKE_TIMEOUT,
     MAX_HANDSHAKES,
     TO_TRACKER,
-    Preamble,
     Role,
 )
-from packcall.rpc._wire._handshake import exchange_preambles
-from packcall.rpc._wire._lab_messages import MAX_NAME, Query, Register, Request
+from packcall.rpc._wire._handshake import OtherVersionError, exchange_preambles, opening
+from packcall.rpc._wire._lab_messages import MAX_NAME, Mismatch, Query, Register, Request
 from packcall.rpc._wire._link import Link
 from packcall.rpc._wire._messages import Ended
 
@@ -143,7 +142,11 @@ class TrackerService:
 
     async def _handshake(self, sock: socket.socket, origin: str) -> None:
         """A query or a refusal ends here, so the acceptor bounds their number and their time."""
-        theirs = await exchange_preambles(sock, Preamble(Role.TRACKER, self._tls is not None))
+        try:
+            theirs = await exchange_preambles(sock, opening(Role.TRACKER, self._tls is not None))
+        except OtherVersionError as error:
+            self._connections.note_mismatch(Mismatch(_board_host(origin), error.version))
+            raise
         if theirs.role != Role.TRACKER:
             raise ProtocolError("it wanted a server")
         here = sock.getsockname()[0]
@@ -176,6 +179,7 @@ class TrackerService:
 
     async def _answer_query(self, link: TrackerLink, here: str) -> None:
         summary = self._connections.matchmaker.summary()
+        summary.mismatches = self._connections.mismatches(here)
         for board in summary.boards:
             if board.host == HERE:
                 board.host = here

@@ -22,12 +22,12 @@ from packcall.rpc._errors import ProtocolError
 from packcall.rpc._wire._lab_messages import FromTracker, ToTracker
 from packcall.rpc._wire._messages import CallMessage, ControlMessage
 
-VERSION = 1
+# Raise this if a message, a service or a worker's `packcall.*` function changes between releases.
+VERSION = 2
 TOKEN_SIZE = 16  # A route and a ticket each have this size.
 PREAMBLE = struct.Struct("<8sHB?16s")
 HEADER = struct.Struct("<IQ")
-NUMBERED = 0x80  # Added to a role, this says that a CONNECTION_NUMBER follows the ticket.
-CONNECTION_NUMBER = struct.Struct("<Q")
+CONNECTION_NUMBER = struct.Struct("<Q")  # This follows the ticket. Probes name a connection by it.
 HANDSHAKE_TIMEOUT = 10.0
 MAX_HANDSHAKES = 256  # This many connections may have yet to show who they are.
 MAX_RELEASED_IN_BEAT = 4096
@@ -66,7 +66,7 @@ class Role(enum.IntEnum):
 class Preamble(NamedTuple):
     role: int
     secure: bool  # TLS starts after the preamble.
-    route: bytes = b""
+    route: bytes = b""  # A connection that needs no route has the sender's release here.
     version: int = VERSION
 
     def pack(self) -> bytes:

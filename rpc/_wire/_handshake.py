@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import re
 import socket
 import ssl
 from collections.abc import Iterator
@@ -14,12 +15,14 @@ from typing import NamedTuple
 from packcall.rpc._credentials import tls_context
 from packcall.rpc._errors import AuthenticationError, ProtocolError
 from packcall.rpc._wire._codec import PREAMBLE, VERSION, Preamble, Role
+from packcall.runtime._system import release
 
 
 class ListenerKind(NamedTuple):
     noun: str
     if_absent: str
     if_unexpected: str
+    after_deploy: str
 
 
 _LISTENERS: dict[int, ListenerKind] = {
@@ -27,37 +30,72 @@ _LISTENERS: dict[int, ListenerKind] = {
         "server",
         "Check the address, and that the board is running `packcall server`.",
         "Use it with rpc.connect (--on HOST:PORT), or give the address of `packcall tracker`.",
+        "A server that was started by hand must then be started again.",
     ),
     Role.TRACKER: ListenerKind(
         "tracker",
         "Check the address, and that `packcall tracker` is running there.",
         "Ask it for a board with rpc.connect_tracker (--on KEY --tracker HOST:PORT).",
+        "Then start the tracker again, and deploy to each of its boards.",
     ),
 }
+
+
+class OtherVersionError(ProtocolError):
+    """A caller speaks another version of the protocol. `version` says which, in words."""
+
+    def __init__(self, version: str) -> None:
+        super().__init__(f"it runs {version}, and this end {OUR_VERSION}")
+        self.version = version
+
+
+def opening(role: Role, secure: bool) -> Preamble:
+    """Return the preamble that each end of a control or tracker connection sends."""
+    return Preamble(role, secure, release().encode())
+
+
+def describe_version(preamble: Preamble) -> str:
+    """Return the sender's version in words, such as "packcall 0.2.0 (protocol 2)"."""
+    number = re.sub(rb"[^\w.]", b"", preamble.route).decode()
+    if preamble.version == 1:  # That protocol states no release, and only 0.1.0 spoke it.
+        number = "0.1.0"
+    return f"packcall {number or 'of an unknown release'} (protocol {preamble.version})"
+
+
+OUR_VERSION = describe_version(opening(Role.CONTROL, False))
+
+
+def login_at(host: str) -> str:
+    """Return what `packcall deploy` takes to reach a host whose user is not known."""
+    return f"USER@[{host}]" if ":" in host else f"USER@{host}"
 
 
 class ClientHandshake:
     """The connecting end's part, for a client and for a board that registers. It does no I/O.
 
     The caller sends `preamble`, gives the answer to `check`, and starts `tls` if there is any.
-    Errors call the other end `listener`, and this one `caller`.
+    Errors call the other end `listener`, and this one `caller`. They give `login` as the
+    destination for `packcall deploy`.
     """
 
-    def __init__(self, role: Role, credentials: str | None, listener: str, caller: str) -> None:
+    def __init__(
+        self, role: Role, credentials: str | None, listener: str, caller: str, login: str
+    ) -> None:
         self.wanted = _LISTENERS[role]
         self.tls = tls_context(credentials, server=False) if credentials else None
-        self.preamble = Preamble(role, self.tls is not None).pack()
+        self.preamble = opening(role, self.tls is not None).pack()
         self._role = role
         self._credentials = credentials
         self._listener = listener
         self._caller = caller
+        self._login = login
 
     def check(self, theirs: Preamble) -> None:
         listener, noun = self._listener, self.wanted.noun
         if theirs.version != VERSION:
             raise ProtocolError(
-                f"{listener} speaks protocol {theirs.version} and {self._caller} speaks protocol "
-                f"{VERSION}. Install the same version of packcall on both."
+                f"{listener} runs {describe_version(theirs)}, and {self._caller} {OUR_VERSION}. "
+                f"{self._way_to_one_version(theirs)}"
             )
         if theirs.role != self._role and (found := _LISTENERS.get(theirs.role)):
             raise ProtocolError(
@@ -74,6 +112,14 @@ class ClientHandshake:
                 f"a copy of {self._credentials}, or connect without credentials (unset "
                 "PACKCALL_CREDENTIALS too)."
             )
+
+    def _way_to_one_version(self, theirs: Preamble) -> str:
+        deploy = f"`packcall deploy {self._login}`"
+        if theirs.version > VERSION:
+            return f"Upgrade packcall on this machine, or put this version there with {deploy}."
+        if self._listener.startswith("ssh://"):  # Each login starts its own server.
+            return f"Run {deploy}."
+        return f"Run {deploy}. {_LISTENERS.get(theirs.role, self.wanted).after_deploy}"
 
     @contextlib.contextmanager
     def starting_tls(self) -> Iterator[None]:
@@ -104,7 +150,7 @@ async def exchange_preambles(sock: socket.socket, ours: Preamble) -> Preamble:
     if expects_answer or theirs.version != VERSION:
         await asyncio.get_running_loop().sock_sendall(sock, ours.pack())
     if theirs.version != VERSION:
-        raise ProtocolError(f"it speaks protocol {theirs.version}, not {VERSION}")
+        raise OtherVersionError(describe_version(theirs))
     if expects_answer and theirs.role != ours.role:
         raise ProtocolError(f"it wanted a {_LISTENERS[theirs.role].noun}")
     if theirs.secure != ours.secure:

@@ -110,12 +110,23 @@ class Holding(Struct):
     held_secs: Seconds
 
 
+class Mismatch(Struct, frozen=True, order=True):
+    """A host that the tracker has lately refused for its `version`. It may be a board."""
+
+    host: str
+    version: str
+
+
 class Waiting(Struct, tag=True):
-    """`place` counts from 1. `holdings` may be only some of the `boards` that match."""
+    """`place` counts from 1. `holdings` may be only some of the `boards` that match.
+
+    If none matches, `mismatches` may say why.
+    """
 
     place: Count
     boards: Count
     holdings: list[Holding]
+    mismatches: list[Mismatch] = []
 
 
 class Grant(Struct, tag=True):
@@ -134,6 +145,7 @@ class NoBoard(Struct, tag=True):
     keys: list[str]
     boards: list[str] = []
     foreign: list[str] = []
+    mismatches: list[Mismatch] = []
 
 
 class Query(Struct, tag=True):
@@ -164,6 +176,7 @@ class Summary(Struct, tag=True):
 
     boards: list[BoardSummary]
     waiters: list[WaiterSummary]
+    mismatches: list[Mismatch] = []
 
 
 ToTracker = Union[Register, Status, Request, Query, Beat]

@@ -1,7 +1,6 @@
 """Everything that can appear in a frame's envelope.
 
 Messages on a call connection are arrays with integer tags, for speed. Control messages are maps.
-Either may gain a last field with a default. docs/architecture/protocol.md has the rules.
 
 msgspec evaluates these annotations, so they are spelt as Python 3.9 spells them.
 """
@@ -190,7 +189,6 @@ class Welcome(Struct, tag=True):
     ticket: bytes  # This follows it, inside TLS if there is any, to be served.
     cache_size: Count
     capabilities: Capabilities
-    recovers: bool = False  # The server takes `Abandon`, numbered connections and probes.
 
 
 class Beat(Struct, tag=True, omit_defaults=True):
@@ -216,8 +214,8 @@ class Close(Struct, tag=True):
 class Ended(Struct, tag=True, omit_defaults=True):
     """The supervisor's last message. Unless `clearing`, nothing of the session is left by then.
 
-    A "timeout" is the client's own limit on the session, and a "limit" is the server's. A later
-    release may add to the causes in docs/architecture/protocol.md.
+    A "timeout" is the client's own limit on the session, and a "limit" is the server's.
+    docs/architecture/protocol.md lists the causes.
     """
 
     cause: str

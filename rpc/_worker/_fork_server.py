@@ -27,7 +27,7 @@ from typing import NoReturn
 
 from packcall.rpc._errors import AuthenticationError
 from packcall.rpc._worker._worker import Setup, server_context, work
-from packcall.runtime import _child
+from packcall.runtime import _child, _system
 
 NUMBER = struct.Struct("<i")
 
@@ -39,6 +39,7 @@ def main(descriptor: int) -> None:
     for stop in _STOP_SIGNALS:  # A service manager sends these to every process at once.
         signal.signal(stop, signal.SIG_IGN)
     _child.adopt_orphans()
+    _system.build()  # Each worker inherits the answer, which is then that of the code it runs.
     gc.freeze()  # A worker's collector then leaves the shared pages untouched.
     with socket.socket(fileno=descriptor) as requests:
         while True:

@@ -37,7 +37,6 @@ from packcall.rpc._wire._codec import (
     HANDSHAKE_TIMEOUT,
     MAX_HANDSHAKES,
     MAX_RELEASED_IN_BEAT,
-    NUMBERED,
     TOKEN_SIZE,
     Role,
 )
@@ -154,7 +153,7 @@ class _Worker:
         """Fail the calls of one connection, and leave the rest of the session as it is."""
         if not (channel := self._authenticate(sock, role)):
             return
-        if role & ~NUMBERED == Role.CALLBACK:
+        if role == Role.CALLBACK:
             self._client.arrivals.put(error)
         refusal = Raise([], [], [None, *error.args], type(error).__name__, str(error), "", True)
         with contextlib.closing(channel), contextlib.suppress(OSError):
@@ -171,7 +170,7 @@ class _Worker:
 
     def _serve(self, sock: socket.socket, role: int) -> None:
         channel = self._authenticate(sock, role)
-        if channel and role & ~NUMBERED == Role.CALLBACK:
+        if channel and role == Role.CALLBACK:
             self._client.arrivals.put(channel)
         elif channel:
             try:
@@ -185,8 +184,6 @@ class _Worker:
             if self._tls:
                 sock = self._tls.wrap_socket(sock, server_side=True)
             if secrets.compare_digest(receive_exactly(sock, TOKEN_SIZE), self._ticket):
-                if not role & NUMBERED:
-                    return CallChannel(sock)
                 (number,) = CONNECTION_NUMBER.unpack(receive_exactly(sock, CONNECTION_NUMBER.size))
                 channel = self._channels[number] = CallChannel(sock)
                 return channel

@@ -1,10 +1,8 @@
 import time
-from types import SimpleNamespace
 
 import pytest
 
 import packcall
-from packcall.ffi._timing import measure
 
 CPU = packcall.cpu(0)
 
@@ -78,15 +76,3 @@ def test_ctrl_c_stops_a_measurement(in_child, plan):
 def test_a_wrong_parameter_is_named(lib, plan, error):
     with pytest.raises(error, match=next(iter(plan))):
         lib.time_evaluator("add", CPU, **plan)
-
-
-def test_a_request_holds_only_the_fields_that_are_set():
-    host = SimpleNamespace(get_function=lambda _: lambda function, args, fields: fields)
-    sent = measure(host, None, [], number=1, repeat=2, warmup=0, max_secs=0)
-    assert sent == {"number": 1, "repeat": 2, "warmup": 0}
-
-
-def test_a_field_from_a_newer_client_says_to_deploy_again(lib):
-    fields = {"number": 1, "repeat": 1, "novelty": 1}
-    with pytest.raises(ValueError, match=r"too old to time with novelty\. Run `packcall deploy`"):
-        packcall.get_global_func("packcall.time")(lib["leaf_add"], [1, 2], fields)

@@ -1,16 +1,18 @@
 """The last release, which the Makefile builds from its commit, is `old`. This checkout is `new`."""
 
+import shutil
 import sys
 
 import pytest
 
+from support.fixtures import ROOT
 from support.lab import ENVIRONMENT
-from support.released import Version, installed_release, write_files
+from support.released import RELEASES, Version, installed_release
 
 
 @pytest.fixture(scope="session")
 def old():
-    return Version(installed_release("af8367e") / "bin" / "python")
+    return Version(installed_release(RELEASES[-1]) / "bin" / "python")
 
 
 @pytest.fixture(scope="session")
@@ -19,13 +21,8 @@ def new():
 
 
 @pytest.fixture(scope="session")
-def versions(old, new):
-    return {"old": old, "new": new}
-
-
-@pytest.fixture(scope="session")
-def old_examples(old):
-    return installed_release("af8367e") / "source" / "examples"
+def old_examples():
+    return installed_release(RELEASES[-1]) / "source" / "examples"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,5 +34,6 @@ def _no_lab_of_the_users():
 
 
 @pytest.fixture(autouse=True)
-def _files(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_files(tmp_path))
+def _beside_the_inputs(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "stored" / "inputs", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)

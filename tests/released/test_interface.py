@@ -1,10 +1,11 @@
-"""Every call and every command line that the release accepted is still accepted."""
+"""The names, flags and JSON keys that the last release's manual shows are all still there."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.one_binding]
 
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
 VARIADIC = "VAR_POSITIONAL", "VAR_KEYWORD"
@@ -12,14 +13,20 @@ VARIADIC = "VAR_POSITIONAL", "VAR_KEYWORD"
 
 @pytest.fixture(scope="module")
 def interfaces(old, new):
-    return [json.loads(version.program("interface.py")) for version in (old, new)]
+    program = Path(__file__).with_name("print_interface.py")
+    return [json.loads(version.run(program).stdout) for version in (old, new)]
 
 
 def broken_parameters(before, after):
-    """Each parameter is a name, a kind, and the repr of its default or None."""
+    """Each parameter is a name, a kind, and the repr of its default or None.
+
+    `**options` may be spelt out, and a default of None may become the value that it stood for.
+    """
     kept = set()
     for position, (name, kind, default) in enumerate(before):
-        if kind in VARIADIC:
+        if kind == "VAR_KEYWORD":
+            continue
+        if kind == "VAR_POSITIONAL":
             matches = [each for each in after if each[1] == kind]
         elif kind in POSITIONAL:
             kinds = kind, "POSITIONAL_OR_KEYWORD"
@@ -31,7 +38,7 @@ def broken_parameters(before, after):
         kept.update(each[0] for each in matches)
         if not matches:
             yield f"{name} is gone or has moved"
-        elif default not in (None, matches[0][2]):
+        elif default not in (None, matches[0][2]) and not (default == "None" and matches[0][2]):
             yield f"the default of {name} was {default}, and is {matches[0][2]}"
     for name, kind, default in after:
         if name not in kept and kind not in VARIADIC and default is None:
@@ -83,3 +90,30 @@ def test_commands_and_flags(interfaces):
             }
             faults += [f"{command} {flag} {what}" for what, is_so in changes.items() if is_so]
     assert faults == []
+
+
+def keys(document, path=""):
+    """Return each key in a JSON document, such as `.outputs[].name`."""
+    if isinstance(document, dict):
+        inner = [{f"{path}.{key}", *keys(each, f"{path}.{key}")} for key, each in document.items()]
+    else:
+        inner = [keys(each, f"{path}[]") for each in document] if isinstance(document, list) else []
+    return set().union(*inner)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect colour.tflite",
+        "run colour.tflite val/green/0.png --labels labels.txt",
+        "eval colour.tflite val --labels labels.txt",
+        "compare affine.tflite affine.tflite --random 3",
+        "bench affine.tflite --profile",
+        "sweep affine.tflite",
+        "doctor",
+    ],
+)
+def test_a_command_prints_every_json_key(old, new, line):
+    released, today = old.json(*line.split()), new.json(*line.split())
+    assert sorted(keys(released) - keys(today)) == []
+    assert today["schema_version"] == released["schema_version"]

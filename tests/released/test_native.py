@@ -39,10 +39,8 @@ def assert_pipeline_works():
 
 
 @pytest.mark.one_binding
-@pytest.mark.parametrize("header", ["old", "new"], ids="{}-header".format)
-def test_a_program_of_the_release_builds_on_the_new_libraries(versions, old_examples, header):
-    headers = folder_of(versions[header], "--cflags", "-I")
-    libraries = folder_of(versions["new"], "--ldflags", "-L")
+def test_a_program_of_the_release_builds_today(new, old_examples):
+    headers, libraries = folder_of(new, "--cflags", "-I"), folder_of(new, "--ldflags", "-L")
     build(old_examples / "pipeline/pipeline.cpp", "pipeline", headers, libraries)
     assert_pipeline_works()
 

@@ -17,12 +17,15 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+import packcall
 from packcall import rpc
 from packcall.rpc import _service
 from packcall.rpc._credentials import tls_context
 from packcall.rpc._server import _supervisor
+from packcall.rpc._tracker import _connections
 from packcall.rpc._wire._codec import (
     CALLS,
+    CONNECTION_NUMBER,
     CONTROL,
     HEADER,
     MAX_HANDSHAKES,
@@ -31,11 +34,13 @@ from packcall.rpc._wire._codec import (
     Preamble,
     Role,
 )
+from packcall.rpc._wire._handshake import opening
 from packcall.rpc._wire._messages import Call, Ended, Hello
 from support.boards import Board, eventually, within
 from support.proxy import Proxy
 
-OPENING = Preamble(Role.CONTROL, False).pack()
+OPENING = opening(Role.CONTROL, False).pack()
+FIRST_CALL = CONNECTION_NUMBER.pack(99) + CALLS.encode(Call([], "listdir", [], 0))
 
 
 def dial(board, data=b""):
@@ -169,11 +174,33 @@ def test_a_handshake_has_a_time_limit(monkeypatch):
 
 
 def test_another_protocol_version_is_told_both(board):
-    newer = Preamble(Role.CONTROL, False, version=VERSION + 1).pack()
+    newer = Preamble(Role.CONTROL, False, b"9.1.0\x1b", VERSION + 1).pack()
     assert Preamble.unpack(read_to_end(dial(board, newer))).version == VERSION
-    both = f"speaks protocol {VERSION + 1} and this client speaks protocol {VERSION}"
-    with impostor(newer) as address, pytest.raises(rpc.ProtocolError, match=both):
+    with impostor(newer) as address, pytest.raises(rpc.ProtocolError) as caught:
         rpc.connect(*address)
+    assert str(caught.value) == (
+        f"127.0.0.1:{address[1]} runs packcall 9.1.0 (protocol {VERSION + 1}), and this client "
+        f"packcall {packcall.__version__} (protocol {VERSION}). Upgrade packcall on this machine, "
+        "or put this version there with `packcall deploy USER@127.0.0.1`."
+    )
+
+
+def test_a_waiter_hears_of_a_board_of_another_version_until_that_stops_calling(monkeypatch):
+    heard = []
+
+    def hear(status):
+        heard.append(status.trouble)
+        if status.trouble:
+            monkeypatch.setattr(_connections, "_MISMATCH_SECS", 0)
+        elif any(heard):
+            raise InterruptedError
+        else:
+            read_to_end(dial(tracker, Preamble(Role.TRACKER, False, version=1).pack()))
+
+    with rpc.Tracker(port=0, heartbeat_timeout=0.5) as tracker, pytest.raises(InterruptedError):
+        rpc.connect_tracker("127.0.0.1", tracker.port).request("k", wait_for_key=True, on_wait=hear)
+    assert "refused packcall 0.1.0 (protocol 1) on 127.0.0.1" in heard[-2]
+    assert "`packcall deploy USER@127.0.0.1`" in heard[-2]
 
 
 @pytest.mark.parametrize(
@@ -280,7 +307,7 @@ def test_a_stranger_gets_no_session_and_no_call(secure_board, credentials, other
                 return answer
 
     ours = tls_context(str(credentials), server=False)
-    hello, call = CONTROL.encode(Hello("", 0, 0)), CALLS.encode(Call([], "listdir", [], 0))
+    hello, call = CONTROL.encode(Hello("", 0, 0)), FIRST_CALL
     with secure_board.connect(credentials=credentials) as remote:
         welcome = remote._peer.control.welcome
         control, line = Preamble(Role.CONTROL, True), Preamble(Role.CALL, True, welcome.route)
@@ -299,8 +326,7 @@ TLS_ALERT = 21
 
 def test_an_unknown_role_is_not_served_as_a_call(board, remote):
     welcome = remote._peer.control.welcome
-    call = CALLS.encode(Call([], "listdir", [], 0))
-    sock = dial(board, Preamble(99, False, welcome.route).pack() + welcome.ticket + call)
+    sock = dial(board, Preamble(99, False, welcome.route).pack() + welcome.ticket + FIRST_CALL)
     with contextlib.suppress(OSError):  # It may be reset already.
         sock.shutdown(socket.SHUT_WR)
     assert read_to_end(sock) == b""
@@ -309,11 +335,10 @@ def test_an_unknown_role_is_not_served_as_a_call(board, remote):
 def test_a_ticket_is_for_one_session(board):
     with board.connect() as first:
         old = first._peer.control.welcome
-    call = CALLS.encode(Call([], "listdir", [], 0))
     with board.connect() as second:
         for route in old.route, second._peer.control.welcome.route:
             preamble = Preamble(Role.CALL, False, route).pack()
-            assert read_to_end(dial(board, preamble + old.ticket + call)) == b""
+            assert read_to_end(dial(board, preamble + old.ticket + FIRST_CALL)) == b""
 
 
 def test_with_credentials_the_network_sees_nothing(either):

@@ -185,3 +185,19 @@ def test_the_tvm_adapter_is_loaded_only_when_it_is_needed(board, client):
         print(is_loaded())
         """
     assert client(board, code).communicate() == ("False\nTrue\n", "")
+
+
+def test_the_rpc_layer_loads_nothing_from_above_until_a_model_job_is_asked_for():
+    script = """
+import importlib, pkgutil, sys
+import packcall
+before = set(sys.modules)
+from packcall import rpc
+for module in pkgutil.walk_packages(rpc.__path__, "packcall.rpc."):
+    importlib.import_module(module.name)
+print(*sorted({name.split(".")[1] for name in set(sys.modules) - before if "packcall." in name}))
+print(rpc.ModelJob.__name__)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    layers, job = printed.splitlines()
+    assert ({*layers.split()} - {"ffi", "runtime"}, job) == ({"rpc"}, "ModelJob")

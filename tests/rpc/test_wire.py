@@ -17,7 +17,6 @@ from packcall.ffi._local import LOCAL
 from packcall.rpc._calls._peer import Failure, Peer
 from packcall.rpc._wire import _messages as wire
 from packcall.rpc._wire._codec import CALLS, CONTROL, HEADER
-from packcall.rpc._wire._payload import Outflow
 from support.values import DTYPES, same, values
 
 
@@ -117,6 +116,7 @@ UNSOUND = {
     "2 results": frame(result(1, 2)),
     "array that it was not sent": frame(result(None, changed=[0]), b"a"),
     "only a service": frame(wire.Call([], 1, [wire.Stream()], 0)),
+    "unknown service 'later'": frame(wire.Call([], "later", [], 0)),
     f"handle {id(print)}, which": frame(wire.Call([], id(print), [], 0)),
     "handle -1, which": frame(result(wire.YourHandle(-1))),
     "handle 1, which": frame(wire.Call([1, 1], "count", [], 0)),
@@ -140,23 +140,6 @@ def test_only_known_exception_types_are_rebuilt(name):
     client.talks_to_board = True
     outcome = client.receive()
     assert (type(outcome.error), str(outcome.error)) == (rpc.RemoteError, "summary")
-
-
-# ---- Later releases ------------------------------------------------------------------------------
-
-
-def test_an_unknown_service_is_an_error_and_the_session_goes_on(remote):
-    with pytest.raises(NotImplementedError, match="no service 'later'"):
-        remote._peer.ask("later", Outflow.of_bytes(bytes(100_000)))
-    assert remote.listdir() == []
-
-
-def test_further_fields_and_items_are_ignored():
-    encode = msgspec.msgpack.encode
-    hello = {"type": "Hello", "holder": "", "session_timeout": 0, "heartbeat_timeout": 0}
-    assert CONTROL.decode_envelope(encode({**hello, "later": [{}]})) == wire.Hello("", 0, 0)
-    call = [0, [], 7, [[6, 1, "later"]], 0, "later"]
-    assert CALLS.decode_envelope(encode(call)) == wire.Call([], 7, [wire.FunctionHandle(1)], 0)
 
 
 # ---- Fuzzing -------------------------------------------------------------------------------------

@@ -27,7 +27,7 @@ class Lab:
         #: The latest board of each name.
         self.boards = {}
         self._folder = folder
-        self._python = python
+        self.python = python
         self._log = folder / "tracker.log"
         self._credentials = credentials
         self._shared = [f"--credentials={credentials}"] if credentials else []
@@ -44,7 +44,7 @@ class Lab:
         """Start the tracker, unless it is running."""
         if self._child and self._child.poll() is None:
             return
-        command = [self._python, "-m", "packcall", "tracker", f"--port={self.port}", "--json"]
+        command = [self.python, "-m", "packcall", "tracker", f"--port={self.port}", "--json"]
         with self._log.open("ab") as log:
             self._child = subprocess.Popen(
                 [*command, *self._options], stdout=subprocess.PIPE, stderr=log

@@ -3,11 +3,12 @@
 import os
 import socket
 
-from packcall.rpc._wire._codec import FROM_TRACKER, PREAMBLE, TO_TRACKER, Preamble, Role
+from packcall.rpc._wire._codec import FROM_TRACKER, PREAMBLE, TO_TRACKER, Role
+from packcall.rpc._wire._handshake import opening
 from packcall.rpc._wire._lab_messages import Accepted, Facts, Register, Request, Reserve, Status
 from packcall.rpc._wire._messages import Beat
 
-OPENING = Preamble(Role.TRACKER, secure=False).pack()
+OPENING = opening(Role.TRACKER, secure=False).pack()
 FREE = Status("free")
 
 

@@ -5,14 +5,11 @@ import os
 import shlex
 import subprocess
 
-import numpy as np
 import pytest
-from PIL import Image
 
-from modelgen import tiny
 from support.fixtures import ROOT
 
-PROGRAMS = ROOT / "tests" / "released" / "programs"
+RELEASES = "af8367e", "051d8d5"  # These are the Makefile's, with the last release last.
 
 
 def installed_release(commit):
@@ -44,21 +41,5 @@ class Version:
     def json(self, *args, status=0):
         return json.loads(self.cli(*args, "--json", status=status).stdout)
 
-    def program(self, name, *args, cwd=None):
-        """Run a file of PROGRAMS, which uses only what the release made public."""
-        return self.run(PROGRAMS / name, *args, cwd=cwd).stdout
-
     def config(self, *options):
         return shlex.split(self.cli("config", *options).stdout)
-
-
-def write_files(folder):
-    """The models and inputs that the tests and their programs use."""
-    (folder / "affine.tflite").write_bytes(tiny.affine())
-    (folder / "colour.tflite").write_bytes(tiny.mean_colour())
-    (folder / "calculator.tflite").write_bytes(tiny.calculator())
-    (folder / "bad.tflite").write_text("no model")
-    np.save(folder / "x.npy", np.float32([[1, 2, 3, 4]]))
-    Image.new("RGB", (16, 16), "lime").save(folder / "green.png")
-    (folder / "labels.txt").write_text("red\ngreen\nblue\n")
-    return folder

@@ -283,7 +283,7 @@ def test_damaged_conversations_leave_nothing_behind(peers):
         data[rng.randrange(len(data))] = rng.randrange(256)
         with socket.create_connection(("127.0.0.1", peers.port)) as sock:
             sock.sendall(data[: rng.choice([None, rng.randrange(len(data))])])
-    eventually(lambda: summary(peers) == Summary([], []))
+    eventually(lambda: not (summary(peers).boards or summary(peers).waiters))
     eventually(lambda: psutil.Process().num_fds() <= descriptors)
     assert_it_serves(peers)
 

@@ -1,4 +1,4 @@
-"""Print the public Python names, and each command's options, as JSON."""
+"""Print the Python names and the commands' options that the manual's reference shows, as JSON."""
 
 import dataclasses
 import functools
@@ -8,9 +8,11 @@ import json
 
 import click
 
+import packcall
 from packcall.cli import main
+from packcall.runtime import tflite
 
-MODULES = "packcall", "packcall.ffi", "packcall.rpc", "packcall.runtime", "packcall.runtime.tflite"
+MODULES = "packcall", "packcall.ffi", "packcall.results", "packcall.rpc", "packcall.runtime"
 PROTOCOLS = "call", "enter", "exit", "getitem", "contains", "iter", "len", "array", "dlpack"
 
 
@@ -27,7 +29,9 @@ def parameters(function):
 
 
 def describe(name, thing):
-    entry = {"parameters": parameters(thing) if callable(thing) else None, "bases": []}
+    is_result = name.startswith("packcall.results.") and inspect.isclass(thing)  # Users make none.
+    is_called = callable(thing) and not is_result
+    entry = {"parameters": parameters(thing) if is_called else None, "bases": []}
     yield name, entry
     if not inspect.isclass(thing):
         return
@@ -41,6 +45,9 @@ def describe(name, thing):
 
 
 def names():
+    yield from describe("packcall.inspect", packcall.inspect)
+    yield from describe("packcall.runtime.tflite.create", tflite.create)
+    yield from describe("packcall.runtime.tflite.Model", tflite.Model)
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
@@ -64,6 +71,6 @@ def options(command):
 
 
 command_named = functools.partial(main.get_command, click.Context(main))
-commands = {name: command_named(name) for name in [*main.list_commands(None), "tunnel"]}
+commands = {name: command_named(name) for name in main.list_commands(None)}
 flags = {name: dict(options(command)) for name, command in {"": main, **commands}.items()}
 print(json.dumps({"names": dict(names()), "commands": flags}))

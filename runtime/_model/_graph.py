@@ -10,6 +10,7 @@ from packcall.runtime._model._profile import OperatorTime
 from packcall.runtime._model._tensors import TensorInfo
 
 UNKNOWN_SHAPE = (-1,)  # An inner tensor has this if not even its rank is known.
+SAMPLE_BYTES = 64
 
 
 class Layer(NamedTuple):
@@ -19,6 +20,7 @@ class Layer(NamedTuple):
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     macs: int  # Multiply-accumulates, of convolutions, matrix products and recurrent cells.
+    weights_sample: bytes  # The start of its first constant tells it from a layer of its shape.
 
     @property
     def name(self) -> str:

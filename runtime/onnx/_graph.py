@@ -12,13 +12,20 @@ from typing import Any
 import numpy as np
 import onnx
 
-from packcall.runtime._model._graph import UNKNOWN_SHAPE, Graph, Layer
+from packcall.runtime._model._graph import SAMPLE_BYTES, UNKNOWN_SHAPE, Graph, Layer
 from packcall.runtime._model._profile import OperatorTime
 from packcall.runtime._model._tensors import STRING, TensorInfo
 from packcall.runtime.onnx import _quantisation
 
 _WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3, "ConvTranspose": 1}
-_PRODUCTS = "MatMul", "MatMulInteger", "QLinearMatMul", "Gemm", "QGemm"
+_PRODUCTS = (
+    "MatMul",
+    "MatMulInteger",
+    "QLinearMatMul",
+    "Gemm",
+    "QGemm",
+    *_quantisation.PACKED_PRODUCTS,
+)
 _RECURRENT = "LSTM", "GRU", "RNN"
 _COUNTED = *_WEIGHTS_AT, *_PRODUCTS, *_RECURRENT
 _PREFIX = re.compile("^(Fused|Nhwc|QLinear|Q(?=Gemm))")  # Of the kernels for a plain operator.
@@ -37,11 +44,8 @@ class OnnxGraph(Graph):
             if node.op_type == "Constant":
                 values = (each.t for each in node.attribute if each.name == "value")
                 tensors.update(zip(node.output, values))
-        weights: Counter[str] = Counter()
-        for each in tensors.values():
-            if each.data_type != onnx.TensorProto.INT64:  # Those are shapes and axes.
-                weights[str(_dtype(each.data_type))] += math.prod(each.dims)
-        self.weights = dict(weights.most_common())
+        self.weights = _parameters(model.graph.node, tensors)
+        self._samples = {name: each.raw_data[:SAMPLE_BYTES] for name, each in tensors.items()}
 
         graph = model.graph
         inferred = _inferred(model).graph
@@ -70,7 +74,8 @@ class OnnxGraph(Graph):
         outputs = [name for name in node.output if name and self._types.get(name)]
         shapes = [[self._shapes.get(x, ()) for x in side] for side in (node.input, node.output)]
         ports = (tuple(map(self._info, names)) for names in (inputs, outputs))
-        layer = Layer(node.op_type, next(ports), next(ports), _macs(node, *shapes))
+        sample = next((self._samples[x] for x in node.input if x in self._samples), b"")
+        layer = Layer(node.op_type, next(ports), next(ports), _macs(node, *shapes), sample)
         self.layers.append(layer)
         self._by_name.update(dict.fromkeys(filter(None, [node.name, *outputs]), layer))
 
@@ -116,6 +121,18 @@ class OnnxGraph(Graph):
         return found
 
 
+def _parameters(nodes: Sequence[Any], constants: dict[str, Any]) -> dict[str, int]:
+    """Count weights by type, without the scales and zero points that quantise them."""
+    left_out, packed = _quantisation.scale_inputs(nodes), _quantisation.packed(nodes, constants)
+    counts: Counter[str] = Counter()
+    for name, tensor in constants.items():
+        is_shape_or_axis = tensor.data_type == onnx.TensorProto.INT64
+        if name not in left_out and not is_shape_or_axis:
+            kind, count = packed.get(name) or (_dtype(tensor.data_type), math.prod(tensor.dims))
+            counts[str(kind)] += count
+    return dict(counts.most_common())
+
+
 def _inferred(original: Any) -> Any:
     for each in original.graph.initializer:
         if math.prod(each.dims) > _LARGEST_SHAPE:
@@ -123,7 +140,7 @@ def _inferred(original: Any) -> Any:
     model = onnx.ModelProto()
     model.CopyFrom(original)
     for node in model.graph.node:
-        _quantisation.use_plain_twin(node)
+        _quantisation.use_plain_twin(node, model.graph)
     for each in model.graph.input:
         sizes = each.type.tensor_type.shape.dim
         if len(sizes) > 1 and sizes[0].dim_value < 1:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Container, Sequence
 from typing import Any
 
 import onnx
@@ -24,6 +25,37 @@ _PLAIN_TWINS = {
     "QLinearLeakyRelu": ("Identity", slice(1)),
     "QLinearSigmoid": ("Identity", slice(1)),
     "QLinearSoftmax": ("Identity", slice(1)),
+}
+PACKED_PRODUCTS = "MatMulNBits", "MatMulBnb4"  # Their attributes give their weights' shape.
+# These inputs of each quantised operator may be weights or biases. The others only scale them.
+_VALUES_AT: dict[str, Container[int]] = {
+    "QuantizeLinear": [0],
+    "DequantizeLinear": [0],
+    "ConvInteger": [0, 1],
+    "MatMulInteger": [0, 1],
+    "MatMulIntegerToFloat": [0, 1, 6],
+    "DynamicQuantizeMatMul": [0, 1, 4],
+    "DynamicQuantizeLSTM": range(8),
+    "GatherBlockQuantized": [0],
+    "MatMulBnb4": [1],
+    "MatMulNBits": [1, 5],
+    "QAttention": [1, 2],
+    "QEmbedLayerNormalization": range(7),
+    "QGemm": [0, 3, 6],
+    "QLinearAdd": [0, 3],
+    "QLinearConcat": range(2, sys.maxsize, 3),
+    "QLinearConv": [0, 3, 8],
+    "QLinearMatMul": [0, 3],
+    "QLinearMul": [0, 3],
+    "QLinearWhere": [1, 4],
+    "QMoE": [2, 4, 5, 7, 8, 10],
+}
+# These inputs pack several weights into each uint8. The attribute gives their bits, by default 4.
+_PACKED_AT = {
+    "GatherBlockQuantized": ([0], "bits"),
+    "MatMulBnb4": ([1], ""),
+    "MatMulNBits": ([1], "bits"),
+    "QMoE": ([2, 5, 8], "expert_weight_bits"),
 }
 _TAKE_SCALES = "QuantizeLinear", "DequantizeLinear", "QGemm"  # So does each QLinear operator.
 _QUANTISED_TYPES = {getattr(onnx.TensorProto, x) for x in ("INT8", "UINT8", "INT16", "UINT16")}
@@ -61,6 +93,43 @@ def scales(
     return found
 
 
+def scale_inputs(nodes: Sequence[Any]) -> set[str]:
+    """Name the tensors that are read only as scales or zero points."""
+    found_in_run = {
+        x for node in nodes if node.op_type == "DynamicQuantizeLinear" for x in node.output
+    }
+    found, values = set(), set()
+    for node in nodes:
+        places = _VALUES_AT.get(node.op_type, [0] if node.op_type.startswith("QLinear") else None)
+        if node.op_type == "Mul" and found_in_run.intersection(node.input):
+            places = []  # It multiplies the weights' scale by the one that was found for an input.
+        for place, name in enumerate(node.input):
+            if places is None or place in places:
+                values.add(name)
+            else:
+                found.add(name)
+    return found - values
+
+
+def packed(nodes: Sequence[Any], constants: dict[str, Any]) -> dict[str, tuple[str, int]]:
+    """Return the type and number of the weights in each constant that packs them into bytes."""
+    found = {}
+    for node in (each for each in nodes if each.op_type in _PACKED_AT):
+        places, attribute = _PACKED_AT[node.op_type]
+        given = _integers(node)
+        bits = given.get(attribute) or 4
+        kind = "float4" if node.op_type == "MatMulBnb4" else f"int{bits}"
+        for name in (node.input[place] for place in places if place < len(node.input)):
+            if name in constants and constants[name].data_type == onnx.TensorProto.UINT8:
+                with_padding = math.prod(constants[name].dims) * 8 // bits
+                found[name] = kind, given.get("K", 0) * given.get("N", 0) or with_padding
+    return found
+
+
+def _integers(node: Any) -> dict[str, int]:
+    return {each.name: each.i for each in node.attribute}
+
+
 def quantised_at_once(graph: Any) -> dict[str, str]:
     """For each tensor that only a QuantizeLinear reads, what that gives."""
     found: dict[str, str] = {}
@@ -73,10 +142,14 @@ def quantised_at_once(graph: Any) -> dict[str, str]:
     return {name: quantised for name, quantised in found.items() if name not in others}
 
 
-def use_plain_twin(node: Any) -> None:
+def use_plain_twin(node: Any, graph: Any) -> None:
     """Turn a quantised operator into one whose shape can be inferred."""
+    given = _integers(node)
     gives_floats = node.op_type == "QGemm" and len(node.input) < 8
-    is_channels_last = any(each.name == "channels_last" and each.i for each in node.attribute)
-    if node.op_type in _PLAIN_TWINS and not (gives_floats or is_channels_last):
+    if node.op_type in PACKED_PRODUCTS:
+        name, shape = f"unpacked {len(graph.initializer)}", [given.get("K", 0), given.get("N", 0)]
+        graph.initializer.add(name=name, dims=shape, data_type=onnx.TensorProto.FLOAT)
+        node.op_type, node.domain, node.input[1:] = "MatMul", "", [name]
+    elif node.op_type in _PLAIN_TWINS and not (gives_floats or given.get("channels_last")):
         node.op_type, inputs = _PLAIN_TWINS[node.op_type]
         node.domain, node.input[:] = "", node.input[inputs]

@@ -65,6 +65,11 @@ class Table:
     def numbers(self, slot: int, code: str) -> tuple[Any, ...]:
         return self._buffer.read(code, *self._vector(slot))
 
+    def first_bytes(self, slot: int, most: int) -> bytes:
+        start, size = self._vector(slot)
+        content: bytes = self._buffer.read("s", start, min(size, most))[0]
+        return content
+
     def length(self, slot: int) -> int:
         return self._vector(slot)[1]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from packcall.runtime._model._graph import Graph, Layer
+from packcall.runtime._model._graph import SAMPLE_BYTES, Graph, Layer
 from packcall.runtime._model._profile import OperatorTime
 from packcall.runtime._model._tensors import TensorInfo
 from packcall.runtime.tflite._flatbuffer import Table, root
@@ -17,7 +17,7 @@ from packcall.runtime.tflite._operators import builtin_name
 
 _TYPES = """
 float32 float16 int32 uint8 int64 string bool int16 complex64 int8 float64 complex128 uint64
-resource variant uint32 uint16 int4 bfloat16 int2 uint4
+resource variant uint32 uint16 int4 bfloat16 int2 uint4 float8_e4m3fn float8_e5m2
 """.split()  # noqa: SIM905
 _SUBGRAPH_OUTPUTS, _SIGNATURE_OUTPUTS = 2, 1
 #: The file's operators that each of XNNPACK's may stand for, where more than case differs.
@@ -59,25 +59,30 @@ class TfliteGraph(Graph):
 
         filled = {i for i, data in enumerate(buffers) if data.length(0) or data.number(2, "Q")}
         constants = {i for i, each in enumerate(tensors) if each.number(2, "I") in filled}
-        weights: Counter[str] = Counter()
-        for info in (infos[i] for i in constants):
-            if info.scale or str(info.dtype) not in ("int32", "int64", "bool", "string"):
-                weights[str(info.dtype)] += math.prod(info.shape)  # The rest are shapes and axes.
-        self.weights = dict(weights.most_common())
+        operators = self._graph.tables(3)
+        # The scales and zero points of blocks of weights are constants that no operator takes.
+        operands = {i for operator in operators for i in operator.numbers(1, "i")}
+        self.weights = _parameters(infos[i] for i in constants & operands)
 
         self.layers, codes = [], model.tables(1)
-        for operator in self._graph.tables(3):
+        for operator in operators:
             code = codes[operator.number(0, "I")]
             name = code.text(1) or builtin_name(max(code.number(0, "b"), code.number(3, "i")))
             inputs, outputs = ([i for i in operator.numbers(s, "i") if i >= 0] for s in (1, 2))
             if name in ("DEQUANTIZE", "DENSIFY") and constants.issuperset(inputs):
                 constants.update(outputs)  # It unpacks weights, once.
                 continue
-            shapes = ([infos[i].shape for i in side] for side in (inputs, outputs))
-            variable = tuple(infos[i] for i in inputs if i not in constants)
-            matrices = [infos[i].shape for i in inputs if i in constants]
-            macs = _macs(name, operator, *shapes, matrices)  # type: ignore[call-arg]
-            self.layers.append(Layer(name, variable, tuple(infos[i] for i in outputs), macs))
+            fixed = [i for i in inputs if i in constants]
+            taken, given, matrices = ([infos[i].shape for i in x] for x in (inputs, outputs, fixed))
+            data = buffers[tensors[fixed[0]].number(2, "I")] if fixed else None
+            layer = Layer(
+                operator=name,
+                inputs=tuple(infos[i] for i in inputs if i not in constants),
+                outputs=tuple(infos[i] for i in outputs),
+                macs=_macs(name, operator, taken, given, matrices),
+                weights_sample=data.first_bytes(0, SAMPLE_BYTES) if data else b"",
+            )
+            self.layers.append(layer)
 
     def exposing(self, names: Sequence[str]) -> bytes:
         """An offset may point anywhere ahead, so longer lists of outputs go at the file's end."""
@@ -91,7 +96,8 @@ class TfliteGraph(Graph):
             old = [
                 (x.text(0), x.number(1, "I")) for x in self._signature.tables(_SIGNATURE_OUTPUTS)
             ]
-            maps = old + [(name + "'" * (name in dict(old)), i) for name, i in extra]
+            taken = dict(old)
+            maps = old + [(f"{name}'" if name in taken else name, i) for name, i in extra]
             start = _point_at_end(file, self._signature.position(_SIGNATURE_OUTPUTS))
             file += struct.pack("<I", len(maps)) + bytes(4 * len(maps))
             for position, (name, tensor) in enumerate(maps):
@@ -159,6 +165,18 @@ def _info(tensor: Table, index: int, uses: Counter[str]) -> TensorInfo:
         scales[0] if scales else 0.0,
         zeros[0] if zeros else 0,
     )
+
+
+def _parameters(constants: Iterable[TensorInfo]) -> dict[str, int]:
+    """Count weights by type. A shape counts the weights, however many of them share a byte."""
+    counts: Counter[str] = Counter()
+    for info in constants:
+        is_shape_or_axis = (
+            str(info.dtype) in ("int32", "int64", "bool", "string") and not info.scale
+        )
+        if not is_shape_or_axis:
+            counts[str(info.dtype)] += math.prod(info.shape)
+    return dict(counts.most_common())
 
 
 def _macs(

@@ -297,6 +297,42 @@ def test_a_quantised_model_has_the_same_work_and_its_profile_names_it(session, t
     assert [x.macs for x in profile.operators if "Conv" in x.type] == [81 * 64, 81 * 16, 81 * 16]
 
 
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_scales_and_zero_points_are_not_parameters(tmp_path, form):
+    assert packcall.inspect(quantised(models.residual(), form, tmp_path)).weights == {"uint8": 243}
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_each_weight_that_is_packed_into_a_byte_is_a_parameter(bits):
+    """The 40 weights of each of 3 columns fill three blocks of 16, with padding."""
+    weights = {
+        "w": np.zeros((3, 3, 2 * bits), "uint8"),
+        "scales": np.ones(9, "float32"),
+        "zeros": np.zeros((3, -(-3 * bits // 8)), "uint8"),
+        "bias": np.ones(3, "float32"),
+    }
+    layout = {"K": 40, "N": 3, "bits": bits, "block_size": 16, "domain": "com.microsoft"}
+    nodes = [
+        node("MatMulNBits", ["x", "w", "scales", "zeros", "", "bias"], ["product"], **layout),
+        node("Relu", ["product"], ["y"]),
+    ]
+    content = models.model(nodes, [port("x", [2, 40])], [port("y", [2, 3])], weights)
+    found = packcall.inspect(content)
+    assert (found.weights, found.macs) == ({f"int{bits}": 120, "float32": 3}, 240)
+
+
+def test_weights_of_a_four_bit_type_are_counted_by_their_shape():
+    import ml_dtypes
+
+    weights = {"w": np.ones((4, 6), ml_dtypes.int4), "scale": np.ones(6, "float32")}
+    nodes = [
+        node("DequantizeLinear", ["w", "scale"], ["real"]),
+        node("MatMul", ["x", "real"], ["y"]),
+    ]
+    content = models.model(nodes, [port("x", [1, 4])], [port("y", [1, 6])], weights)
+    assert packcall.inspect(content).weights == {"int4": 24}
+
+
 def test_what_a_kept_activation_would_cut_off_is_no_error(session, tmp_path):
     options = {"QDQKeepRemovableActivations": True}
     pair = models.residual(), quantised(models.residual(), "QDQ", tmp_path, extra_options=options)
@@ -369,7 +405,8 @@ def test_every_input_that_lacks_a_size_is_named_at_once(session):
         packcall.run(content, "zeros", np.ones((1, 2), "float32"), "zeros", on=session)
 
 
-def test_layers_of_unknown_rank_are_compared_but_pair_only_by_name(session):
+@pytest.mark.parametrize("name", ["scaled", "renamed"])
+def test_layers_of_unknown_rank_are_compared(session, name):
     def model(factor, second="scaled"):
         nodes = [
             node("Relu", ["x"], ["positive"]),
@@ -380,14 +417,10 @@ def test_layers_of_unknown_rank_are_compared_but_pair_only_by_name(session):
         ports = [port("x", (1, "length"))], [port("y", ["length"])]
         return models.model(nodes, *ports, {"factor": np.float32(factor)})
 
-    def compared(other):
-        x = np.float32([[1, 2, 3]])
-        return packcall.compare_outputs(model(1), other, x, on=session, layers=True)
-
-    found = compared(model(2))
+    x = np.float32([[1, 2, 3]])
+    found = packcall.compare_outputs(model(1), model(2, name), x, on=session, layers=True)
     assert [each.name for each in found.layers] == ["positive", "squeezed", "scaled", "y"]
     assert found.worst_layer == "scaled"
-    assert [each.name for each in compared(model(2, "b")).layers] == ["positive", "squeezed", "y"]
 
 
 def test_a_conversion_is_checked_across_layouts(tmp_path, session):

@@ -5,6 +5,7 @@
 #include "values.h"
 
 enum { MAX_RANK = 32, DYNAMIC = -1 }; /* NumPy 1 has no more dimensions */
+enum { MAX_OUTPUTS = 16384 };         /* Comparing layers makes an output of each inner tensor. */
 
 /* A tensor of strings is held as uint8, with one more axis. Along it lie a string's size, as a
  * little-endian uint32, its bytes, and padding. _tensors.py packs and unpacks it. */

@@ -253,8 +253,8 @@ static int read_ports(Reader *reader, Signature *signature) {
              sizeof *weights, compare_names)
     EACH_IN_GRAPH(value, GRAPH_INPUT) input_count += IS_INPUT(value);
     EACH_IN_GRAPH(value, GRAPH_OUTPUT) output_count++;
-    if (input_count > MAX_LISTED || output_count > MAX_LISTED) {
-        reader->limit = "has more than 4096 inputs or outputs";
+    if (input_count > MAX_LISTED || output_count > MAX_OUTPUTS) {
+        reader->limit = "has more than 4096 inputs, or 16384 outputs";
         input_count = output_count = 0;
     }
     *inputs = (Ports){"input", allocate(input_count, sizeof(Port)), 0};

@@ -30,7 +30,7 @@ enum { CALL = 31, IF = 118, WHILE = 119, CALL_ONCE = 129, FIRST_STABLEHLO = 162 
 enum { HASHTABLE = 136, HASHTABLE_IMPORT = 138, VAR_HANDLE = 142 };
 enum { READ_VARIABLE = 143, ASSIGN_VARIABLE = 144 };
 enum { OMITTED = -1 };
-enum { MAX_LISTED = 4096 }; /* signatures, inputs, outputs, operator codes or metadata */
+enum { MAX_LISTED = 4096 }; /* signatures, inputs, operator codes or metadata */
 
 typedef struct {
     Buffer buffer;
@@ -40,9 +40,9 @@ typedef struct {
 } Reader;
 
 /* Room for an item for each element of `*vector`, which is emptied if there is none. */
-static void *room_for(Reader *reader, Vector *vector, size_t size) {
-    if (vector->count > MAX_LISTED)
-        fb_exceed(&reader->buffer, "has more than 4096 signatures, inputs or outputs");
+static void *room_for(Reader *reader, Vector *vector, uint32_t most, size_t size) {
+    if (vector->count > most)
+        fb_exceed(&reader->buffer, "has more than 4096 signatures or inputs, or 16384 outputs");
     void *items = reader->buffer.fault ? NULL : allocate(vector->count, size);
     if (items) return items;
     reader->out_of_memory |= !reader->buffer.fault;
@@ -326,7 +326,8 @@ static Port read_port(Vector tensors, int64_t id) {
 static Ports read_ports(Reader *reader, const char *role, Table graph, unsigned slot,
                         Vector aliases) {
     Vector ids = fb_vector(graph, slot, 4), tensors = fb_tables(graph, GRAPH_TENSORS);
-    Port *ports = room_for(reader, &ids, sizeof *ports);
+    Port *ports =
+        room_for(reader, &ids, slot == GRAPH_OUTPUTS ? MAX_OUTPUTS : MAX_LISTED, sizeof *ports);
     EACH(i, ids) ports[i] = read_port(tensors, fb_int_at(ids, i));
     EACH(i, aliases) {
         Table entry = fb_table_at(aliases, i);
@@ -383,7 +384,7 @@ static void read_signatures(Reader *reader, Vector named) {
     File *file = reader->file;
     Vector all = named;
     if (!all.count) all.count = 1;
-    file->signatures = room_for(reader, &all, sizeof *file->signatures);
+    file->signatures = room_for(reader, &all, MAX_LISTED, sizeof *file->signatures);
     file->signature_count = all.count;
     EACH(i, all) {
         Table table = named.count ? fb_table_at(named, i) : (Table){.buffer = &reader->buffer};
@@ -401,7 +402,8 @@ static void read_model(Reader *reader, Table model) {
     EACH(i, reader->buffers) data_size(reader, fb_table_at(reader->buffers, i));
 
     reader->codes = fb_tables(model, MODEL_CODES);
-    file->details->operators = room_for(reader, &reader->codes, sizeof *file->details->operators);
+    file->details->operators =
+        room_for(reader, &reader->codes, MAX_LISTED, sizeof *file->details->operators);
     file->details->operator_count = reader->codes.count;
     EACH(i, reader->codes) file->details->operators[i] = read_code(fb_table_at(reader->codes, i));
 
@@ -411,7 +413,8 @@ static void read_model(Reader *reader, Table model) {
     EACH(i, reader->graphs) find_sizing(reader, fb_table_at(reader->graphs, i));
 
     Vector metadata = fb_tables(model, MODEL_METADATA);
-    file->details->metadata = room_for(reader, &metadata, sizeof *file->details->metadata);
+    file->details->metadata =
+        room_for(reader, &metadata, MAX_LISTED, sizeof *file->details->metadata);
     file->details->metadata_count = metadata.count;
     EACH(i, metadata) {
         Table entry = fb_table_at(metadata, i);

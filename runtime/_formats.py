@@ -62,7 +62,7 @@ def inspect(path_or_bytes: Source) -> ModelInfo:
 
 
 def graph(model: ModelBytes, signature: str | None = None, needed: bool = False) -> Graph | None:
-    """The layers of a model that `inspect` has accepted, or None if its format hides them.
+    """Read the layers of a model that `inspect` has accepted. Return None if its format hides them.
 
     It is None too if reading them takes a package that is missing, unless they are `needed`.
     """
@@ -73,6 +73,11 @@ def graph(model: ModelBytes, signature: str | None = None, needed: bool = False)
         if needed:
             raise ModelError(str(error)) from None
         return None
+    except ValueError as error:
+        raise ModelError(
+            f"{model.name} is damaged: its layers cannot be read ({error}). "
+            "Copy or download it again."
+        ) from error
 
 
 def load(

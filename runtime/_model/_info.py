@@ -137,7 +137,8 @@ class Format(NamedTuple):
     engines: tuple[str, ...]
     """In order of preference. Each registers `packcall.NAME.ENGINE.version`."""
     graph: Optional[Callable[[bytes, Optional[str]], Graph]] = None
-    """It takes what `inspect` has accepted, and a signature. A compiled model has no layers."""
+    """It takes what `inspect` has accepted, and a signature, and raises ValueError for damage that
+    `inspect` does not look for. A compiled model has no layers."""
     reads_maps: bool = False
     """Whether those functions take a `MappedBytes` in place of bytes."""
     companions: Optional[Callable[[ModelBytes], list[str]]] = None

@@ -84,7 +84,10 @@ def _read_profile(path: bytes) -> list[tuple[str, bool, float]]:
     import json
 
     with open(path, "rb") as file:
-        events = json.load(file)
+        try:
+            events = json.load(file)
+        except ValueError as error:
+            raise ModelError(f"ONNX Runtime wrote a profile that is not JSON: {error}") from None
     ends = [index for index, event in enumerate(events) if event["name"] == "model_run"]
     if len(ends) < 2:
         raise ModelError("one run has more operators than ONNX Runtime's profiler can hold")

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from packcall.runtime._model._graph import SAMPLE_BYTES, UNKNOWN_SHAPE, Graph, Layer
 from packcall.runtime._model._profile import OperatorTime
@@ -37,7 +38,10 @@ class OnnxGraph(Graph):
 
     def __init__(self, content: bytes) -> None:
         self._content = content
-        model = onnx.load_model_from_string(content)
+        try:
+            model = onnx.load_model_from_string(content)
+        except DecodeError as error:
+            raise ValueError(str(error)) from None
         tensors = {each.name: each for each in model.graph.initializer}
         constants = {name: tuple(each.dims) for name, each in tensors.items()}
         for node in model.graph.node:

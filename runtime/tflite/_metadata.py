@@ -38,6 +38,7 @@ _PROPERTY_FILES = "metadata.json", "temp_meta.txt", "meta.txt"  # The last is YO
 _MAX_TABLE_BYTES = 1 << 20  # Properties or calibrations of this size cover 20,000 classes.
 _TEXT_SUFFIXES = ".txt", ".json", ".yaml", ".yml"
 _MAX_TEXT_FILES = 32
+_MAX_ALL_TEXT_BYTES = 2 * MAX_TEXT_BYTES
 _DETECTION = "TFLite_Detection_PostProcess"
 _SIGMOID = 14  # LOGISTIC
 _KEEP_VALUES = (6, 22, 53, 114)  # DEQUANTIZE, RESHAPE, CAST and QUANTIZE, in LiteRT's schema.
@@ -105,17 +106,26 @@ def _read_texts(content: bytes, metadata: Metadata) -> None:
             (name for name in archive.namelist() if name.lower().endswith(_TEXT_SUFFIXES)),
             key=lambda name: "label" not in name.lower(),
         )
+        room = _MAX_ALL_TEXT_BYTES
         for name in names[:_MAX_TEXT_FILES]:
-            with suppress(_UNREADABLE), archive.open(name) as stream:
-                metadata.texts[name] = stream.read(MAX_TEXT_BYTES + 1)
+            with suppress(_UNREADABLE):
+                metadata.texts[name] = _member(archive, name, min(room, MAX_TEXT_BYTES))
+                room -= len(metadata.texts[name])
+
+
+def _member(archive: zipfile.ZipFile, name: str, most_bytes: int) -> bytes:
+    """Read a file of the archive. zipfile can limit what it unpacks only for these two methods."""
+    info = archive.getinfo(name)
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} is not stored or deflated")
+    if info.file_size > most_bytes:
+        raise ValueError(f"{name} is too large")
+    with archive.open(info) as stream:
+        return stream.read(info.file_size)
 
 
 def _table_text(archive: zipfile.ZipFile, name: str) -> str:
-    with archive.open(name) as stream:
-        content = stream.read(_MAX_TABLE_BYTES + 1)
-    if len(content) > _MAX_TABLE_BYTES:
-        raise ValueError(f"{name} is too large")
-    return content.decode("utf-8-sig")
+    return _member(archive, name, _MAX_TABLE_BYTES).decode("utf-8-sig")
 
 
 def _read_properties(content: bytes, metadata: Metadata) -> None:

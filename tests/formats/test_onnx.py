@@ -5,7 +5,6 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,12 +14,12 @@ import packcall
 from modelgen import Builder
 from packcall import ModelError, runtime
 from support import formats
+from support.formats import PICTURES, quantised
 
 pytestmark = [pytest.mark.slow, pytest.mark.one_binding]
 models = formats.onnx_models()
 node, port = models.node, models.port
 RNG = np.random.default_rng(0)
-PICTURES = list(np.random.default_rng(1).uniform(-1, 1, (4, 1, 3, 8, 8)).astype("float32"))
 
 
 def peer(model, threads=1):
@@ -256,23 +255,6 @@ def test_compare_finds_the_layer_that_differs(session):
     changed.graph.initializer[1].raw_data = changed.graph.initializer[1].raw_data[4:] + bytes(4)
     pair = models.convnet(), changed.SerializeToString()
     assert packcall.compare_outputs(*pair, on=session, layers=True).worst_layer == "conv1"
-
-
-def quantised(content, form, folder, **options):
-    from onnxruntime import quantization
-
-    source, target = folder / "float.onnx", folder / "int8.onnx"
-    source.write_bytes(content)
-    if form == "dynamic":
-        quantization.quantize_dynamic(source, target, weight_type=quantization.QuantType.QUInt8)
-    else:
-        feeds = iter([{"image": x} for x in PICTURES])
-        reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-        types = dict.fromkeys(["activation_type", "weight_type"], quantization.QuantType.QUInt8)
-        quantization.quantize_static(
-            source, target, reader, quantization.QuantFormat[form], **types | options
-        )
-    return target.read_bytes()
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])

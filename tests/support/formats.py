@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from support.fixtures import ROOT
 from support.tvm import tvm_python
 
 RELAX_WEIGHTS = np.arange(16, dtype="float32").reshape(4, 4) - 8
+PICTURES = list(np.random.default_rng(1).uniform(-1, 1, (4, 1, 3, 8, 8)).astype("float32"))
 _RELAX_FILES = (
     *("dense.so", "dense.tar", "dynamic.so", "branching.so"),
     *("parallel.so", "opencl.so", "aarch64.tar"),
@@ -27,6 +29,24 @@ def onnx_models():
     from modelgen import onnx_models
 
     return onnx_models
+
+
+def quantised(content, form, folder, **options):
+    """Quantise an ONNX model that takes PICTURES. `form` is "QDQ", "QOperator" or "dynamic"."""
+    from onnxruntime import quantization
+
+    source, target = folder / "float.onnx", folder / "int8.onnx"
+    source.write_bytes(content)
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, target, weight_type=quantization.QuantType.QUInt8)
+    else:
+        feeds = iter([{"image": x} for x in PICTURES])
+        reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        types = dict.fromkeys(["activation_type", "weight_type"], quantization.QuantType.QUInt8)
+        quantization.quantize_static(
+            source, target, reader, quantization.QuantFormat[form], **types | options
+        )
+    return target.read_bytes()
 
 
 def tvm_environment():

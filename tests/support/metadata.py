@@ -1,9 +1,20 @@
 """Models with TFLITE_METADATA."""
 
+import io
+import zipfile
+
 import flatbuffers
 import numpy as np
 
 from modelgen._schema import schema
+
+
+def with_file(content, name, text, method=zipfile.ZIP_DEFLATED):
+    """Pack a file into a model."""
+    stream = io.BytesIO(content)
+    with zipfile.ZipFile(stream, "a", method) as archive:
+        archive.writestr(zipfile.ZipInfo(name), text, method)
+    return stream.getvalue()
 
 
 def with_metadata(content, mean=0.0, std=1.0, label_files=(), calibration=None):

@@ -3,13 +3,32 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A command makes up inputs before it loads a model, so it must know first that they can exist. */
+static int check_ports(const File *file, const Ports *ports, const char *name) {
+    for (const Port *port = ports->items; port < ports->items + ports->count; port++) {
+        if (!port_has_sound_scale(port))
+            return refuse_damage(file, name, "has a scale or a zero point that cannot be");
+        if (!strcmp(ports->role, "input") && port_size(port) > INT32_MAX)
+            return pc_error_raise("ModelError",
+                                  "%s takes %s, which is over the limit of 2 GiB for one tensor.",
+                                  name, port_text(port).chars);
+    }
+    return 0;
+}
+
 int file_read(const PCValue *bytes, const char *name, File *file) {
     PCValue owned;
     *file = (File){0};
     if (format.check_header(pc_value_span(bytes), name) || pc_value_own(bytes, &owned)) return -1;
     file->bytes = owned.as_object; /* a header is too long to be held in the value itself */
     file->span = pc_value_span(&owned);
-    return format.read(name, file);
+    if (format.read(name, file)) return -1;
+    for (uint32_t i = 0; i < file->signature_count; i++) {
+        const Signature *each = &file->signatures[i];
+        if (check_ports(file, &each->inputs, name) || check_ports(file, &each->outputs, name))
+            return -1;
+    }
+    return 0;
 }
 
 struct Copy {
@@ -23,7 +42,7 @@ const char *file_text(File *file, PCSpan text) {
     copy->next = file->copies;
     file->copies = copy;
     if (text.size) memcpy(copy->chars, text.data, text.size);
-    return is_utf8(copy->chars) ? copy->chars : NULL;
+    return is_utf8(text) ? copy->chars : NULL;
 }
 
 int refuse_damage(const File *file, const char *name, const char *fault) {

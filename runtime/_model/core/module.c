@@ -153,7 +153,9 @@ METHOD(signature) {
 METHOD(trace) {
     const Engine *engine = lane->state->model->engine;
     if (lane_run(lane)) return -1;
-    return engine->traces_at_end && !count ? 0 : engine->trace(lane->plan, result);
+    if (engine->traces_at_end && !count) return 0;
+    if (engine->trace(lane->plan, result) == 0) return 0;
+    return model_explain(lane->state->model, "cannot be profiled");
 }
 
 static int copy_inputs(const Lane *from, Lane *to) {

@@ -1,6 +1,7 @@
 #include "ports.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 /* ---- Shapes ---------------------------------------------------------------------------------- */
@@ -18,6 +19,23 @@ Shape initial_shape(const Port *port) {
 Shape held_shape(const Port *port, Shape shape) {
     if (port->type->is_string) shape.dims[shape.rank++] = STRING_HEADER;
     return shape;
+}
+
+double port_size(const Port *port) {
+    Shape shape = held_shape(port, port->stored);
+    double size = port->type->dtype.bits / 8;
+    for (int32_t axis = 0; axis < shape.rank; axis++)
+        if (shape.dims[axis] != DYNAMIC) size *= (double)shape.dims[axis];
+    return size;
+}
+
+bool port_has_sound_scale(const Port *port) {
+    PCDataType dtype = port->type->dtype;
+    bool is_signed = dtype.kind == PC_KIND_INT;
+    if (!isfinite(port->scale)) return false;
+    if (!(is_signed || dtype.kind == PC_KIND_UINT) || !dtype.bits || dtype.bits > 32) return true;
+    int64_t values = (int64_t)1 << dtype.bits, least = is_signed ? -values / 2 : 0;
+    return port->zero_point >= least && port->zero_point < least + values;
 }
 
 bool has_shape(const PCDLTensor *tensor, const int64_t *dims, int32_t rank) {

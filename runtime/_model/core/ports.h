@@ -48,6 +48,13 @@ Shape initial_shape(const Port *port);
 /* The shape of the tensor that holds a port's zeros, or empty strings, in `shape`. */
 Shape held_shape(const Port *port, Shape shape);
 
+/* The bytes in the tensor that holds a port's stored shape. It is a double, so it cannot overflow.
+ */
+double port_size(const Port *port);
+
+/* Whether its scale is finite, and its zero point is a value of its type. */
+bool port_has_sound_scale(const Port *port);
+
 bool has_shape(const PCDLTensor *tensor, const int64_t *dims, int32_t rank);
 bool is_known(const Shape *shape);
 PCValue shape_value(const Shape *shape);

@@ -76,18 +76,18 @@ void write_text(Text *text, const char *format, ...) {
     memset(cut, '.', (size_t)(text->chars + sizeof text->chars - 1 - cut));
 }
 
-bool is_utf8(const char *chars) {
-    const unsigned char *text = (const unsigned char *)chars;
+bool is_utf8(PCSpan span) {
+    const unsigned char *text = (const unsigned char *)span.data;
     static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
-    while (*text) {
-        uint32_t point = *text++;
+    for (size_t at = 0; at < span.size;) {
+        uint32_t point = text[at++];
         if (point < 0x80) continue;
         if (point < 0xC0 || point >= 0xF8) return false;
         int more = point >= 0xF0 ? 3 : point >= 0xE0 ? 2 : 1;
         point &= 0x3F >> more;
         for (int i = 0; i < more; i++) {
-            if (*text >> 6 != 2) return false;
-            point = point << 6 | (*text++ & 0x3F);
+            if (at == span.size || text[at] >> 6 != 2) return false;
+            point = point << 6 | (text[at++] & 0x3F);
         }
         bool is_surrogate = point >> 11 == 0xD800 >> 11;
         if (point < least[more] || point > 0x10FFFF || is_surrogate) return false;

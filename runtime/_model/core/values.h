@@ -63,7 +63,7 @@ typedef struct {
 
 void write_text(Text *text, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-bool is_utf8(const char *chars);
+bool is_utf8(PCSpan span);
 
 /* By a clock that only goes forward. */
 double now_ms(void);

@@ -1,14 +1,15 @@
-/* ONNX Runtime checks a model itself, so this reads only what packcall reports, and refuses a file
- * whose structure is broken. Field numbers are those of onnx.proto. */
+/* ONNX Runtime checks a model itself, so this reads only what packcall reports. It refuses a file
+ * whose structure is broken, or whose names are not UTF-8. Field numbers are those of onnx.proto.
+ */
 #include "file.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 enum { MODEL_PRODUCER = 2, MODEL_DOC = 6, MODEL_GRAPH, MODEL_OPSET, MODEL_PROPERTY = 14 };
-enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_OUTPUT };
-enum { NODE_OUTPUT = 2, NODE_TYPE = 4, NODE_ATTRIBUTE, NODE_DOMAIN = 7 };
-enum { ATTRIBUTE_TENSOR = 5, ATTRIBUTE_GRAPH };
+enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_OUTPUT, GRAPH_VALUE };
+enum { NODE_INPUT = 1, NODE_OUTPUT, NODE_NAME, NODE_TYPE, NODE_ATTRIBUTE, NODE_DOMAIN = 7 };
+enum { ATTRIBUTE_NAME = 1, ATTRIBUTE_TENSOR = 5, ATTRIBUTE_GRAPH };
 enum { TENSOR_TYPE = 2, TENSOR_NAME = 8, TENSOR_EXTERNAL = 13, TENSOR_IS_EXTERNAL };
 enum { VALUE_NAME = 1, VALUE_TYPE };
 enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_MAP };
@@ -108,9 +109,21 @@ static bool same(PCSpan a, PCSpan b) {
 
 static bool is(PCSpan span, const char *text) { return same(span, (PCSpan){text, strlen(text)}); }
 
+static bool check_name(Reader *reader, PCSpan span) {
+    if (is_utf8(span) && !(span.size && memchr(span.data, 0, span.size))) return true;
+    reader->fault = "has a name that is not UTF-8 text";
+    return false;
+}
+
+/* Checks each field whose number is from `first` to `last`. */
+static void check_names(Reader *reader, PCSpan message, uint64_t first, uint64_t last) {
+    for (Field field = {.rest = message}; next_field(reader, &field);)
+        if (field.number >= first && field.number <= last) check_name(reader, field.bytes);
+}
+
 static const char *name_of(Reader *reader, PCSpan span) {
-    const char *text = file_text(reader->file, span);
-    if (!text) reader->fault = "has a name that is not text";
+    const char *text = check_name(reader, span) ? file_text(reader->file, span) : "";
+    if (!text) reader->fault = "is too large";
     return text ? text : "";
 }
 
@@ -144,6 +157,7 @@ static int64_t external_number(Reader *reader, PCSpan tensor, const char *key) {
 
 static void read_tensor(Reader *reader, PCSpan tensor, int depth) {
     uint64_t type = field_of(reader, tensor, TENSOR_TYPE).value;
+    check_names(reader, tensor, TENSOR_NAME, TENSOR_NAME);
     if (type < COUNT(types)) reader->weights[type]++;
     if (!field_of(reader, tensor, TENSOR_IS_EXTERNAL).value) return;
     reader->file->details->has_external_subgraph |= depth > 0;
@@ -158,7 +172,10 @@ static void read_tensor(Reader *reader, PCSpan tensor, int depth) {
 static void read_graph(Reader *reader, PCSpan graph, int depth) {
     if (depth > MAX_NESTING) reader->limit = "has subgraphs nested more than 32 deep";
     EACH(tensor, graph, GRAPH_INITIALIZER) read_tensor(reader, tensor.bytes, depth);
+    for (uint64_t number = GRAPH_INPUT; number <= GRAPH_VALUE; number++)
+        EACH(value, graph, number) check_names(reader, value.bytes, VALUE_NAME, VALUE_NAME);
     EACH(node, graph, GRAPH_NODE) {
+        check_names(reader, node.bytes, NODE_INPUT, NODE_NAME);
         PCSpan type = field_of(reader, node.bytes, NODE_TYPE).bytes;
         const char *domain = name_of(reader, field_of(reader, node.bytes, NODE_DOMAIN).bytes);
         Text full = {""};
@@ -170,6 +187,7 @@ static void read_graph(Reader *reader, PCSpan graph, int depth) {
             append(&reader->sigmoids,
                    str(name_of(reader, field_of(reader, node.bytes, NODE_OUTPUT).bytes)));
         EACH(attribute, node.bytes, NODE_ATTRIBUTE) {
+            check_names(reader, attribute.bytes, ATTRIBUTE_NAME, ATTRIBUTE_NAME);
             EACH(inner, attribute.bytes, ATTRIBUTE_TENSOR) read_tensor(reader, inner.bytes, depth);
             EACH(inner, attribute.bytes, ATTRIBUTE_GRAPH)
             read_graph(reader, inner.bytes, depth + 1);

@@ -87,7 +87,7 @@ const char *fb_text(Table table, unsigned slot) {
     const char *text = table.buffer->bytes.data + vector.start;
     spend(table.buffer, vector.count);
     if (read_at(table.buffer, vector.start + vector.count, 1) || table.buffer->fault ||
-        !is_utf8(text))
+        !is_utf8((PCSpan){text, vector.count}))
         fb_fail(table.buffer, "has a name that is not text");
     return table.buffer->fault ? "" : text;
 }

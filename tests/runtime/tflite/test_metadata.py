@@ -1,6 +1,5 @@
 """What a model's author packed beside its graph."""
 
-import io
 import json
 import math
 import zipfile
@@ -10,18 +9,11 @@ import pytest
 
 from modelgen import tiny
 from packcall.runtime.tflite._metadata import read_metadata
-from support.metadata import with_metadata
+from support.metadata import with_file, with_metadata
 
 STATED = {"task": "pose", "imgsz": [224, 320], "names": {0: "it's", 1: "é"}, "nms": False}
 SIGMOIDS = "0.9,2,0.5\n\n1,1.5,-1,0.25"
 TRANSFORMS = [lambda x: x, math.log, lambda x: math.log(x) - math.log(1 - x)]
-
-
-def with_file(content, name, text):
-    stream = io.BytesIO(content)
-    with zipfile.ZipFile(stream, "a", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(name, text)
-    return stream.getvalue()
 
 
 def calibration(text=SIGMOIDS, transform=0):
@@ -80,3 +72,11 @@ def test_a_calibration_for_other_classes_is_refused():
 @pytest.mark.parametrize("text", ["1,2", "1,2,3,4,5", "1,2,three"])
 def test_a_malformed_calibration_is_left_out(text):
     assert calibration(text) is None
+
+
+@pytest.mark.slow
+def test_packed_files_cannot_unpack_to_much_memory():
+    content = with_file(tiny.identity((1, 2)), "a.txt", "unbounded", zipfile.ZIP_BZIP2)
+    for name in "bcd":
+        content = with_file(content, f"{name}.txt", bytes(15 << 20))
+    assert list(read_metadata(content).texts) == ["b.txt", "c.txt"]

@@ -56,8 +56,8 @@ def _key(text: str) -> str:
 @click.option(
     "--insecure",
     is_flag=True,
-    help="Allow a --host other than loopback without credentials. Anyone who can reach it can "
-    "then run code as you.",
+    help="Without credentials, admit everyone, and not only you and root on this machine. Anyone "
+    "who can reach --host can then run code as you.",
 )
 @click.option(
     "--tvm-compat",
@@ -101,7 +101,8 @@ def _key(text: str) -> str:
 @click.option(
     "--cache-dir",
     metavar="FOLDER",
-    help="Where models and uploads are kept. By default, ~/.cache/packcall/uploads.",
+    help="Where models and uploads are kept, for you alone to read. "
+    "By default, ~/.cache/packcall/uploads.",
 )
 @click.option(
     "--cache-size",

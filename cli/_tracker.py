@@ -32,8 +32,8 @@ _DESCRIPTORS = 10_000  # Enough for the most boards and waiters that a tracker t
 @click.option(
     "--insecure",
     is_flag=True,
-    help="Allow a --host other than loopback without credentials. Anyone who can reach it can "
-    "then take a board, or pose as one.",
+    help="Without credentials, admit everyone, and not only you and root on this machine. Anyone "
+    "who can reach --host can then take a board, or pose as one.",
 )
 @seconds_option(
     "--heartbeat-timeout",
@@ -57,7 +57,7 @@ _DESCRIPTORS = 10_000  # Enough for the most boards and waiters that a tracker t
     "--tvm-compat",
     is_flag=True,
     help="Also serve Apache TVM's servers and clients. Their protocol has no authentication, so "
-    "this cannot go with credentials, and needs --insecure beyond loopback.",
+    "this cannot go with credentials, and needs --insecure for other users.",
 )
 @output_options
 def tracker(silent: bool, as_json: bool, **options: Any) -> None:

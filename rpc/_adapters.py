@@ -1,7 +1,7 @@
 """Where the adapter for Apache TVM's protocols plugs in.
 
-The core knows only this interface. The adapter registers itself when it is loaded, which is for
-`tvm_compat`, or to find out whether a peer that does not speak packcall's protocol is TVM's.
+The core knows only this interface. The adapter is loaded for `tvm_compat`, or to find out whether a
+peer that does not speak packcall's protocol is TVM's.
 """
 
 from __future__ import annotations
@@ -37,19 +37,14 @@ class Adapter(NamedTuple):
     recognise: Callable[[Callable[[], socket.socket]], str | None]
     #: These refuse its peers, by the listener's role and then by a connection's first bytes.
     refusals: Mapping[int, Mapping[bytes, HandshakeHandler]]
+    #: These refuse its peers for being another user's, by a connection's first bytes.
+    user_refusals: Mapping[bytes, HandshakeHandler]
     #: These two take a server's or a tracker's acceptor, and route the protocol to themselves.
     gateway: Callable[..., Closeable]
     tracker_protocol: Callable[..., Sized]
     registration: Callable[..., ForeignRegistration]
 
 
-_registered: dict[str, Adapter] = {}
-
-
-def register(adapter: Adapter) -> None:
-    _registered[adapter.protocol] = adapter
-
-
 def tvm() -> Adapter:
-    importlib.import_module("packcall.rpc._tvm._adapter")
-    return _registered["tvm"]
+    adapter: Adapter = importlib.import_module("packcall.rpc._tvm._adapter").ADAPTER
+    return adapter

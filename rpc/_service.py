@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import enum
 import errno
 import ipaddress
 import os
@@ -26,21 +27,38 @@ from packcall.rpc._wire._codec import (
     MAX_HANDSHAKES,
     Role,
 )
+from packcall.rpc._wire._handshake import refuse_user
+from packcall.rpc._wire._peer_user import can_tell_users, peer_user
 
 _MAGIC_SIZE = 4  # This many bytes tell the protocols apart.
 _Self = TypeVar("_Self", bound="Listening")
 
 
+class Admission(enum.Enum):
+    """Whom a server or a tracker admits. The value says so in its log."""
+
+    OWNER = "for its own user and root"
+    CREDENTIALS = "with mutual TLS"
+    ANYONE = "for anyone, with no authentication"
+
+    @classmethod
+    def of(cls, credentials: str | None, insecure: bool) -> Admission:
+        if credentials:
+            return cls.CREDENTIALS
+        return cls.ANYONE if insecure else cls.OWNER
+
+
 class Listening:
     """A service on its port: the part of `Server` and of `Tracker` that is the same."""
 
-    def __init__(self, name: str, service: Service, listener: socket.socket, secure: bool) -> None:
+    def __init__(
+        self, name: str, service: Service, listener: socket.socket, admission: Admission
+    ) -> None:
         self.host: str = listener.getsockname()[0]
         self.port: int = listener.getsockname()[1]
         self._address = join_address(self.host, self.port)
         self._thread = LoopThread(service, listener)
-        security = "mutual TLS" if secure else "no authentication"
-        log.info("%s is listening on %s, with %s", name, self._address, security)
+        log.info("%s is listening on %s, %s", name, self._address, admission.value)
 
     def wait(self) -> None:
         """Block until this is closed."""
@@ -71,10 +89,13 @@ def find_credentials(credentials: StrPath | None, tvm_compat: bool) -> str | Non
     return path
 
 
-def listen(host: str, port: int, port_end: int | None, risk: str | None) -> socket.socket:
+def listen(
+    host: str, port: int, port_end: int | None, admission: Admission, risk: str
+) -> socket.socket:
     """Listen on the first free port from `port` up to, as in TVM, but not including `port_end`.
 
-    With a `risk`, which is what strangers could do, any address but loopback is refused.
+    To admit only its owner, a listener must learn each caller's user, which takes loopback and
+    Linux. Otherwise the error gives the `risk`, which is what strangers could do.
     """
     where = join_address(check_host(host), check_port(port))
     ports = range(port, port + 1 if port_end is None else check_port(port_end))
@@ -85,14 +106,19 @@ def listen(host: str, port: int, port_end: int | None, risk: str | None) -> sock
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     except (socket.gaierror, UnicodeError) as error:
         raise RPCError(f"cannot listen on {where}: the host name is unknown ({error})") from None
-    if risk and not is_loopback(str(address[0])):
-        raise ValueError(
-            f"anyone who can reach {where} could {risk}. Make credentials with "
-            "`packcall keygen` and pass them (--credentials), or on a network that you trust pass "
-            "insecure=True (--insecure)."
-        )
+    remedy = (
+        "Make credentials with `packcall keygen` and pass them (--credentials), or if you trust "
+        "them all pass insecure=True (--insecure)."
+    )
+    if admission is Admission.OWNER and not is_loopback(str(address[0])):
+        raise ValueError(f"anyone who can reach {where} could {risk}. {remedy}")
     for each in ports:
         try:
+            if admission is Admission.OWNER and not can_tell_users(family, str(address[0])):
+                raise ValueError(
+                    "this system does not say which user makes a connection, so any of its users "
+                    f"could {risk}. {remedy}"
+                )
             candidate = (address[0], each, *address[2:])
             return socket.create_server(candidate, family=family, backlog=socket.SOMAXCONN)
         except OSError as error:
@@ -193,13 +219,20 @@ class Tasks:
 class Acceptor:
     """Gives each new connection to a handler, which has HANDSHAKE_TIMEOUT to find out what it is.
 
-    `role` is CONTROL for a server's port, or TRACKER.
+    `role` is CONTROL for a server's port, or TRACKER. Every connection to the port passes here,
+    whatever its protocol, so this is the one place where its user is checked.
     """
 
     def __init__(
-        self, role: Role, handler: HandshakeHandler, tasks: Tasks, capacity: int = MAX_HANDSHAKES
+        self,
+        role: Role,
+        admission: Admission,
+        handler: HandshakeHandler,
+        tasks: Tasks,
+        capacity: int = MAX_HANDSHAKES,
     ) -> None:
         self._role = role
+        self._admission = admission
         self._handler = handler
         self._tasks = tasks
         self._capacity = capacity
@@ -253,14 +286,32 @@ class Acceptor:
             log.info("dropped a connection from %s: %s", origin, str(error) or "it hung up")
 
     async def _dispatch(self, sock: socket.socket, origin: str) -> None:
+        if not await _peek(sock, 1):
+            raise EOFError("it hung up")
+        handler, served = self._handler, self._routes
+        if not self._admits_user(sock, origin):
+            handler = refuse_user
+            served = {magic: _adapters.tvm().user_refusals[magic] for magic in served}
         while (start := await _peek(sock, _MAGIC_SIZE)) and not MAGIC.startswith(start):
-            routes = {**_adapters.tvm().refusals[self._role], **self._routes}
+            routes = {**_adapters.tvm().refusals[self._role], **served}
             if start in routes:
                 return await routes[start](sock, origin)
             if not any(magic.startswith(start) for magic in routes):
                 break
             await asyncio.sleep(0.01)  # The socket is readable already, so it cannot be waited on.
-        return await self._handler(sock, origin)
+        return await handler(sock, origin)
+
+    def _admits_user(self, sock: socket.socket, origin: str) -> bool:
+        # A Unix socket is one of a pair that this process made, or lies in a private folder.
+        if self._admission is not Admission.OWNER or sock.family == socket.AF_UNIX:
+            return True
+        if (user := peer_user(sock)) in (0, os.geteuid()):
+            return True
+        if user is None:
+            log.info("refused a connection from %s: no process here holds its other end", origin)
+        else:
+            log.warning("refused a connection from %s: it is from another user, %d", origin, user)
+        return False
 
 
 async def _peek(sock: socket.socket, size: int) -> bytes:

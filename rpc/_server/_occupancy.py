@@ -1,4 +1,4 @@
-"""Who has the board: nobody, a client that a tracker is sending, or a session.
+"""Who has the board: nobody, a client that a tracker is sending, a session, or an ssh login.
 
 This is the only record of it. A tracker's view is a copy, which may be late or lost, and a client
 that comes on a wrong one is turned away here.
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from packcall.rpc._errors import ProtocolError
 from packcall.rpc._log import log
 from packcall.rpc._server._process import WorkerProcess
+from packcall.rpc._server._turns import Rival, Turn
 from packcall.rpc._text import printable
 from packcall.rpc._wire._codec import TOKEN_SIZE, beat_interval
 from packcall.rpc._wire._lab_messages import MAX_HOLDER, Reserve, Status
@@ -23,6 +24,7 @@ from packcall.rpc._wire._link import ControlLink
 from packcall.rpc._wire._messages import Beat, Close, Ended, Hello
 
 _REPORT_AFTER = 0.5  # A worker that is stuck in a driver may take any time to die.
+_LOOK_SECS, _EAGER_LOOK_SECS = 1.0, 0.1  # A login's start, and its end, are noticed within these.
 
 
 class Limits(NamedTuple):
@@ -126,33 +128,42 @@ class _Reservation(NamedTuple):
 
 
 class Occupancy:
-    def __init__(self) -> None:
+    """The machine's `turn` is held for as long as there is a lease or a reservation."""
+
+    def __init__(self, turn: Turn) -> None:
         self.lease: Lease | None = None
         self.on_change: Callable[[], None] = lambda: None
+        self._turn = turn
         self._reservation: _Reservation | None = None
+        self._rival: Rival | None = None
 
-    def refusal(self, grant: bytes) -> str | None:
-        """Why a client with this grant, or with none, cannot have the board now."""
+    @property
+    def is_free(self) -> bool:
+        return not (self.lease or self._reservation or self._rival)
+
+    def take(self, lease: Lease, grant: bytes) -> str | None:
+        """Give the board to a client with this grant, or with none. Or else return why not."""
         if self.lease:
             return self.lease.describe()
         if self._reservation and not self._is_kept_for(grant):
             return f"its tracker has promised it to {self._reservation.holder}"
-        return None
-
-    def take(self, lease: Lease) -> None:
+        if not self._reservation and (rival := self._take_turn(lease.holder)):
+            self.on_change()
+            return f"{rival.holder} has held it for {rival.held_secs:.0f} s"
         self._drop_reservation()
         self.lease = lease
         self.on_change()
+        return None
 
     def release(self, lease: Lease) -> None:
         self.lease = None
         lease.released.set()
-        self.on_change()
+        self.settle()
 
     def reserve(self, order: Reserve) -> None:
         """Keep the board for a client, if it is free. The tracker is answered either way."""
-        if not (self.lease or self._reservation):
-            holder = printable(order.holder)
+        holder = printable(order.holder)
+        if not (self.lease or self._reservation or self._take_turn(holder)):
             expiry = asyncio.get_running_loop().call_later(order.secs, self._expire, order.token)
             self._reservation = _Reservation(order.token, holder, time.monotonic(), expiry)
         self.on_change()
@@ -160,19 +171,45 @@ class Occupancy:
     def unreserve(self, token: bytes) -> None:
         if self._is_kept_for(token):
             self._drop_reservation()
+            self.settle()
+
+    def settle(self) -> None:
+        """Give the machine back unless a client has or is promised it, and tell the tracker."""
+        if not (self.lease or self._reservation):
+            self._turn.give_back()
+            self._rival = self._turn.rival()
             self.on_change()
+
+    def close(self) -> None:
+        self._drop_reservation()
+        self._turn.give_back()
+
+    async def watch_rivals(self) -> None:
+        """Keep the tracker told of ssh logins, which come and go without a word to this server."""
+        while True:
+            if not (self.lease or self._reservation):
+                before, self._rival = self._rival, self._turn.rival()
+                if (before and before.holder) != (self._rival and self._rival.holder):
+                    self.on_change()
+            await asyncio.sleep(_EAGER_LOOK_SECS if self._rival else _LOOK_SECS)
 
     def status(self, token: bytes) -> Status:
         """`token` is that of the last `Reserve` from the tracker that is asking."""
-        if not (held := self.lease or self._reservation):
+        if not (held := self.lease or self._reservation or self._rival):
             return Status("free", token=token)
         return Status(
-            "busy" if self.lease else "reserved",
+            "reserved" if held is self._reservation else "busy",
             held.holder[:MAX_HOLDER],
-            time.monotonic() - held.since,
+            max(0.0, time.monotonic() - held.since),
             token,
             self._is_kept_for(token),
         )
+
+    def _take_turn(self, holder: str) -> Rival | None:
+        self._rival = self._turn.take(holder)
+        if self._rival:
+            self._turn.give_back()
+        return self._rival
 
     def _is_kept_for(self, token: bytes) -> bool:
         kept = self._reservation

@@ -16,7 +16,8 @@ from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Limits
 from packcall.rpc._server._registration import registration_config
 from packcall.rpc._server._supervisor import Supervisor
-from packcall.rpc._service import Listening, LoopThread, find_credentials, listen
+from packcall.rpc._server._turns import ServerTurn, Turn
+from packcall.rpc._service import Admission, Listening, LoopThread, find_credentials, listen
 from packcall.rpc._text import encodable
 from packcall.rpc._wire._lab_messages import MAX_NAME, NATIVE
 from packcall.rpc._worker._worker import Setup
@@ -27,6 +28,8 @@ CACHE_SIZE = 1 << 30
 CLIENT_TIMEOUT = 600
 
 THIS_MACHINE = "this machine"
+
+_RISK = "run code on this machine as you"
 
 
 class Server(Listening):
@@ -42,6 +45,7 @@ class Server(Listening):
         custom_addr: The HOST or HOST:PORT that the tracker gives out, if clients reach this server
             at another address than the tracker sees.
         credentials: A file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if set.
+        insecure: Without credentials, admit anyone, and not only this user and root.
         name: What clients call the board; by default, its host name.
         tpu: The one Edge TPU that this board has, such as "usb:1", which also goes into the default
             name. With a server for each, the TPUs of one host are several boards.
@@ -51,6 +55,7 @@ class Server(Listening):
             for the global functions that they register.
         cache_dir, cache_size: Where models and uploads are kept between sessions, and how many
             bytes of them. By default, packcall/uploads in the user's cache. 0 keeps nothing.
+            Only this user can read them.
         tvm_compat: Also serve `tvm.rpc.connect`, on the same port. TVM's protocol has no
             authentication, so this cannot go with `credentials`.
     """
@@ -96,20 +101,20 @@ class Server(Listening):
             lists_engines=tracker_addr is not None,
             tpu_path=served.path if served else None,
         )
-        risk = None if insecure or setup.credentials else "run code on this machine"
+        admission = Admission.of(setup.credentials, insecure)
         with contextlib.ExitStack() as cleanup:
-            listener = cleanup.enter_context(listen(host, port, port_end, risk))
+            listener = cleanup.enter_context(listen(host, port, port_end, admission, _RISK))
             config = None
             if tracker_addr is not None:
                 config = registration_config(listener, tracker_addr, key, custom_addr)
                 if tvm_compat:
                     config = config._replace(protocols=(NATIVE, tvm().protocol))
-            supervisor = Supervisor(self.name, setup, limits, config)
+            supervisor = Supervisor(self.name, setup, limits, ServerTurn(), admission, config)
             self._gateway = None
             if tvm_compat:
                 self._gateway = tvm().gateway(supervisor.acceptor, key, limits.silence)
             cleanup.pop_all()
-        super().__init__(self.name, supervisor, listener, secure=bool(setup.credentials))
+        super().__init__(self.name, supervisor, listener, admission)
         if tracker_addr is None and (custom_addr or (key and not tvm_compat)):
             log.warning("no tracker was given (--tracker), so none will send clients here")
 
@@ -123,7 +128,7 @@ class Server(Listening):
 def local_session(session_timeout: float = 0) -> Session:
     """Open a session with a private worker on this machine. It has no port, and no cache."""
     session_timeout = check_seconds("session_timeout", session_timeout)
-    supervisor = Supervisor(THIS_MACHINE, Setup([], [], None, "", 0), Limits())
+    supervisor = Supervisor(THIS_MACHINE, Setup([], [], None, "", 0), Limits(), Turn())
     thread = LoopThread(supervisor, None)
     dial = functools.partial(supervisor.acceptor.dial, thread.loop, "this process")
     try:

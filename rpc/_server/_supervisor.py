@@ -24,7 +24,8 @@ from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Lease, Limits, Occupancy
 from packcall.rpc._server._process import ForkServer, WorkerProcess
 from packcall.rpc._server._registration import Registration, RegistrationConfig
-from packcall.rpc._service import Acceptor, Tasks
+from packcall.rpc._server._turns import Turn
+from packcall.rpc._service import Acceptor, Admission, Tasks
 from packcall.rpc._text import last_lines, printable
 from packcall.rpc._wire._codec import CONTROL, Role, beat_interval
 from packcall.rpc._wire._handshake import exchange_preambles, opening
@@ -42,7 +43,13 @@ class Supervisor:
     _capabilities: Capabilities
 
     def __init__(
-        self, name: str, setup: Setup, limits: Limits, config: RegistrationConfig | None = None
+        self,
+        name: str,
+        setup: Setup,
+        limits: Limits,
+        turn: Turn,
+        admission: Admission = Admission.OWNER,
+        config: RegistrationConfig | None = None,
     ) -> None:
         self._name = name
         self._limits = limits
@@ -51,12 +58,12 @@ class Supervisor:
         self._fork_server = ForkServer(setup)
         self._listening = False
         self._spare: WorkerProcess | None = None
-        self._occupancy = Occupancy()
+        self._occupancy = Occupancy(turn)
         self._registration = config and Registration(
             config, name, setup.credentials, self._occupancy
         )
         self._tasks = Tasks()
-        self.acceptor = Acceptor(Role.CONTROL, self._route, self._tasks)
+        self.acceptor = Acceptor(Role.CONTROL, admission, self._route, self._tasks)
 
     async def start(self, listener: socket.socket | None) -> None:
         """Learn what a worker can do, from one that then exits with all that it had to load."""
@@ -74,6 +81,7 @@ class Supervisor:
             await self._start_spare()
             self._tasks.spawn(self.acceptor.listen(listener))
         if self._registration:
+            self._tasks.spawn(self._occupancy.watch_rivals())
             await self._registration.start(_facts(report))
 
     async def stop(self) -> None:
@@ -84,9 +92,14 @@ class Supervisor:
             lease.end(_STOPPED)
             await lease.released.wait()
         await self._tasks.cancel()
+        self._occupancy.close()
         if self._spare:
             await self._spare.stop()
         self._fork_server.close()
+
+    def give_up_waiting(self) -> None:
+        """Free the machine, if it was taken for a client that has not come."""
+        self._occupancy.settle()
 
     async def _route(self, sock: socket.socket, origin: str) -> None:
         theirs = await exchange_preambles(sock, opening(Role.CONTROL, self._tls is not None))
@@ -114,12 +127,11 @@ class Supervisor:
             for ticket in hello.abandoned:
                 self._abandon(ticket)
             await self._await_release(client, beat_interval(hello.heartbeat_timeout))
-            if refusal := self._occupancy.refusal(hello.grant):
-                await client.finish(Ended("busy", refusal))
-                return
             holder = f"{printable(hello.holder)} from {origin}"
             lease = Lease(client, hello, holder, self._limits)
-            self._occupancy.take(lease)
+            if refusal := self._occupancy.take(lease, hello.grant):
+                await client.finish(Ended("busy", refusal))
+                return
             self._tasks.spawn(self._hold(lease, client))
             cleanup.pop_all()
 

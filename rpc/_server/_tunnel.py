@@ -4,6 +4,9 @@ Each end is a Unix socket in a new folder that only its user can enter, and ssh 
 there is no port, and nothing to authenticate. The server lasts until its standard input closes,
 which happens however this process or the connection ends.
 
+The board's end first waits for its turn at the machine. Until then it starts no worker, and prints
+who has the machine.
+
 Dropbear cannot forward a Unix socket, and OpenSSH may be told not to. Each connection then runs
 through the input and output of a small program on the board, over the same login.
 """
@@ -13,26 +16,36 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import select
 import shlex
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import msgspec
+
 from packcall.rpc._client._dialer import Dialer
-from packcall.rpc._client._session import Session, open_session
+from packcall.rpc._client._session import Session, open_session, whoami
 from packcall.rpc._client._ssh import INSTALL_DIR, SHARING, SSH_FAILED, Destination
-from packcall.rpc._errors import ConnectionLostError, RPCError
+from packcall.rpc._client._waiter import QueueStatus
+from packcall.rpc._errors import BoardBusyError, ConnectionLostError, RPCError
 from packcall.rpc._server._occupancy import Limits
 from packcall.rpc._server._server import CACHE_SIZE, CLIENT_TIMEOUT, default_cache_dir
 from packcall.rpc._server._supervisor import Supervisor
+from packcall.rpc._server._turns import LoginTurn
 from packcall.rpc._service import LoopThread
 from packcall.rpc._text import encodable, last_lines
+from packcall.rpc._wire._lab_messages import Holding
 from packcall.rpc._worker._worker import Setup
 
 _READY = b"packcall is listening\n"
+_WAITING = b"packcall is waiting for "  # A `Holding` follows, as JSON.
+_HOLDER = "PACKCALL_HOLDER"  # This variable tells the board's end who its client is.
+_RETRY_SECS = 0.25
 _NOT_FOUND = 127
 _SOCKETS = "/tmp"  # $TMPDIR may be too long for a socket's path, or have the colon that -L forbids.
 _HEARTBEAT_TIMEOUT = 20  # Beats queue behind tensors, as ssh carries both on one connection.
@@ -58,10 +71,21 @@ _CONNECTED = "packcall-relay:"
 _START_RELAY = f"""p="$HOME/{INSTALL_DIR}/current/bin/python"; [ -x "$p" ] || p=python3; \
 exec "$p" -ISc {shlex.quote(f"exec({_RELAY!r})")}"""
 _RELAY_TIMEOUT = 60  # A call is silent until its relay has started, which a busy board delays.
+_ARRIVAL_SECS = 30  # The machine is kept this long for a client that has been told of its turn.
 
 
-def ssh_session(destination: Destination, session_timeout: float = 0) -> Session:
-    """Start a server there, and open its only session."""
+def ssh_session(
+    destination: Destination,
+    session_timeout: float = 0,
+    *,
+    max_wait: float | None = None,
+    on_wait: Callable[[QueueStatus], object] = lambda _: None,
+) -> Session:
+    """Wait until the machine has no other session, start a server there, and open its only one.
+
+    `on_wait` is called a few times a second during the wait, and gives it up by raising. After
+    `max_wait` seconds of waiting, this raises BoardBusyError.
+    """
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory("", "packcall-", _SOCKETS))
         here, log = f"{folder}/socket", Path(folder, "log")
@@ -70,16 +94,17 @@ def ssh_session(destination: Destination, session_timeout: float = 0) -> Session
         master = () if is_shared else ("-S", f"{folder}/ssh")
         options = [f"-L{here}:{there}", "-oClearAllForwardings=no", "-oControlPersist=no", *master]
         options.append(f"-oControlMaster={'no' if is_shared else 'yes'}")
+        announce = f"export {_HOLDER}={shlex.quote(whoami())}"
         with log.open("wb") as stderr:
             ssh = subprocess.Popen(
-                destination.command(f"{_START} {there}", *options),
+                destination.command(f"{announce}; {_START} {there}", *options),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
             )
         cleanup.callback(_hang_up, ssh)
         assert ssh.stdout
-        if not any(line.endswith(_READY) for line in ssh.stdout):  # A login script may talk first.
+        if not _await_ready(ssh.stdout, f"ssh://{destination}", max_wait, on_wait):
             raise _failure(destination, ssh.wait(), log.read_text(errors="replace"))
 
         def dial() -> socket.socket:
@@ -111,6 +136,29 @@ def ssh_session(destination: Destination, session_timeout: float = 0) -> Session
                 ) from None
         ending.push(cleanup.pop_all())
         return session
+
+
+def _await_ready(
+    lines: Iterable[bytes],
+    address: str,
+    max_wait: float | None,
+    on_wait: Callable[[QueueStatus], object],
+) -> bool:
+    """Read what the board's end prints until it listens. Return False if it ends first."""
+    started = None
+    for line in lines:  # A login script may talk first, and may not end its line.
+        if line.endswith(_READY):
+            return True
+        try:
+            holding = msgspec.json.decode(line.partition(_WAITING)[2], type=Holding)
+        except (msgspec.DecodeError, UnicodeError):
+            continue
+        started = started or time.monotonic() - _RETRY_SECS
+        status = QueueStatus(address, boards=1, holdings=(holding,))
+        if max_wait is not None and time.monotonic() - started >= max_wait:
+            raise BoardBusyError(f"{address} did not come free within {max_wait:g} s. {status}")
+        on_wait(status)
+    return False
 
 
 class _Relays:
@@ -153,17 +201,42 @@ def serve(path: str) -> None:
     The command line and the `_READY` line never change, so a client of any version gets as far as
     comparing versions.
     """
+    name, turn = encodable(socket.gethostname()), LoginTurn()
     with contextlib.ExitStack() as cleanup:
+        cleanup.callback(turn.give_back)
+        if not _await_turn(turn, name):
+            return
         os.mkdir(os.path.dirname(path), 0o700)  # This fails if anyone else has made it.
         cleanup.callback(os.rmdir, os.path.dirname(path))
         listener = cleanup.enter_context(socket.create_server(path, family=socket.AF_UNIX))
         cleanup.callback(os.unlink, path)
         setup = Setup([], [], None, default_cache_dir(), CACHE_SIZE)
-        name = encodable(socket.gethostname())
-        thread = LoopThread(Supervisor(name, setup, Limits(silence=CLIENT_TIMEOUT)), listener)
+        supervisor = Supervisor(name, setup, Limits(silence=CLIENT_TIMEOUT), turn)
+        thread = LoopThread(supervisor, listener)
         cleanup.callback(thread.close)
         os.write(sys.stdout.fileno(), _READY)
+        if not _input_closes_within(_ARRIVAL_SECS):  # The client may have frozen while it waited.
+            thread.loop.call_soon_threadsafe(supervisor.give_up_waiting)
         sys.stdin.buffer.read()
+
+
+def _await_turn(turn: LoginTurn, board: str) -> bool:
+    """Take the machine, and return True. Return False if the client leaves first."""
+    holder = encodable(os.environ.pop(_HOLDER, "a client"))
+    rival = turn.take(holder)  # This one is not reported, as a server may only have been looking.
+    while rival:
+        if _input_closes_within(_RETRY_SECS):
+            return False
+        rival = turn.take(holder)
+        if rival and select.select([], [sys.stdout], [], 0)[1]:  # A frozen client reads nothing.
+            holding = msgspec.json.encode(Holding(board, rival.holder, rival.held_secs))
+            os.write(sys.stdout.fileno(), _WAITING + holding + b"\n")
+    return True
+
+
+def _input_closes_within(seconds: float) -> bool:
+    """The client writes nothing, so its input is readable only at its end."""
+    return bool(select.select([sys.stdin], [], [], seconds)[0])
 
 
 def _hang_up(ssh: subprocess.Popen[bytes]) -> None:

@@ -17,7 +17,15 @@ from packcall.rpc._adapters import tvm
 from packcall.rpc._arguments import MAX_SECONDS, StrPath, check_seconds
 from packcall.rpc._errors import ProtocolError
 from packcall.rpc._log import log
-from packcall.rpc._service import Acceptor, Listening, Tasks, find_credentials, is_loopback, listen
+from packcall.rpc._service import (
+    Acceptor,
+    Admission,
+    Listening,
+    Tasks,
+    find_credentials,
+    is_loopback,
+    listen,
+)
 from packcall.rpc._text import printable
 from packcall.rpc._tracker._connections import (
     HERE,
@@ -59,6 +67,7 @@ class Tracker(Listening):
         port: 0 takes any free port. Read it from the attribute `port`.
         port_end: If `port` is taken, try those after it, up to but not including this one.
         credentials: A file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if set.
+        insecure: Without credentials, admit anyone, and not only this user and root.
         heartbeat_timeout: A board or a waiter that is silent for this many seconds is dropped.
         grant_timeout: A board is kept for this many seconds for the client that was granted it.
         grace: For this many seconds after it starts, or wakes from a long stall, a request for an
@@ -89,9 +98,10 @@ class Tracker(Listening):
         )
         path = find_credentials(credentials, tvm_compat)
         tls = _credentials.tls_context(path, server=True) if path else None
-        service = TrackerService(timeouts, tls, tvm_compat)
-        listener = listen(host, port, port_end, None if insecure or tls else _RISK)
-        super().__init__("the tracker", service, listener, secure=bool(tls))
+        admission = Admission.of(path, insecure)
+        service = TrackerService(timeouts, admission, tls, tvm_compat)
+        listener = listen(host, port, port_end, admission, _RISK)
+        super().__init__("the tracker", service, listener, admission)
 
 
 def check_timeout(name: str, value: float) -> float:
@@ -109,7 +119,9 @@ def check_grace(name: str, value: float) -> float:
 
 
 class TrackerService:
-    def __init__(self, timeouts: Timeouts, tls: ssl.SSLContext | None, tvm_compat: bool) -> None:
+    def __init__(
+        self, timeouts: Timeouts, admission: Admission, tls: ssl.SSLContext | None, tvm_compat: bool
+    ) -> None:
         self._connections = Connections(timeouts)
         self._grace = Grace(self._connections.matchmaker, timeouts.grace, timeouts.heartbeat)
         self._tls = tls
@@ -121,7 +133,7 @@ class TrackerService:
         # A handshake holds two descriptors, and the rest of the process needs some.
         handshakes = min(MAX_HANDSHAKES, self._descriptors // 8)
         self._room = self._descriptors - 2 * handshakes - min(64, self._descriptors // 4)
-        self._acceptor = Acceptor(Role.TRACKER, self._handshake, self._tasks, handshakes)
+        self._acceptor = Acceptor(Role.TRACKER, admission, self._handshake, self._tasks, handshakes)
         self._foreign: Sized = ()
         if tvm_compat:
             self._foreign = tvm().tracker_protocol(

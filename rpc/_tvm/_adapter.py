@@ -5,15 +5,16 @@ from __future__ import annotations
 import socket
 from collections.abc import Callable
 
-from packcall.rpc._adapters import Adapter, HandshakeHandler, register
+from packcall.rpc._adapters import Adapter, HandshakeHandler
 from packcall.rpc._log import log
 from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm._gateway import Gateway, finish
 from packcall.rpc._tvm._registration import TvmRegistration
 from packcall.rpc._tvm._tracker_protocol import TvmTrackerProtocol
-from packcall.rpc._tvm._tracker_wire import PROTOCOL
+from packcall.rpc._tvm._tracker_wire import FAILURE, PROTOCOL, encode
 from packcall.rpc._wire._channel import receive_exactly
 from packcall.rpc._wire._codec import Role
+from packcall.rpc._wire._handshake import OWNER_ONLY
 
 _TIMEOUT = 1.0
 
@@ -26,6 +27,11 @@ def no_sessions(reason: str) -> HandshakeHandler:
 def no_tracker(reason: str) -> HandshakeHandler:
     """A wrong magic makes TVM say "not RPC Tracker". After a mere hang-up, its server spins."""
     return _refusing(reason, bytes(len(_codec.TRACKER_MAGIC)))
+
+
+def failed_requests(reason: str) -> HandshakeHandler:
+    """For `tvm.rpc.connect_tracker`, whose first request or summary raises the reason."""
+    return _refusing(reason, _codec.TRACKER_MAGIC + encode([FAILURE, reason]))
 
 
 def _refusing(reason: str, last_message: bytes) -> HandshakeHandler:
@@ -70,23 +76,25 @@ def recognise(dial: Callable[[], socket.socket]) -> str | None:
 _NEEDS_FLAG = "this packcall server was started without --tvm-compat, which TVM's clients need"
 _NOT_A_SERVER = "this is a packcall tracker, not a server. Use tvm.rpc.connect_tracker."
 
-register(
-    Adapter(
-        PROTOCOL,
-        "packcall.rpc._tvm._in_worker",
-        recognise,
-        {
-            Role.CONTROL: {
-                _codec.SESSION_MAGIC: no_sessions(_NEEDS_FLAG),
-                _codec.TRACKER_MAGIC: no_tracker("it wanted a tracker, and this is a server"),
-            },
-            Role.TRACKER: {
-                _codec.SESSION_MAGIC: no_sessions(_NOT_A_SERVER),
-                _codec.TRACKER_MAGIC: no_tracker("that needs --tvm-compat"),
-            },
+ADAPTER = Adapter(
+    protocol=PROTOCOL,
+    worker_module="packcall.rpc._tvm._in_worker",
+    recognise=recognise,
+    refusals={
+        Role.CONTROL: {
+            _codec.SESSION_MAGIC: no_sessions(_NEEDS_FLAG),
+            _codec.TRACKER_MAGIC: no_tracker("it wanted a tracker, and this is a server"),
         },
-        Gateway,
-        TvmTrackerProtocol,
-        TvmRegistration,
-    )
+        Role.TRACKER: {
+            _codec.SESSION_MAGIC: no_sessions(_NOT_A_SERVER),
+            _codec.TRACKER_MAGIC: no_tracker("that needs --tvm-compat"),
+        },
+    },
+    user_refusals={
+        _codec.SESSION_MAGIC: no_sessions(f"this packcall server {OWNER_ONLY}"),
+        _codec.TRACKER_MAGIC: failed_requests(f"this packcall tracker {OWNER_ONLY}"),
+    },
+    gateway=Gateway,
+    tracker_protocol=TvmTrackerProtocol,
+    registration=TvmRegistration,
 )

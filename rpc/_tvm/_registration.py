@@ -72,7 +72,7 @@ class TvmRegistration:
         config = self._config
         if not self._token:
             self._changed.clear()
-            if not self._is_free():
+            if not self._occupancy.is_free:
                 await self._send(wire.Ping())
                 return
             self._token = secrets.token_bytes(TOKEN_SIZE)
@@ -85,16 +85,13 @@ class TvmRegistration:
                 holder = "a client of TVM's tracker"
                 self._occupancy.reserve(Reserve(self._token, holder, _GRANT_TIMEOUT))
             self._token = None
-        elif self._is_free():
+        elif self._occupancy.is_free:
             self._changed.clear()
         else:  # Someone came without the tracker. Only hanging up withdraws an offer.
             self._token = None
             if not await asyncio.wait_for(self.connect(), _TIMEOUT):
                 raise ConnectionLostError("it is no longer a TVM tracker")
             await self._introduce()
-
-    def _is_free(self) -> bool:
-        return self._occupancy.refusal(b"") is None
 
     async def _introduce(self) -> None:
         config = self._config

@@ -11,7 +11,7 @@ import socket
 import ssl
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from packcall.rpc._wire._codec import CLOSED
 
@@ -187,20 +187,26 @@ def shut_down(sock: socket.socket) -> None:
         socket.socket.shutdown(sock, socket.SHUT_RDWR)  # A TLS socket's own would also drop TLS.
 
 
-_kept: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_Kept = TypeVar("_Kept", bound="socket.socket | io.FileIO")
+_kept: weakref.WeakSet[socket.socket | io.FileIO] = weakref.WeakSet()
 
 
-def keep_from_children(sock: socket.socket) -> socket.socket:
-    _kept.add(sock)
-    return sock
+def keep_from_children(resource: _Kept) -> _Kept:
+    """Have a forked child let go of a socket or a locked file, which it would keep open."""
+    _kept.add(resource)
+    return resource
 
 
 def _close_in_child() -> None:
-    if sockets := [sock for sock in _kept if sock.fileno() >= 0]:
+    descriptors = []
+    for resource in _kept:
+        with contextlib.suppress(ValueError):  # A closed file raises, and a closed socket gives -1.
+            descriptors.append(resource.fileno())
+    if descriptors := [each for each in descriptors if each >= 0]:
         # Streams and OpenSSL remember each number, so it must not be freed for another file's use.
         with open(os.devnull, "r+b", buffering=0) as nothing:
-            for sock in sockets:
-                os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
+            for descriptor in descriptors:
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
 os.register_at_fork(after_in_child=_close_in_child)

@@ -61,6 +61,7 @@ class Role(enum.IntEnum):
     CALL = 1  # The client calls; a worker thread serves.
     CALLBACK = 2  # The worker calls; a client thread serves.
     TRACKER = 3  # A board or a client talks to a tracker.
+    REFUSED = 255  # Only a listener sends this, to a user whom it does not admit.
 
 
 class Preamble(NamedTuple):

@@ -17,6 +17,11 @@ from packcall.rpc._errors import AuthenticationError, ProtocolError
 from packcall.rpc._wire._codec import PREAMBLE, VERSION, Preamble, Role
 from packcall.runtime._system import release
 
+OWNER_ONLY = (
+    "has no credentials, so it admits only the user who started it, and root. To admit others, "
+    "start it with a file from `packcall keygen` (--credentials), or with --insecure."
+)
+
 
 class ListenerKind(NamedTuple):
     noun: str
@@ -97,6 +102,8 @@ class ClientHandshake:
                 f"{listener} runs {describe_version(theirs)}, and {self._caller} {OUR_VERSION}. "
                 f"{self._way_to_one_version(theirs)}"
             )
+        if theirs.role == Role.REFUSED:
+            raise AuthenticationError(f"{listener} {OWNER_ONLY}")
         if theirs.role != self._role and (found := _LISTENERS.get(theirs.role)):
             raise ProtocolError(
                 f"{listener} is a {found.noun}, not a {noun}. {found.if_unexpected}"
@@ -156,6 +163,12 @@ async def exchange_preambles(sock: socket.socket, ours: Preamble) -> Preamble:
     if theirs.secure != ours.secure:
         raise AuthenticationError(f"{'it' if ours.secure else 'this end'} has no credentials")
     return theirs
+
+
+async def refuse_user(sock: socket.socket, origin: str) -> None:
+    """Tell a caller that its user is not admitted. Nothing after its preamble is read."""
+    if (await read_preamble(sock)).role in (Role.CONTROL, Role.TRACKER):
+        await asyncio.get_running_loop().sock_sendall(sock, opening(Role.REFUSED, False).pack())
 
 
 async def read_preamble(sock: socket.socket) -> Preamble:

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
+import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -140,6 +141,11 @@ _DIGEST = re.compile("[0-9a-f]{64}")
 
 
 class Cache:
+    """Files under their SHA-256, which only this user can read, whoever else can use the folder.
+
+    An entry is always a new file, so nothing that another user has put in its place is written to.
+    """
+
     def __init__(self, folder: Path, capacity: int) -> None:
         self._folder = folder
         self._capacity = capacity
@@ -149,7 +155,7 @@ class Cache:
         path = self._path(digest)
         hasher = hashlib.sha256()
         with contextlib.suppress(OSError):
-            with path.open("rb") as file:
+            with _open_entry(path) as file:
                 for piece in pieces(file, size):
                     hasher.update(piece)
                     yield piece
@@ -167,29 +173,54 @@ class Cache:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._shrink_to(self._capacity - size)
-            with path.open("wb") as file:
+            path.unlink(missing_ok=True)
+            with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.writelines(contents)
+        except FileExistsError:  # Another server is writing the same entry.
+            pass
         except OSError as error:
             print(f"cannot write to the cache in {self._folder}: {error}", file=sys.stderr)
             with contextlib.suppress(OSError):
                 path.unlink()
 
+    def make_private(self) -> None:
+        """Take other users' rights from the entries that are there already."""
+        with contextlib.suppress(OSError):
+            for path, status in self._entries():
+                if status.st_mode & 0o077:
+                    with contextlib.suppress(OSError), _open_entry(path) as file:
+                        os.fchmod(file.fileno(), 0o600)
+
     def _shrink_to(self, size: int) -> None:
-        entries = []
-        for path in self._folder.iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                if _DIGEST.fullmatch(path.name):
-                    status = path.stat()
-                    entries.append((status.st_mtime_ns, status.st_size, path))
-        for _, entry_size, path in sorted(entries, reverse=True):
-            size -= entry_size
+        for path, status in sorted(self._entries(), key=lambda entry: -entry[1].st_mtime_ns):
+            size -= status.st_size
             if size < 0:
                 path.unlink(missing_ok=True)
+
+    def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
+        for path in self._folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if _DIGEST.fullmatch(path.name) and _is_own_file(status := path.lstat()):
+                    yield path, status
 
     def _path(self, digest: str) -> Path:
         if not _DIGEST.fullmatch(digest):
             raise ValueError(f"{digest[:80]!r} is not a SHA-256 in lower-case hex")
         return self._folder / digest
+
+
+def _is_own_file(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+
+
+@contextlib.contextmanager
+def _open_entry(path: Path) -> Iterator[BinaryIO]:
+    """Open an entry to read. A link, a FIFO or another user's file is an OSError."""
+    careful = os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | careful)) as file:
+        if not _is_own_file(os.fstat(file.fileno())):
+            raise PermissionError(f"{path} is not a file of this user's")
+        yield file
 
 
 def pieces(file: BinaryIO, size: int = PIECE) -> Iterator[bytes]:

@@ -68,7 +68,7 @@ class Setup(NamedTuple):
     folder: str = ""
     ticket: str = ""
     probe: bool = False
-    """Report what a worker can do, and exit."""
+    """Make the cache private, report what a worker can do, and exit."""
 
 
 @functools.cache
@@ -83,6 +83,8 @@ def work(setup: Setup, link: socket.socket, handoff: socket.socket) -> None:
     # A library's global functions keep it loaded, but it may have been wanted for its symbols.
     libraries = _extend(setup)
     if setup.probe:
+        if setup.cache_dir:
+            Cache(Path(setup.cache_dir), setup.cache_size).make_private()
         link.sendall(CONTROL.encode(_capabilities(setup)))
     else:
         _Worker(setup, link).run(handoff)

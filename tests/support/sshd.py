@@ -32,6 +32,10 @@ class Sshd:
         self.home, self.bin, client = folder / "home", folder / "bin", folder / "client"
         for each in self.home, self.bin, client:
             each.mkdir()
+        # Logins take turns with the servers of a made-up machine, and not with other tests'.
+        self._locks = folder / "system/run/lock"
+        self._locks.mkdir(parents=True)
+        self._locks.chmod(0o1777)
         for key in "host_key", "user_key":
             subprocess.run(["ssh-keygen", "-qted25519", "-N", "", "-f", folder / key], check=True)
 
@@ -83,8 +87,11 @@ class Sshd:
         (self.home / ".ssh").mkdir(0o700)
         shutil.copy(folder / "user_key.pub", self.home / ".ssh/authorized_keys")
         users = _write(folder / "passwd", f"{getpass.getuser()}::0:0::{self.home}:/bin/sh")
-        script = 'mount --bind "$0" /etc/passwd && exec "$@"'
-        return ["unshare", "--mount", "sh", "-c", script, users, DROPBEAR, "-isB", "-r", key]
+        script = (
+            'mount --bind "$0" /etc/passwd && mount --bind "$1" /run/lock && shift && exec "$@"'
+        )
+        inside = ["sh", "-c", script, users, self._locks]
+        return ["unshare", "--mount", *inside, DROPBEAR, "-isB", "-r", key]
 
     def _serve(self):
         command = self._command

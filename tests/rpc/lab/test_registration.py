@@ -15,6 +15,7 @@ from packcall.rpc._client._control import Control
 from packcall.rpc._client._dialer import over_tcp
 from packcall.rpc._server._occupancy import Occupancy
 from packcall.rpc._server._registration import Registration, RegistrationConfig
+from packcall.rpc._server._turns import Turn
 from packcall.rpc._wire._codec import FROM_TRACKER, PREAMBLE, TO_TRACKER, Preamble, Role
 from packcall.rpc._wire._lab_messages import Accepted, Facts, Reserve, Status, Unreserve
 from packcall.rpc._wire._messages import Beat, Hello
@@ -147,7 +148,9 @@ def config_on_loopback(tracker):
 @pytest.mark.parametrize("turns", range(6))
 def test_a_board_stops_though_its_tracker_hangs_up_at_that_moment(turns):
     async def stop_after_turns(tracker):
-        registration = Registration(config_on_loopback(tracker.address), "a", None, Occupancy())
+        registration = Registration(
+            config_on_loopback(tracker.address), "a", None, Occupancy(Turn())
+        )
         accepted = asyncio.get_running_loop().run_in_executor(None, tracker.accept, 60)
         await registration.start(Facts())
         await accepted

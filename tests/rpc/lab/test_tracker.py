@@ -274,7 +274,8 @@ def test_a_message_out_of_turn_is_refused(peers):
         assert type(message).__name__ in peer.expect(Ended, [Waiting]).detail
 
 
-def test_damaged_conversations_leave_nothing_behind(peers):
+def test_damaged_conversations_leave_nothing_behind(start):
+    peers = start(insecure=True)  # Otherwise, a caller that has already hung up is not heard.
     rng = random.Random(6)
     talks = [entry("a"), BUSY, FREE], [Request("coral", "ann", avoid=["a"]), Beat()], [Query()]
     descriptors = psutil.Process().num_fds()

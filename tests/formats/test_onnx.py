@@ -100,6 +100,11 @@ def test_each_thread_has_its_own_state(dev):
         assert sum(pool.map(lambda thread: sum(wrong(thread)), range(8))) == 0
 
 
+def test_idle_threads_leave_the_cores_to_another_model(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(models.convnet(size=56, channels=32))
+    assert formats.idle_cpu_ms(tmp_path / "m.onnx") < 3
+
+
 def test_cxx_threads_share_a_model_with_external_weights(threads_program, tmp_path):
     import onnxruntime
 

@@ -62,18 +62,51 @@ def test_functions_fetched_once_serve_eight_threads(relax, threads_program):
     )
 
 
-def test_threads_are_as_many_as_were_asked_for(relax):
+def test_each_caller_has_as_many_threads_as_were_asked_for_until_it_ends(relax):
+    code = """
+        import os, sys, threading, time, numpy as np, psutil, packcall.runtime
+        threads = psutil.Process().num_threads
+        before, cores = threads(), os.sched_getaffinity(0)
+
+        def call(model):
+            assert (model(np.ones((64, 4), "float32"))[0] == 3).all()
+            assert os.sched_getaffinity(0) == cores
+            print(threads() - before - 1, end=" ")
+
+        for size in 1, 3, 2:
+            model = packcall.runtime.load(sys.argv[1], threads=size)
+            for _ in range(2):
+                threading.Thread(target=call, args=[model]).start()
+                deadline = time.monotonic() + 20
+                while threads() > before:  # A thread's state is freed after `join` would return.
+                    assert time.monotonic() < deadline, "threads were left behind"
+                    time.sleep(0.001)
+    """
+    assert formats.python(code, relax / "parallel.so") == "0 0 2 2 1 1 "
+    assert "runs on one thread" in runtime.load(relax / "dense.so", threads=2).engine_note
+
+
+def test_a_forked_child_starts_threads_of_its_own(relax):
     code = """
         import os, sys, numpy as np, packcall.runtime
-        cores, before = os.sched_getaffinity(0), len(os.listdir("/proc/self/task"))
-        for threads in 1, 3:
-            model = packcall.runtime.load(sys.argv[1], threads=threads)
-            assert (model(np.ones((64, 4), "float32"))[0] == 3).all()
-            started = len(os.listdir("/proc/self/task")) - before
-            print(started >= 2, os.sched_getaffinity(0) == cores)
+        model, x = packcall.runtime.load(sys.argv[1], threads=2), np.ones((64, 4), "float32")
+        model(x)
+        if not os.fork():
+            os._exit(int(model(x)[0].max()))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert formats.python(code, relax / "parallel.so") == "False True\nTrue True\n"
-    assert "runs on one thread" in runtime.load(relax / "dense.so", threads=2).engine_note
+    assert formats.python(code, relax / "parallel.so") == "3\n"
+
+
+def test_idle_threads_leave_the_cores_to_another_model(relax):
+    assert formats.idle_cpu_ms(relax / "parallel.so") < 3
+
+
+def test_the_runtime_is_named_on_both_bindings():
+    code = (
+        "import packcall.runtime; print(packcall.get_global_func('packcall.tvm.relax.version')())"
+    )
+    assert formats.python(code, PACKCALL_BACKEND="ctypes").startswith("apache-tvm 0.")
 
 
 def test_the_commands_take_one(relax, session):

@@ -103,3 +103,18 @@ def python(code, *args, **variables):
     )
     assert done.returncode == 0, done.stdout[-500:] + done.stderr
     return done.stdout
+
+
+def idle_cpu_ms(path):
+    """Return the CPU time that a model's two threads take after a run, in a process of its own."""
+    code = """
+        import statistics, sys, time, numpy as np, packcall.runtime
+        model, spent = packcall.runtime.load(sys.argv[1], threads=2), []
+        for _ in range(5):
+            model(np.zeros(model.inputs[0].shape, model.inputs[0].dtype))
+            before = time.process_time()
+            time.sleep(0.05)
+            spent.append(time.process_time() - before)
+        print(1e3 * statistics.median(spent))
+    """
+    return float(python(code, path, OPENBLAS_NUM_THREADS="1"))

@@ -44,6 +44,10 @@ struct Model {
     atomic_bool used_plain_kernels; /* by some state. It is all that changes after loading. */
 };
 
+/* An engine's idle threads spin for at most this long, and then sleep. That covers the gap between
+ * two runs of a model, and leaves the cores to another model that runs in turns with it. */
+enum { SPIN_US = 500 };
+
 /* An engine makes three things, each from the one before, which outlives it:
  *   - `loaded`, for a model. Any number of threads use it at once.
  *   - a `runner`, for a state. It holds the model's variables, and one thread uses it at a time.
@@ -80,6 +84,11 @@ struct Engine {
     /* The profiler can be read only once, so `trace` gives the mean of all runs but the first. */
     bool traces_at_end;
 };
+
+/* The members that every engine has, for a file that gives its functions these names. */
+#define ENGINE_FUNCTIONS                                                                           \
+    .find = find, .load = load, .unload = unload, .start = start, .stop = stop,                    \
+    .prepare = prepare, .discard = discard, .run = run, .read = read_output
 
 /* Reads the file, applies the options and finds the engine's runtime, but loads nothing into it. */
 int model_create(const PCValue *bytes, const Options *options, const Engine *engine, Model **out);

@@ -24,6 +24,7 @@ PCValue collect(int32_t type, PCValue *items, size_t count) {
 
 int deliver(PCValue value, PCValue *out) {
     if (value.type == FAILED.type) return -1;
+    if (value.type == PC_C_STR) return pc_value_own(&value, out);
     *out = value;
     return 0;
 }

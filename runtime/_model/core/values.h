@@ -18,6 +18,8 @@ void *allocate(size_t count, size_t size);
 #define FIELD(name, value) str(name), value
 
 PCValue collect(int32_t type, PCValue *items, size_t count);
+
+/* Leaves an owned value in `out`, so it copies the text of a `str`. */
 int deliver(PCValue value, PCValue *out);
 
 /* A tuple of as many items as are appended. It starts as {0}. */

@@ -44,11 +44,21 @@ static Status add_weight_files(const PCContainer *files, void *options) {
     return status;
 }
 
+/* By default, idle threads spin for up to 50 ms. Before 1.26, the only limit is a run's end. */
+static Status limit_spinning(void *options) {
+    if (ort.release < 26)
+        return ort.AddSessionConfigEntry(options, "session.force_spinning_stop", "1");
+    Text limit = {""};
+    write_text(&limit, "%d", SPIN_US);
+    return ort.AddSessionConfigEntry(options, "session.intra_op.spin_duration_us", limit.chars);
+}
+
 static int open_session(const Model *model, const char *profile_prefix, void **session) {
     void *options;
     PCSpan bytes = model->file.span;
     if (ort_check(ort.CreateSessionOptions(&options))) return -1;
     Status status = ort.SetIntraOpNumThreads(options, model->num_threads);
+    if (!status) status = limit_spinning(options);
     if (!status) status = ort.SetSessionLogSeverityLevel(options, ORT_LOG_FATAL);
     if (!status) status = add_weight_files(container(target_item(model, WEIGHT_FILES)), options);
     if (!status && profile_prefix) status = ort.EnableProfiling(options, profile_prefix);
@@ -268,15 +278,7 @@ static int trace(void *plan, PCValue *out) {
 const Engine onnxruntime_engine = {
     .name = "onnxruntime",
     .version = ort_find,
-    .find = find,
-    .load = load,
-    .unload = unload,
-    .start = start,
-    .stop = stop,
-    .prepare = prepare,
-    .discard = discard,
-    .run = run,
-    .read = read_output,
+    ENGINE_FUNCTIONS,
     .trace = trace,
     .traces_at_end = true,
 };

@@ -2,6 +2,7 @@
 #include "ort.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -72,10 +73,10 @@ static int link_functions(Ort *api) {
         return pc_error_raise("ModelError", "ONNX Runtime cannot be loaded: %s", dlerror());
     int major = 0, minor = 0;
     sscanf(api->version = get_base()->GetVersionString(), "%d.%d", &major, &minor);
-    bool has_providers = major > 1 || minor >= WITH_PROVIDERS;
-    void *const *table = has_providers || minor >= OLDEST
-                             ? get_base()->GetApi(has_providers ? WITH_PROVIDERS : OLDEST)
-                             : NULL;
+    api->release = major > 1 ? INT_MAX : minor;
+    bool has_providers = api->release >= WITH_PROVIDERS;
+    void *const *table =
+        api->release >= OLDEST ? get_base()->GetApi(has_providers ? WITH_PROVIDERS : OLDEST) : NULL;
     if (!table)
         return pc_error_raise("ModelError",
                               "packcall needs ONNX Runtime 1.%d or later, and %s is %s.", OLDEST,

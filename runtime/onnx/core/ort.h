@@ -76,6 +76,7 @@ typedef struct {
 #undef DECLARE
     void *environment, *cpu_memory, *allocator;
     const char *version;
+    int release; /* 26 for the version 1.26.0 */
     Path path;
 } Ort;
 

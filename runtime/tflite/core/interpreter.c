@@ -25,7 +25,9 @@ static int call(void *function, PCValue arguments, int32_t type, void **out) {
     return 0;
 }
 
-static void release(void *object) { pc_release(object); }
+static void unload(void *loaded) { pc_release(loaded); }
+static void stop(void *runner) { pc_release(runner); }
+static void discard(void *plan) { pc_release(plan); }
 
 bool has_interpreter(void) {
     PCObject *function = pc_global_get(LOAD);
@@ -135,13 +137,5 @@ static int read_output(void *plan, int32_t output, PCTensor **out) {
 
 const Engine interpreter_engine = {
     .name = "interpreter",
-    .find = find,
-    .load = load,
-    .unload = release,
-    .start = start,
-    .stop = release,
-    .prepare = prepare,
-    .discard = release,
-    .run = run,
-    .read = read_output,
+    ENGINE_FUNCTIONS,
 };

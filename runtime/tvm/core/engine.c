@@ -4,14 +4,13 @@
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "file.h"
-#include "runtime.h"
+#include "team.h"
 
 typedef struct {
     PCValue library;
@@ -21,10 +20,11 @@ typedef struct {
 typedef struct {
     const Model *model;
     PCValue machine;
+    Team *team; /* NULL if the caller runs every loop */
 } Runner;
 
 typedef struct {
-    const Model *model;
+    const Runner *runner;
     const Signature *signature;
     PCTensor *const *inputs;
     PCValue function;
@@ -37,67 +37,6 @@ static PCValue device_of(const Model *model) {
     PCDevice device =
         model->on_gpu ? (PCDevice){TVM_OPENCL, model->gpu.index} : (PCDevice){PC_CPU, 0};
     return (PCValue){.type = PC_DEVICE, .as_device = device};
-}
-
-/* ---- Parallel loops -------------------------------------------------------------------------- */
-
-typedef struct {
-    void *barrier;
-    int32_t size;
-} Team;
-typedef int Task(int index, Team *team, void *closure);
-typedef int Launch(Task *task, void *closure, int count);
-
-/* A model that was asked for one thread runs its loops through this, and starts no pool. */
-static int launch_alone(Task *task, void *closure, int count) {
-    (void)count;
-    return task(0, &(Team){(int32_t[16]){0}, 1}, closure);
-}
-
-static PCValue usable_cores(int32_t least, int *status) {
-    char numbers[1024][12];
-    PCValue names[COUNT(numbers)], array = {0};
-    int32_t count = 0;
-    for (int core = 0; core < sysconf(_SC_NPROCESSORS_CONF) && count < (int32_t)COUNT(names);
-         core++) {
-#ifdef __linux__
-        cpu_set_t allowed;
-        if (!sched_getaffinity(0, sizeof allowed, &allowed) && !CPU_ISSET(core, &allowed)) continue;
-#endif
-        snprintf(numbers[count], sizeof *numbers, "%d", core);
-        names[count] = str(numbers[count]);
-        count++;
-    }
-    for (int32_t cores = count; cores && count < least; count++)
-        names[count] = names[count % cores];
-    *status = tvm_call_global("ffi.Array", names, count, &array);
-    return array;
-}
-
-/* TVM keeps a pool for each calling thread. By default it takes half the cores, and pins each. */
-static int size_pool(int32_t threads) {
-    enum { SHARE_THESE_CORES = -3 };
-    static _Thread_local int32_t size;
-    static _Thread_local pid_t process;
-    if (process && process != getpid())
-        return pc_error_raise(
-            "ModelError",
-            "TVM's threads stayed behind at a fork. Run it on one thread, or from a new thread.");
-    if (size == threads) return 0;
-    int status;
-    PCValue cores = usable_cores(threads, &status), given = {0};
-    status = status ||
-             tvm_call_global("runtime.config_threadpool",
-                             ARGS(pc_int(SHARE_THESE_CORES), pc_int(threads), cores), NULL) ||
-             tvm_call_global("runtime.NumThreads", NULL, 0, &given);
-    tvm_clear(&cores);
-    process = getpid();
-    size = (int32_t)given.as_int;
-    if (status || size == threads) return -status;
-    return pc_error_raise(
-        "ModelError",
-        "TVM's pool for this thread already has its size, and gives %d threads, not %d.", size,
-        threads);
 }
 
 /* ---- Libraries and machines ------------------------------------------------------------------ */
@@ -127,13 +66,11 @@ static int load(const Model *model, void **out) {
         write_file(path.chars, model->file.span) ||
         tvm_call_global("ffi.ModuleLoadFromFile", ARGS(str(path.chars)), &loaded->library);
     void *handle = failed ? NULL : dlopen(path.chars, RTLD_LAZY | RTLD_NOLOAD);
-    Launch **launcher = handle ? dlsym(handle, "__TVMBackendParallelLaunch") : NULL;
-    loaded->has_parallel_loops = launcher;
-    if (launcher && model->num_threads == 1) *launcher = launch_alone;
+    loaded->has_parallel_loops = handle && team_serve_library(handle);
     if (handle) dlclose(handle);
     unlink(path.chars);
     rmdir(folder.chars);
-    if (!launcher && model->num_threads > 1)
+    if (!loaded->has_parallel_loops && model->num_threads > 1)
         write_text((Text *)&model->engine_note,
                    "It was compiled with no parallel loop, so it runs on one thread.");
     return failed ? -1 : 0;
@@ -145,6 +82,7 @@ static void unload(void *loaded) {
 }
 
 static void stop(void *runner) {
+    team_destroy(((Runner *)runner)->team);
     tvm_clear(&((Runner *)runner)->machine);
     free(runner);
 }
@@ -158,10 +96,13 @@ static int start(const Model *model, bool traced, bool plain_kernels, void **out
     PCDevice device = device_of(model).as_device;
     PCValue devices[] = {pc_int(device.kind), pc_int(device.index), pc_int(POOLED), pc_int(PC_CPU),
                          pc_int(0),           pc_int(POOLED)};
-    bool failed = tvm_call_member(&((Loaded *)model->loaded)->library, "vm_load_executable", NULL,
-                                  0, &runner->machine) ||
-                  tvm_call_member(&runner->machine, "vm_initialization", devices,
-                                  model->on_gpu ? 6 : 3, NULL);
+    const Loaded *loaded = model->loaded;
+    bool needs_team = loaded->has_parallel_loops && model->num_threads > 1;
+    bool failed =
+        tvm_call_member(&loaded->library, "vm_load_executable", NULL, 0, &runner->machine) ||
+        tvm_call_member(&runner->machine, "vm_initialization", devices, model->on_gpu ? 6 : 3,
+                        NULL) ||
+        (needs_team && team_create(model->num_threads, &runner->team));
     if (failed) stop(runner);
     else *out = runner;
     return failed ? -1 : 0;
@@ -200,7 +141,7 @@ static int prepare(void *self, const Signature *signature, PCTensor *const *inpu
     Plan *plan = allocate(1, sizeof *plan + count * sizeof(PCValue) +
                                  (size_t)signature->outputs.count * sizeof(void *));
     if (!plan) return -1;
-    *plan = (Plan){model, signature, inputs, .outputs = (PCTensor **)(plan->arguments + count)};
+    *plan = (Plan){runner, signature, inputs, .outputs = (PCTensor **)(plan->arguments + count)};
     int status = tvm_find_function(
         &runner->machine, model->file.details->functions[signature->index], &plan->function);
     for (size_t i = 0; i < count && !status; i++)
@@ -242,16 +183,13 @@ static int upload(const PCDLTensor *tensor, const PCValue *target) {
 static int run(void *self, bool inputs_changed) {
     (void)inputs_changed;
     Plan *plan = self;
-    const Model *model = plan->model;
+    const Model *model = plan->runner->model;
     int32_t count = plan->signature->inputs.count;
     drop_outputs(plan);
-    if (model->num_threads > 1 && ((Loaded *)model->loaded)->has_parallel_loops &&
-        size_pool(model->num_threads))
-        return -1;
     for (int32_t i = 0; model->on_gpu && i < count; i++)
         if (upload(&plan->inputs[i]->dl, &plan->arguments[i])) return -1;
     PCValue result;
-    int status = tvm_call(&plan->function, plan->arguments, count, &result)
+    int status = team_call(plan->runner->team, &plan->function, plan->arguments, count, &result)
                      ? -1
                      : collect_outputs(plan, &result);
     tvm_clear(&result);
@@ -268,13 +206,5 @@ const Engine relax_engine = {
     .name = "relax",
     .reuses_outputs = true,
     .version = tvm_find,
-    .find = find,
-    .load = load,
-    .unload = unload,
-    .start = start,
-    .stop = stop,
-    .prepare = prepare,
-    .discard = discard,
-    .run = run,
-    .read = read_output,
+    ENGINE_FUNCTIONS,
 };

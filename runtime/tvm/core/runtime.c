@@ -31,6 +31,7 @@ typedef struct ManagedTensor {
     X(int, ObjectIncRef, PCObject *object)                                                         \
     X(int, ObjectDecRef, PCObject *object)                                                         \
     X(void, ErrorMoveFromRaised, TvmError **out)                                                   \
+    X(void, ErrorSetRaised, PCObject *error)                                                       \
     X(int, TensorFromDLPack, ManagedTensor *tensor, int32_t alignment, int32_t contiguous,         \
       PCObject **out)
 
@@ -128,10 +129,21 @@ int tvm_require_opencl(void) {
 
 /* ---- Calls ----------------------------------------------------------------------------------- */
 
-static int check(int status) {
-    if (!status) return 0;
+PCObject *tvm_take_error(void) {
     TvmError *error = NULL;
     tvm.ErrorMoveFromRaised(&error);
+    return (PCObject *)error;
+}
+
+void tvm_restore_error(PCObject *error) {
+    if (!error) return;
+    tvm.ErrorSetRaised(error);
+    tvm.ObjectDecRef(error);
+}
+
+static int check(int status) {
+    if (!status) return 0;
+    TvmError *error = (TvmError *)tvm_take_error();
     if (!error) return pc_error_raise("ModelError", "TVM failed, and gave no cause");
     pc_error_raise("ModelError", "%.*s", (int)error->message.size, error->message.data);
     tvm.ObjectDecRef(&error->header);

@@ -25,6 +25,10 @@ int tvm_find_function(const PCValue *module, const char *name, PCValue *out);
 int tvm_call_member(const PCValue *module, const char *name, const PCValue *args, int32_t count,
                     PCValue *out);
 
+/* These move the error that a kernel raised in TVM from one thread to another. It may be NULL. */
+PCObject *tvm_take_error(void);
+void tvm_restore_error(PCObject *error);
+
 PCValue tvm_share(const PCValue *value);
 void tvm_clear(PCValue *value);
 

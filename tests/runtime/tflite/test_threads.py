@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import modelgen
 from modelgen import mobilenet_v2, tiny
 from packcall import ModelError
+from support import formats
 from support.oracle import assert_same, inputs_for, noise
 
 X = noise((1, 4))
@@ -97,3 +99,9 @@ def test_a_stateful_model_sends_a_second_thread_to_instance(load):
         on_a_new_thread(model, STEP)
     assert_same(on_a_new_thread(model.instance(), STEP), [STEP])
     assert_same(model(STEP), [2 * STEP])
+
+
+@pytest.mark.slow
+@pytest.mark.one_binding
+def test_xnnpacks_idle_threads_leave_the_cores_to_another_model(saved):
+    assert formats.idle_cpu_ms(saved(modelgen.mobilenet_v2(size=96))) < 3

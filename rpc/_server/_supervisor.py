@@ -202,4 +202,5 @@ class Supervisor:
 
 def _facts(worker: Capabilities) -> Facts:
     tpus = [name for kind, _, name, _ in worker.devices if kind == "edge_tpu"]
-    return Facts(platform.machine(), worker.cores, worker.engines, tpus, worker.version)
+    hardware = platform.machine(), worker.cores, worker.engines, tpus
+    return Facts(*hardware, worker.version, versions=worker.versions)

@@ -25,12 +25,15 @@ Token = Annotated[bytes, Meta(max_length=16)]
 
 
 class Facts(Struct):
+    """What a board's workers had when its server started."""
+
     machine: Name = ""
     cores: Count = 0
     engines: Names = []
     tpus: Names = []
     version: Name = ""
     protocols: Annotated[list[Name], Meta(max_length=8)] = field(default_factory=lambda: [NATIVE])
+    versions: Annotated[dict[Name, Name], Meta(max_length=64)] = {}  # As in `board_facts`.
 
 
 class Accepted(Struct, tag=True):

@@ -167,6 +167,7 @@ class Capabilities(Struct, tag=True):
     devices: list[tuple[str, int, str, Optional[str]]]
     cores: Count = 0
     engines: list[str] = []  # Finding out takes time, so only a board with a tracker does.
+    versions: dict[str, str] = {}  # These are of packcall, Python, NumPy and each model runtime.
 
 
 class Hello(Struct, tag=True, omit_defaults=True):

@@ -49,7 +49,7 @@ from packcall.rpc._wire._messages import (
     WantCallbackConnection,
 )
 from packcall.rpc._worker._services import Cache, services
-from packcall.runtime import _machine
+from packcall.runtime import _machine, _system
 
 _RESERVE = 4  # So many descriptors are kept back from connections and from the session's code.
 _LINGER = 2.0
@@ -93,7 +93,7 @@ def work(setup: Setup, link: socket.socket, handoff: socket.socket) -> None:
 
 def _capabilities(setup: Setup) -> Capabilities:
     version, backend, devices, cores, engines = _machine.describe(setup.lists_engines)
-    return Capabilities(version, backend, [*devices], cores, engines)
+    return Capabilities(version, backend, [*devices], cores, engines, _system.versions())
 
 
 def _extend(setup: Setup) -> list[object]:

@@ -78,6 +78,7 @@ def test_json(cli, shelf):
             "engines": ["native", "interpreter"],
             "tpus": ["usb:0"],
             "version": "1.0",
+            "versions": {},
         },
     }
     assert document["waiters"][0] == {

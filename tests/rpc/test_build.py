@@ -34,6 +34,7 @@ def test_a_worker_has_the_build_of_its_source():
     assert re.fullmatch(rf"{re.escape(packcall.__version__)}\+[0-9a-f]{{8}}", build())
     with rpc.local_session() as remote:
         assert remote.get_function("packcall.board_facts")()["versions"]["packcall"] == build()
+        assert remote._peer.control.welcome.capabilities.version == build()
 
 
 @pytest.mark.slow

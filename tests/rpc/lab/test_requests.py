@@ -185,6 +185,7 @@ def test_the_summary_has_each_boards_facts_and_holder(tracker, held):
     assert solo.facts.machine == os.uname().machine
     assert solo.facts.cores > 0
     assert solo.facts.engines
+    assert solo.facts.versions == held.get_function("packcall.board_facts")()["versions"]
 
 
 def test_a_request_may_name_a_board_or_avoid_one(tracker):

@@ -253,6 +253,9 @@ GARBAGE = {
     "not msgpack": HEADER.pack(3, 0) + b"\xc1\xc1\xc1",
     "bad port": TO_TRACKER.encode(entry("a", port=0)),
     "long name": TO_TRACKER.encode(entry("a" * 257)),
+    "many versions": TO_TRACKER.encode(
+        entry("a", facts=Facts(versions={str(n): "1" for n in range(65)}))
+    ),
     "NaN": TO_TRACKER.encode(Request("coral", "ann", waited_secs=float("nan"))),
     "the tracker's own": TO_TRACKER.encode(Accepted(1)),
 }

@@ -117,10 +117,9 @@ def load(
         if not (layers := graph(model, signature, needed=True)):
             raise ValueError(f"{model.name} is compiled, so it has no inner tensors to give")
         model = model._replace(content=layers.exposing(names))
-    added = {} if xnnpack else {"xnnpack": False}
     kind = format_of(model.content)
     model = kind.loadable(model)
-    return load_as(kind, model, dev, where, threads, engine, signature, shapes, **added)
+    return load_as(kind, model, dev, where, threads, engine, signature, shapes, xnnpack)
 
 
 def working_engines() -> list[str]:

@@ -78,12 +78,16 @@ def get_interrupts() -> str:
 
 def _on_a_pi_5() -> str:
     """The first line gives the driver 4 KiB pages, and the second its interrupts."""
+    if not is_pi_5():
+        return ""
     lines = "`kernel=kernel8.img` and `dtoverlay=pineboards-hat-ai`"
-    return f"A Pi 5 needs {lines} in {_BOOT_CONFIG}: add them first, and reboot. " * is_pi_5()
+    return f"A Pi 5 needs {lines} in {_BOOT_CONFIG}: add them first, and reboot. "
 
 
 def if_absent() -> str:
-    return f" For PCIe on a Pi 5, add `dtparam=pciex1` to {_BOOT_CONFIG}, and reboot." * is_pi_5()
+    if not is_pi_5():
+        return ""
+    return f" For PCIe on a Pi 5, add `dtparam=pciex1` to {_BOOT_CONFIG}, and reboot."
 
 
 def next_pairing(package: str, version: str) -> str:

@@ -20,7 +20,7 @@ from typing import IO, NamedTuple
 import msgspec
 
 from packcall.runtime._child import ending, start
-from packcall.runtime._doctor import _bus, _gpu, _software, _tpu
+from packcall.runtime._doctor import _edgetpu, _software
 from packcall.runtime._doctor._finding import FAULT, Case, Finding, fault, for_this_install, skipped
 from packcall.runtime._targets import parse
 
@@ -50,16 +50,16 @@ CHECKS = [
     Check("interpreter engine", _software.interpreter_engine, _RUNTIME),
     Check("further runtimes", _software.further_runtimes, _FURTHER),
     Check("conditions", _software.conditions, _DRIVER, seconds=20),
-    Check("gpu", _gpu.runtimes, _DRIVER),
+    Check("gpu", _software.gpu, _DRIVER),
     Check("pycoral", _software.pycoral, _REINSTALL),
-    Check("libedgetpu", _tpu.library, _LIBRARY, seconds=20),
-    Check("devices", _tpu.devices, _DRIVER, seconds=20),
-    Check("permissions", _bus.permissions, _DRIVER, seconds=20),
-    Check("page size", _bus.page_size, _DRIVER, seconds=20),
-    Check("usb speed", _bus.usb_speed, _DRIVER, seconds=20),
-    Check("holder", _tpu.holder, _DRIVER, ["libedgetpu", "devices"], seconds=20),
-    Check("self-test", _tpu.self_test, _LIBRARY, _TO_OPEN, seconds=120),
-    Check("tpu runtime", _tpu.pairing, _RUNTIME, ["libedgetpu", "interpreter engine"]),
+    Check("libedgetpu", _edgetpu.library, _LIBRARY, seconds=20),
+    Check("devices", _edgetpu.devices, _DRIVER, seconds=20),
+    Check("permissions", _edgetpu.permissions, _DRIVER, seconds=20),
+    Check("page size", _edgetpu.page_size, _DRIVER, seconds=20),
+    Check("usb speed", _edgetpu.usb_speed, _DRIVER, seconds=20),
+    Check("holder", _edgetpu.holder, _DRIVER, ["libedgetpu", "devices"], seconds=20),
+    Check("self-test", _edgetpu.self_test, _LIBRARY, _TO_OPEN, seconds=120),
+    Check("tpu runtime", _edgetpu.pairing, _RUNTIME, ["libedgetpu", "interpreter engine"]),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Checks of the installation, and of the board's fitness for timing."""
+"""Checks of the installation, of its way to a GPU, and of the board's fitness for timing."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from packcall.ffi import ModelError, backend, get_global_func
-from packcall.runtime._doctor import _bus, _coral
+from packcall.ffi import DeviceUnavailableError, ModelError, backend, get_global_func
+from packcall.runtime._doctor import _coral, _edgetpu
 from packcall.runtime._doctor._finding import (
     FAULT,
     WARNING,
@@ -26,6 +26,7 @@ from packcall.runtime._doctor._finding import (
 from packcall.runtime._formats import FORMATS
 from packcall.runtime._measure import _sensors, _warnings
 from packcall.runtime._measure._conditions import Reading
+from packcall.runtime._model import Format
 from packcall.runtime._pairings import LITERT, NEWEST_LITERT
 from packcall.runtime._system import glibc_version, versions
 from packcall.runtime.tflite._format import FORMAT
@@ -37,6 +38,7 @@ _FOR_NATIVE = (
     "it works with, which may take a newer Python or system."
 )
 _FOR_FURTHER = "Only {} needs it. Reinstall it, or try a release that suits this CPU and system."
+_GPU_DRIVER = "Install the driver of the board's GPU, if it has one."
 _GET_A_RUNTIME = f"Run `pip install --force-reinstall 'ai-edge-litert<={NEWEST_LITERT}'`."
 
 
@@ -104,6 +106,35 @@ def further_runtimes(case: Case) -> Iterator[Finding]:
             yield warning(str(error), _FOR_FURTHER.format(kind.title))
 
 
+def gpu(case: Case) -> Iterator[Finding]:
+    """Check that each runtime can reach the GPU. If one can, the others' faults are warnings."""
+    if case.gpu is None:
+        return
+    findings = [(kind, _examine_gpu(kind, case.gpu)) for kind in FORMATS]
+    usable = any(works for _, (_, works) in findings)
+    for kind, (finding, _) in findings:
+        finding.summary = f"For {kind.title}: {finding.summary}"
+        if usable and finding.status == FAULT:
+            finding.status = WARNING
+        yield finding
+
+
+def _examine_gpu(kind: Format, index: int) -> tuple[Finding, bool]:
+    try:
+        kind.engine_version(kind.engines[0])
+    except ModelError as error:
+        if kind is not FORMATS[0]:  # The others are extras.
+            return skipped(str(error)), False
+    try:
+        name, driver, is_software = get_global_func(f"packcall.{kind.name}.gpu")(index)
+    except (DeviceUnavailableError, ModelError, ValueError) as error:
+        return explained(FAULT, error, _GPU_DRIVER), False
+    if is_software:
+        summary = f"{name} ({driver}) is a software GPU, which runs on the CPU."
+        return warning(summary, _GPU_DRIVER), True
+    return ok(f"{name} ({driver})"), True
+
+
 def conditions(case: Case) -> Iterator[Finding]:
     now, setting = msgspec.convert(_sensors.reading(), Reading), _sensors.setting()
     slowed = _warnings.throttling(set(now.flags), now) or _warnings.slow_clocks(now)
@@ -125,7 +156,7 @@ def pycoral(case: Case) -> Iterator[Finding]:
         yield ok("Google's is installed.")
     else:
         yield Finding(
-            FAULT if _bus.tpu_matters(case) else WARNING,
+            FAULT if _edgetpu.tpu_matters(case) else WARNING,
             f"The pycoral in {Path(spec.origin).parent} is not Google's. PyPI's package of that "
             "name has nothing to do with the Edge TPU.",
             "Run `pip uninstall pycoral`. packcall needs only libedgetpu.",

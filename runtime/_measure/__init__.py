@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from packcall.ffi import register_func
-from packcall.ffi._local import LOCAL
 from packcall.runtime._measure._sensors import cpu_kind
 
 
@@ -25,7 +24,7 @@ def _start_streams(*args: Any) -> Callable[[bool], Any]:
 def _time(*args: Any) -> Any:
     from packcall.runtime._measure._timing import time_step
 
-    return time_step(LOCAL, *args)
+    return time_step(*args)
 
 
 @register_func("packcall.measure.pin")

@@ -1,7 +1,7 @@
 """The state of a board before and after a measurement.
 
-Field names are JSON keys, under the rules of `_result.py`. Whatever a board does not report is None
-or empty. A newer board may send more fields, and an older one fewer.
+Field names are JSON keys. Whatever a board does not report, or a stored result lacks, is None or
+empty.
 """
 
 # msgspec evaluates the annotations, and Python 3.9 cannot evaluate `X | None`.
@@ -61,15 +61,9 @@ class Watch:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        try:
-            self._read = host.get_function(READING)
-        except ValueError:  # The board's packcall is older than the function.
-            self._before = None
-        else:
-            self._before = self._read()
+        self._read = host.get_function(READING)
+        self._before = self._read()
 
-    def stop(self) -> Conditions | None:
-        if self._before is None:
-            return None
+    def stop(self) -> Conditions:
         readings = {"before": self._before, "after": self._read()}
         return msgspec.convert({**self._host.get_function(SETTING)(), **readings}, Conditions)

@@ -2,7 +2,7 @@
 
 Layouts and units are those of the kernel's admin-guide/pm/cpufreq.rst, scheduler/sched-stats.rst
 and ABI/testing/sysfs-class-thermal, and of the raspberrypi firmware, raspberrypi-hwmon and apex
-drivers.
+drivers. Those of power are the kernel's hwmon, power_supply and powercap classes.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ import contextlib
 import os
 import platform
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from packcall.ffi import register_func
 from packcall.runtime._system import (
@@ -26,6 +28,9 @@ from packcall.runtime._system import (
     versions,
 )
 
+if TYPE_CHECKING:
+    from pathlib import Path
+
 # Bits 0 to 3 of the firmware's word. From bit 16, the same ones say that it has happened.
 _PI_FLAGS = "under_voltage", "frequency_capped", "throttled", "soft_temperature_limit"
 _PI_PAST = 16
@@ -35,6 +40,7 @@ _OTHER_SENSOR = re.compile(
     "bat|bms|charg|pmic|wifi|wlan|iwl|modem|nvme|ssd|disk|skin|ambient|usb|cam|disp|pch",
     re.IGNORECASE,
 )
+_INPUT_RAIL = re.compile(r"^(VDD_IN|POM_5V_IN|VIN)$|total|input", re.IGNORECASE)
 _ARM_CORES = {
     0xC07: "A7", 0xD03: "A53", 0xD04: "A35", 0xD05: "A55", 0xD07: "A57", 0xD08: "A72",
     0xD09: "A73", 0xD0A: "A75", 0xD0B: "A76", 0xD41: "A78", 0xD42: "A78AE",
@@ -57,9 +63,11 @@ def setting() -> dict[str, Any]:
 def reading() -> dict[str, Any]:
     """The fields of a `Reading`. The clocks come first, as an idle core soon slows down."""
     clocks, times, word = list(_clocks()), _scheduling(), _pi_word()
-    if is_pi():
+    if _is_pi():
         _correct_pi_clocks(clocks, throttled=bool(_pi_flags(word)))
-    flags = _pi_flags(word) + ["thermal_cap"] * _kernel_is_cooling()
+    flags = _pi_flags(word)
+    if _kernel_is_cooling():
+        flags.append("thermal_cap")
     return {
         "clocks": clocks,
         "temperature_c": _temperature(),
@@ -152,7 +160,7 @@ def _scheduling() -> dict[str, float]:
     return {"running_ms": running / 1e6, "waiting_ms": waiting / 1e6} if running else {}
 
 
-def is_pi() -> bool:
+def _is_pi() -> bool:
     return "Raspberry Pi" in _board_model()
 
 
@@ -177,7 +185,7 @@ def _pi_word() -> int:
     The driver's file is a copy up to 2 s old, and is deprecated. Mainline kernels have only the
     alarm. That means under-voltage in the last 2 s, so it also catches a dip that is just over.
     """
-    if not is_pi():
+    if not _is_pi():
         return 0
     word = _ask_vcgencmd("get_throttled")
     for file in find("sys/devices/platform/soc*/*firmware/get_throttled"):
@@ -188,11 +196,11 @@ def _pi_word() -> int:
 
 def _ask_vcgencmd(*question: str) -> int | None:
     with contextlib.suppress(ValueError):
-        return int(vcgencmd(*question).partition("=")[2], 0)
+        return int(_vcgencmd(*question).partition("=")[2], 0)
     return None
 
 
-def vcgencmd(*question: str) -> str:
+def _vcgencmd(*question: str) -> str:
     """What a Raspberry Pi's firmware answers, or "" if it cannot be asked."""
     import subprocess
 
@@ -212,3 +220,76 @@ def _tpus() -> Iterator[dict[str, Any]]:
             "temperature_c": thousands(device / "temp"),
             "throttles_at_c": thousands(device / "trip_point0_temp"),
         }
+
+
+class Meter(NamedTuple):
+    source: str  # What it measures, in words.
+    watts: Callable[[], float | None]
+
+
+def find_meter() -> Meter | None:
+    return next((each for each in _meters() if each.watts() is not None), None)
+
+
+def _meters() -> Iterator[Meter]:
+    """Rails overlap in ways that sysfs does not say, so the board's input is preferred to a sum."""
+    if _is_pi():
+        yield Meter("the PMIC's rails, which leave out USB and 5 V devices", _pmic_watts)
+    rails = [rail for chip in find("sys/class/hwmon/hwmon*") for rail in _rails(chip)]
+    yield from (rail for label, rail in rails if _INPUT_RAIL.search(label))
+    if len(rails) == 1:
+        yield rails[0][1]
+    for supply in find("sys/class/power_supply/*"):
+        if text(supply / "status") == "Discharging":
+            yield Meter(f"the battery {supply.name}", _product(1e-6, supply / "power_now"))
+    for package in find("sys/class/powercap/intel-rapl:0"):
+        yield Meter("the CPU package, by RAPL", _Counter(package / "energy_uj"))
+
+
+def _rails(chip: Path) -> Iterator[tuple[str, Meter]]:
+    """The channels of a power monitor, such as an INA219 or a Jetson's INA3221."""
+    name = text(chip / "name")
+    for channel in range(1, 4) if name.startswith("ina") else ():
+        power, current = chip / f"power{channel}_input", chip / f"curr{channel}_input"
+        label = text(chip / f"in{channel}_label")
+        source = f"the rail {label or channel} of {name}"
+        if power.exists():
+            yield label, Meter(source, _product(1e-6, power))
+        elif current.exists():
+            yield label, Meter(source, _product(1e-6, chip / f"in{channel}_input", current))
+
+
+def _product(unit: float, *files: Path) -> Callable[[], float | None]:
+    def watts() -> float | None:
+        product = unit
+        for value in map(integer, files):
+            if value is None:
+                return None
+            product *= value
+        return abs(product)
+
+    return watts
+
+
+def _pmic_watts() -> float | None:
+    """A Raspberry Pi 5 lists a current and a voltage for each rail."""
+    rails: dict[str, list[float]] = defaultdict(list)
+    for rail, value in re.findall(r"(\w+)_[AV]\b[^=\n]*=(\d+\.\d+)", _vcgencmd("pmic_read_adc")):
+        rails[rail].append(float(value))
+    products = [each[0] * each[1] for each in rails.values() if len(each) == 2]
+    return sum(products) if products else None
+
+
+class _Counter:
+    """Turns a count of microjoules into the mean power since it was last read."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._last = integer(file), time.monotonic()
+
+    def __call__(self) -> float | None:
+        (before, then), self._last = self._last, (integer(self._file), time.monotonic())
+        after, now = self._last
+        if before is None or after is None or after < before:  # The count wraps round.
+            return None
+        return (after - before) / 1e6 / max(now - then, 1e-6)

@@ -16,8 +16,7 @@ import numpy as np
 
 from packcall.ffi import Function, load_module
 from packcall.ffi._paths import LIB_DIR
-from packcall.runtime._measure._power import find_meter
-from packcall.runtime._measure._sensors import reading
+from packcall.runtime._measure._sensors import find_meter, reading
 from packcall.runtime._system import peak_rss_bytes
 
 if TYPE_CHECKING:

@@ -142,12 +142,7 @@ INTERRUPTED = "it was interrupted"
 
 
 def board_function(host: Host, name: str, feature: str) -> Function:
-    try:
-        return host.get_function(name)
-    except ValueError:
-        raise Error(
-            f"the packcall on {host.name} is too old for {feature}. Run `packcall deploy` again."
-        ) from None
+    return host.get_function(name)
 
 
 def sustain(
@@ -159,7 +154,7 @@ def sustain(
     partial: bool = True,
 ) -> Outcome:
     """Run the load. If `partial`, Ctrl-C or a lost board ends it with what has been measured."""
-    start = board_function(host, "packcall.measure.start_streams", "a sustained load")
+    start = host.get_function("packcall.measure.start_streams")
     setting = host.get_function(SETTING)()
     fields = [{**work._asdict(), "rate": work.rate or 0} for work in works]
     progress("Warming up", 0, None)

@@ -7,7 +7,6 @@ reported and Ctrl-C is heard. A run that fails raises, and there is no result.
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 import msgspec
 import numpy as np
 
+from packcall.ffi._local import LOCAL
 from packcall.ffi._timing import measure
 from packcall.runtime._measure._conditions import Conditions, Watch
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from packcall.ffi import Function
-    from packcall.ffi._host import Host
     from packcall.runtime._model import Model
 
 MAX_RUNS = 1_000_000  # Each is a sample in the result.
@@ -72,7 +71,7 @@ class Measurement(NamedTuple):
     first_run_ms: float
     warmup_runs: int
     samples_ms: list[float]
-    conditions: Conditions | None
+    conditions: Conditions
 
 
 def time_model(
@@ -82,11 +81,7 @@ def time_model(
 
     `progress` is called between runs.
     """
-    host, invoke = model.module._host, model._invoke
-    try:
-        step: Callable[..., Any] = host.get_function("packcall.measure.time")
-    except ValueError:  # An older board is led through each step from here.
-        step = functools.partial(time_step, host)
+    step, invoke = model.module._host.get_function("packcall.measure.time"), model._invoke
     progress("Warming up", 0, None)
     steps, batch, ending = step(invoke, (plan.runs, plan.warmup, plan.max_secs))
     progress("Timing", 0, plan.runs)
@@ -98,29 +93,29 @@ def time_model(
         if ending:
             break
         steps, batch, ending = step(invoke, steps)
-    conditions = ending["conditions"] and msgspec.convert(ending["conditions"], Conditions)
+    conditions = msgspec.convert(ending["conditions"], Conditions)
     measured = Measurement(ending["first_run_ms"], ending["warmup_runs"], samples, conditions)
     return measured, ending["facts"]
 
 
-def time_step(host: Host, invoke: Function, state: Any) -> tuple[Any, ...]:
+def time_step(invoke: Function, state: Any) -> tuple[Any, ...]:
     """Return the next state, and a step. The first state is a plan's runs, warm-up and limit."""
-    steps = _steps(host, invoke, Plan(*state)) if isinstance(state, tuple) else state
+    steps = _steps(invoke, Plan(*state)) if isinstance(state, tuple) else state
     return steps, *next(steps)
 
 
-def _steps(host: Host, invoke: Function, plan: Plan) -> Iterator[_Step]:
+def _steps(invoke: Function, plan: Plan) -> Iterator[_Step]:
     """Each step may cost a round trip, so a short measurement is a single one."""
     began = time.monotonic()
-    ((first_run_ms,),) = _batches(host, invoke, 1, math.inf)
+    ((first_run_ms,),) = _batches(invoke, 1, math.inf)
 
-    watch = Watch(host)  # The warm-up then undoes its effect on the caches.
+    watch = Watch(LOCAL)  # The warm-up then undoes its effect on the caches.
     now, allowed = time.monotonic(), plan.max_secs or math.inf
-    warmup_runs = sum(map(len, _batches(host, invoke, plan.warmup, now + allowed * WARMUP_SHARE)))
+    warmup_runs = sum(map(len, _batches(invoke, plan.warmup, now + allowed * WARMUP_SHARE)))
     if time.monotonic() - began > _BATCH_SECS:
         yield [], None
     left, deadline = plan.runs, now + allowed
-    for batch in _batches(host, invoke, left, deadline):
+    for batch in _batches(invoke, left, deadline):
         left -= len(batch)
         if not left or time.monotonic() >= deadline:
             break
@@ -130,18 +125,18 @@ def _steps(host: Host, invoke: Function, plan: Plan) -> Iterator[_Step]:
         "first_run_ms": first_run_ms,
         "warmup_runs": warmup_runs,
         "conditions": msgspec.to_builtins(watch.stop()),
-        "facts": host.get_function("packcall.board_facts")(),
+        "facts": LOCAL.get_function("packcall.board_facts")(),
     }
     yield batch, ending
 
 
-def _batches(host: Host, invoke: Function, runs: int, deadline: float) -> Iterator[list[float]]:
+def _batches(invoke: Function, runs: int, deadline: float) -> Iterator[list[float]]:
     """Yield run times in ms until there are `runs`, or the deadline has passed and there is one."""
     while runs > 0:
         # To `measure`, zero would mean no limit.
         limit = max(min(deadline - time.monotonic(), _BATCH_SECS), 1e-6)
         repeat = min(runs, _BATCH_RUNS)
-        seconds = measure(host, invoke, [], number=1, repeat=repeat, warmup=0, max_secs=limit)
+        seconds = measure(LOCAL, invoke, [], number=1, repeat=repeat, warmup=0, max_secs=limit)
         yield [round(each * 1e3, 6) for each in seconds]
         runs -= len(seconds)
         if time.monotonic() >= deadline:

@@ -7,10 +7,15 @@ from statistics import median
 
 from packcall.runtime._measure._conditions import Conditions
 from packcall.runtime._measure._sustained import Point, Served, Sustained
-from packcall.runtime._measure._warnings import HEAT_FLAGS, hot_tpus, waiting_share
+from packcall.runtime._measure._warnings import (
+    HEAT_FLAGS,
+    SLOWER,
+    hot_tpus,
+    is_slower,
+    waiting_share,
+)
 
 _LATE_SHARE = 0.01  # MLPerf's stream scenarios allow the same.
-_SLOWER = 1.15
 _LEAST_POINTS = 3
 _CLOCK_FELL = 0.95
 
@@ -20,7 +25,9 @@ def judge(load: Sustained, conditions: Conditions, threads: int) -> None:
     paced = [each for each in load.models if each.rate]
     behind = [each for each in paced if _missed(each) > _LATE_SHARE * _offered(each)]
     load.kept_up = not behind if paced else None
-    span = _duration(load.secs) + f" of {_duration(load.duration)}" * bool(load.cut_short)
+    span = _duration(load.secs)
+    if load.cut_short:
+        span += f" of {_duration(load.duration)}"
     if not paced:
         sentence = f"It ran at {load.fps:.4g} fps for {span}"
     else:
@@ -50,8 +57,9 @@ def _offered(model: Served) -> int:
 
 
 def _rate(model: Served, named: bool) -> str:
-    streams = f"{model.streams} streams of " * (model.streams > 1)
-    return f"{streams}{model.rate:g} fps" + f" for {model.name}" * named
+    streams = f"{model.streams} streams of " if model.streams > 1 else ""
+    name = f" for {model.name}" if named else ""
+    return f"{streams}{model.rate:g} fps{name}"
 
 
 def _duration(secs: float) -> str:
@@ -63,15 +71,14 @@ def _run_ms(points: Sequence[Point]) -> float:
 
 
 def _split(timeline: Sequence[Point]) -> tuple[list[Point], list[Point]]:
-    """The points before runs became slower for good, and those after. A passing stall is not so."""
+    """Part the points where runs became slower for good. A passing stall does not count."""
     points = [each for each in timeline if each.run_ms]
-    first = max(_LEAST_POINTS, len(points) // 20)
-    if len(points) >= first + _LEAST_POINTS:
-        limit = _SLOWER * _run_ms(points[:first])
-        slow = [(each.run_ms or 0) > limit for each in points]
-        for start in range(first, len(points) - max(_LEAST_POINTS, len(points) // 20) + 1):
-            if all(slow[start : start + 2]) and sum(slow[start:]) >= 0.8 * len(slow[start:]):
-                return points[:start], points[start:]
+    times = [each.run_ms for each in timeline if each.run_ms]
+    least = max(_LEAST_POINTS, len(points) // 20)
+    for start in range(least, len(points) - least + 1):
+        begins_here = min(times[start : start + 2]) > SLOWER * median(times[:least])
+        if begins_here and is_slower(times[start:], times[:least]):
+            return points[:start], points[start:]
     return points, []
 
 

@@ -15,12 +15,12 @@ from packcall.runtime._measure._conditions import Clock, Conditions, Reading, Tp
 from packcall.runtime._measure._timing import Latency, Plan
 
 HEAT_FLAGS = {"frequency_capped", "throttled", "soft_temperature_limit", "thermal_cap"}
+SLOWER = 1.15  # Runs have slowed down once they take this many times as long.
 _SELF_GOVERNING = "intel_pstate", "amd-pstate-epp"  # Their "powersave" speeds up under load.
 _LIMIT_FELL = 0.95
 _HELD_LOW = 0.6  # Of the top speed. Turning off a boost clock takes away less than this.
 _WAITING_SHARE = 0.1
 _WAITING_MS = 20  # Waking up for each call takes a few.
-_DRIFT = 1.15
 _DRIFT_SAMPLES = 30
 _DRIFT_MS = 100  # In less time than this, a trend is one passing disturbance.
 _FEW_SAMPLES = 20
@@ -120,18 +120,27 @@ def _contention(conditions: Conditions) -> Iterator[str]:
         yield f"The load was {before.load:.1f}, with {conditions.cores} cores. {remedy}"
 
 
+def is_slower(these_ms: Sequence[float], those_ms: Sequence[float]) -> bool:
+    """Whether the first runs took clearly longer, and by more than the runs' own spread."""
+    low, median = np.percentile(these_ms, [10, 50])
+    other_median, other_high = np.percentile(those_ms, [50, 90])
+    return bool(median > SLOWER * other_median and low > other_high)
+
+
 def drift(samples_ms: Sequence[float]) -> Iterator[str]:
-    """Compare the first third with the last. They must differ by more than their own spread."""
+    """Warn if the last third of the runs was slower or faster than the first."""
     if len(samples_ms) < _DRIFT_SAMPLES or sum(samples_ms) < _DRIFT_MS:
         return
     third = len(samples_ms) // 3
-    ends = samples_ms[:third], samples_ms[-third:]
-    first, last = (np.percentile(end, [10, 50, 90]).tolist() for end in ends)
-    change = f"the median went from {first[1]:.3g} ms in the first third to {last[1]:.3g} ms"
-    if last[1] > _DRIFT * first[1] and last[0] > first[2]:
-        yield f"Runs slowed down: {change} in the last. The board may be heating up, or busy."
-    elif first[1] > _DRIFT * last[1] and first[0] > last[2]:
-        yield f"Runs sped up: {change} in the last. The warm-up may be short, or the board busy."
+    first, last = samples_ms[:third], samples_ms[-third:]
+    change = (
+        f"the median went from {np.median(first):.3g} ms in the first third to "
+        f"{np.median(last):.3g} ms in the last"
+    )
+    if is_slower(last, first):
+        yield f"Runs slowed down: {change}. The board may be heating up, or busy."
+    elif is_slower(first, last):
+        yield f"Runs sped up: {change}. The warm-up may be short, or the board busy."
 
 
 def sample_warnings(

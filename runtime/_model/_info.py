@@ -1,7 +1,5 @@
 """What is known of a model without running it: its bytes, its format, and what runs where."""
 
-# Annotations are evaluated here, since these classes name a public module as their own.
-
 import contextlib
 import importlib.util
 import os
@@ -99,27 +97,25 @@ class Placement:
     software: bool = False
     """Whether that GPU is only a driver that runs on the CPU."""
 
-    def _fields_set(self) -> dict[str, object]:
-        """An older client knows only the fields that have no default."""
-        fields = vars(self).items()
-        return {key: value for key, value in fields if value is not getattr(Placement, key, ...)}
-
     def __str__(self) -> str:
         count = sum(self.delegated_operators.values())
         if self.device_path:
-            what = f"{count} compiled part{'s' * (count != 1)} on the Edge TPU "
-            what += self.target.partition(":")[2]
+            tpu = self.target.partition(":")[2]
+            what = f"{_counted(count, 'compiled part')} on the Edge TPU {tpu}"
         elif self.device_name:
-            total = count + sum(self.cpu_operators.values())
+            total = _counted(count + sum(self.cpu_operators.values()), "operator")
             kind = "software GPU" if self.software else "GPU"
-            what = f"{count} of {total} operator{'s' * (total != 1)} on the {kind} "
-            what += f"{self.device_name}, in {self.precision}"
+            what = f"{count} of {total} on the {kind} {self.device_name}, in {self.precision}"
         else:
-            what = f"{count} operator{'s' * (count != 1)} on {self.library}"
+            what = f"{_counted(count, 'operator')} on {self.library}"
         left = ", ".join(
             f"{uses} {name}".removesuffix(" (unnamed)") for name, uses in self.cpu_operators.items()
         )
         return f"{what}; {left or 'nothing'} on the CPU"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 class Format(NamedTuple):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Union, cast
 
 import numpy as np
 
-from packcall.ffi import Device, Error, Function, ModelError, Module, Tensor, cpu, register_func
+from packcall.ffi import Device, Error, Function, Module, Tensor, cpu, register_func
 from packcall.ffi._binding import binding
 from packcall.ffi._device import check_device
 from packcall.ffi._local import LOCAL
@@ -40,8 +40,6 @@ LOCAL_CPU = cpu(0)
 MAX_THREADS = 256  # core/options.c enforces it. This copy lets a caller refuse before it loads.
 Shapes = Mapping[Union[int, str], Iterable[int]]
 
-# These are the words of older boards.
-_LIFTED_LIMITS = "has type string.", "of over 16 dimensions", "unknown option"
 _REFUSALS = (TypeError, ValueError)
 _OPEN = "packcall.model.open"
 
@@ -55,9 +53,9 @@ def load_as(
     engine: str,
     signature: str | None,
     shapes: Shapes | None,
-    **added: object,
+    xnnpack: bool = True,
 ) -> Model:
-    """The options are those of core/options.c. One that was `added` is sent only if it is set."""
+    """Load a model of a known format, in one call. The options are those of core/options.c."""
     host = check_device(dev)._host
     options: dict[str, object] = {
         "name": model.name,
@@ -66,37 +64,18 @@ def load_as(
         "engine": engine,
         "signature": signature,
         "shapes": None if shapes is None else plain_shapes(shapes),
-        **added,
+        "xnnpack": bool(xnnpack),
     }
     if not target.on_cpu:
         options.update(delegate=target.delegate, delegate_options=target.options)
     if model.files:
         options["files"] = {name: host.cached(content) for name, content in model.files}
-    try:
-        create = host.get_function(f"packcall.{kind.name}.create")
-        if target.kind == "gpu":
-            host.get_function(f"packcall.{kind.name}.gpu")
-    except ValueError:
-        what = "use a GPU" if target.kind == "gpu" else f"run {kind.title}"
-        raise ModelError(
-            f"the packcall on {host.name} is too old to {what}. Run `packcall deploy` again."
-        ) from None
-    try:
-        open_model: Callable[..., Any] = host.get_function(_OPEN)
-    except ValueError:  # An older board takes a call for each step.
-        open_model = _open
+    create, open_model = host.get_function(f"packcall.{kind.name}.create"), host.get_function(_OPEN)
     try:
         module, parts = open_model(create, host.cached(model.content), dev, options)
         return Model(module, _parts=parts)
     except MemoryError as error:
         raise MemoryError(f"cannot load {model.name}: {error or 'out of memory'}") from error
-    except (ModelError, ValueError) as error:
-        if any(words in str(error) for words in _LIFTED_LIMITS):
-            raise type(error)(
-                f"{error} That comes from the older packcall on {host.name}, and this one has no "
-                "such limit: run `packcall deploy` again."
-            ) from None
-        raise
 
 
 @register_func(_OPEN)
@@ -180,7 +159,7 @@ class Model:
         self.engine_version: str = description["engine_version"]
         self._engine_note: str = description["engine_note"]
         self.load_ms: float = description["load_ms"]
-        placement = description.get("placement")  # An older board gives none.
+        placement = description["placement"]
         self.placement: Placement | None = Placement(**placement) if placement else None
 
         self._describe = parts["describe"]

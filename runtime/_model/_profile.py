@@ -1,7 +1,5 @@
 """Time per operator. The runs are made and summed where the model lives, in one call."""
 
-# Annotations are evaluated here, since these classes name a public module as their own.
-
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """What a model takes and gives."""
 
-# Annotations are evaluated here, since these classes name a public module as their own.
-
 import functools
 import warnings
 from collections.abc import Iterable, Sequence
@@ -145,7 +143,3 @@ def outputs_class(tensors: tuple[TensorInfo, ...]) -> type[Outputs]:
 
 def _restore_outputs(tensors: tuple[TensorInfo, ...], arrays: tuple[NDArray[Any], ...]) -> Outputs:
     return outputs_class(tensors)(arrays)
-
-
-# Every release can import this name, today's through packcall._released.
-_restore_outputs.__module__ = "packcall.runtime.tflite._tensors"

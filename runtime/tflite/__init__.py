@@ -27,6 +27,3 @@ __all__ = [
     "create",
     "inspect",
 ]
-
-for _name in __all__:  # A pickle then names this module, which every release has.
-    globals()[_name].__module__ = __name__

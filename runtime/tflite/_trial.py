@@ -125,7 +125,9 @@ class Pair(NamedTuple):
         if status == UNFIT and not cause:
             cause = "It cannot load this model. If it loads no other, the two do not match."
         message = f"{self} {'failed' if failed else ending(status)} in a trial in a child process."
-        message += f" {cause}" * bool(cause) + quoting(output)
+        if cause:
+            message += f" {cause}"
+        message += quoting(output)
         if cause in (_symptoms.MISMATCH, self._mismatch()):
             remember(file, Verdict(False, message, hashlib.sha256(model).hexdigest()))
         elif cause == _symptoms.USB_FAILURE and self.tpu:

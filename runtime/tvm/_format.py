@@ -47,7 +47,7 @@ def _inspect(model: ModelBytes) -> ModelInfo:
     built = " and ".join(filter(None, (file["processor"], file["device"])))
     return ModelInfo(
         size=model.size,
-        description=f"Relax, compiled by TVM{' for ' * bool(built)}{built}",
+        description=f"Relax, compiled by TVM for {built}" if built else "Relax, compiled by TVM",
         inputs=ways[0][1].inputs,
         outputs=ways[0][1].outputs,
         signatures={key: signature for key, signature in ways if key is not None},

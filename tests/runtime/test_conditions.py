@@ -16,9 +16,7 @@ from packcall.ffi._local import LOCAL
 from packcall.results._benchmark import Benchmark
 from packcall.runtime._measure import _sensors
 from packcall.runtime._measure._conditions import (
-    READING,
     Clock,
-    Conditions,
     Reading,
     TpuHeat,
     Watch,
@@ -239,19 +237,6 @@ def test_a_stored_result_without_conditions_loads():
     document = msgspec.to_builtins(time_model())
     del document["conditions"]
     assert msgspec.json.decode(msgspec.json.encode(document), type=Benchmark).conditions is None
-
-
-def test_a_newer_boards_fields_are_ignored():
-    assert msgspec.convert({"fan": 1, "after": {"volts": 5}}, Conditions) == Conditions()
-
-
-def test_an_older_board_gives_a_result_without_them(tmp_path, monkeypatch):
-    (tmp_path / "older.py").write_text(f"import packcall; packcall.remove_global_func({READING!r})")
-    monkeypatch.syspath_prepend(tmp_path)
-    server = rpc.Server(port=0, imports=["older"])
-    with server, rpc.connect("127.0.0.1", server.port) as session:
-        result = time_model(session.cpu(0))
-    assert (result.conditions, len(result.samples_ms)) == (None, 20)
 
 
 def test_a_throttled_pis_clock_is_the_firmwares_or_unknown(machine):

@@ -11,7 +11,7 @@ import types
 import psutil
 import pytest
 
-from packcall.runtime._doctor import _bus, _coral, _software, _tpu
+from packcall.runtime._doctor import _coral, _edgetpu, _software
 from packcall.runtime._doctor._examination import Check, run
 from packcall.runtime._doctor._finding import Case
 from packcall.runtime._targets import _devices
@@ -93,44 +93,44 @@ def test_a_pis_power_is_reported_even_if_it_has_recovered(machine):
 
 def test_a_pcie_card_without_its_driver(machine):
     machine.pci_tpu(driver=False)
-    assert "0000:01:00.0 has no driver. Install gasket-dkms" in found(_tpu.devices)
-    assert list(_bus.permissions(Case())) == []
+    assert "0000:01:00.0 has no driver. Install gasket-dkms" in found(_edgetpu.devices)
+    assert list(_edgetpu.permissions(Case())) == []
 
 
 def test_a_container_that_lacks_the_node(machine):
     machine.pci_tpu().unlink()
-    assert "--device /dev/apex_0" in found(_tpu.devices)
+    assert "--device /dev/apex_0" in found(_edgetpu.devices)
 
 
 def test_only_the_tpus_that_are_wanted_and_served_are_checked(machine, monkeypatch):
     machine.pci_tpu()
     machine.usb_tpu()
-    assert [each.node for each in _bus.attached(Case())] == ["/dev/apex_0", "/dev/bus/usb/002/004"]
-    assert [each.bus for each in _bus.attached(Case("pci"))] == ["pci"]
+    assert [each.node for each in _devices.attached()] == ["/dev/apex_0", "/dev/bus/usb/002/004"]
+    assert [each.kind for each in _devices.attached("pci")] == ["pci"]
     monkeypatch.setenv(_devices._SERVED, "/sys/bus/usb/devices/2-1")
-    assert [each.bus for each in _bus.attached(Case())] == ["usb"]
+    assert [each.kind for each in _devices.attached()] == ["usb"]
 
 
-@pytest.mark.parametrize("usb_id", _bus.USB_IDS)
+@pytest.mark.parametrize("usb_id", _devices.USB_IDS)
 @pytest.mark.parametrize(
     ("speed", "status"), [(10000, "ok"), (5000, "ok"), (480, "warning"), (1.5, "warning")]
 )
 def test_usb_speed(machine, usb_id, speed, status):
     machine.usb_tpu(usb_id, speed)
-    assert found(_bus.usb_speed).startswith(status)
+    assert found(_edgetpu.usb_speed).startswith(status)
 
 
 def test_an_unknown_usb_speed_is_no_finding(machine):
     machine.usb_tpu(speed="unknown")
-    assert list(_bus.usb_speed(Case())) == []
+    assert list(_edgetpu.usb_speed(Case())) == []
 
 
 def test_a_holder_that_is_not_packcall_is_named(machine):
     machine.write("proc/4242", comm="frigate")
     machine.write("proc/4242/fd")
     (machine.root / "proc/4242/fd/9").symlink_to("/dev/bus/usb/002/004")
-    assert _tpu.opener("/dev/bus/usb/002/004") == "process 4242 (frigate)"
-    assert _tpu.opener("/dev/bus/usb/002/005") is None
+    assert _edgetpu.opener("/dev/bus/usb/002/004") == "process 4242 (frigate)"
+    assert _edgetpu.opener("/dev/bus/usb/002/005") is None
 
 
 @pytest.fixture
@@ -138,10 +138,10 @@ def user(monkeypatch):
     """An ordinary user, even if the tests run as root, and a node that is closed to them."""
     user = types.SimpleNamespace(may_open=False, groups=[], members=[], mode=0o664, gid=0)
     node = lambda path: os.stat_result((user.mode, 0, 0, 1, 0, user.gid, 0, 0, 0, 0))  # noqa: E731
-    remedy = _bus._remedy
-    monkeypatch.setattr(_bus, "_remedy", lambda tpu, path: remedy(tpu, node(path)))
-    monkeypatch.setattr(_bus, "may_open", lambda node: user.may_open)
-    monkeypatch.setattr(_bus, "_user", lambda: "pi")
+    remedy = _edgetpu._remedy
+    monkeypatch.setattr(_edgetpu, "_remedy", lambda tpu, path: remedy(tpu, node(path)))
+    monkeypatch.setattr(_edgetpu, "may_open", lambda node: user.may_open)
+    monkeypatch.setattr(_edgetpu, "_user", lambda: "pi")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     monkeypatch.setattr(os, "getegid", lambda: 1000)
     monkeypatch.setattr(os, "getgroups", lambda: user.groups)
@@ -151,28 +151,28 @@ def user(monkeypatch):
 
 def test_the_remedys_command_writes_rules_that_cover_both_ids(machine, user):
     machine.usb_tpu()
-    said = found(_bus.permissions)
+    said = found(_edgetpu.permissions)
     assert said.startswith("fault: pi may not open /dev/bus/usb/002/004")
     command = next(line for line in said.splitlines() if line.startswith("printf"))
     machine.rules(subprocess.check_output(shlex.split(command.partition(" | ")[0]), text=True))
-    assert "have not taken effect" in found(_bus.permissions)
+    assert "have not taken effect" in found(_edgetpu.permissions)
     user.may_open = True
-    assert found(_bus.permissions).startswith("ok")
+    assert found(_edgetpu.permissions).startswith("ok")
 
 
 def test_a_pcie_card_needs_its_own_rule(machine, user):
     machine.pci_tpu()
-    assert 'SUBSYSTEM=="apex", MODE="0660"' in found(_bus.permissions)
+    assert 'SUBSYSTEM=="apex", MODE="0660"' in found(_edgetpu.permissions)
 
 
 def test_each_step_of_joining_the_group(machine, user):
     machine.usb_tpu()
     user.gid = 46
-    assert "sudo usermod -aG coral pi" in found(_bus.permissions)
+    assert "sudo usermod -aG coral pi" in found(_edgetpu.permissions)
     user.members = ["pi"]
-    assert "after this login began" in found(_bus.permissions)
+    assert "after this login began" in found(_edgetpu.permissions)
     user.groups = [46]
-    assert "device policy" in found(_bus.permissions)
+    assert "device policy" in found(_edgetpu.permissions)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_access_must_outlast_the_change_of_id(machine, user, rules, status):
     user.may_open = True
     machine.usb_tpu()
     machine.rules(*rules, folder="lib")
-    assert found(_bus.permissions).startswith(status)
+    assert found(_edgetpu.permissions).startswith(status)
 
 
 def test_a_rules_file_in_etc_hides_the_packages(machine, user):
@@ -201,7 +201,7 @@ def test_a_rules_file_in_etc_hides_the_packages(machine, user):
     machine.usb_tpu()
     machine.rules(BOOT_RULE, USED_RULE, folder="usr/lib")
     machine.rules(BOOT_RULE)
-    assert "no udev rule covers 18d1:9302" in found(_bus.permissions)
+    assert "no udev rule covers 18d1:9302" in found(_edgetpu.permissions)
 
 
 def install_libedgetpu(machine, version):
@@ -225,7 +225,7 @@ def test_the_remedies_for_a_coral_lead_through_the_table_and_end(
         pytest.skip("needs dpkg")
     monkeypatch.setattr(_coral, "glibc_version", lambda: "2.36")
     machine.write("etc", **{"os-release": system})
-    remedy = found(_tpu.library, ANY_TPU)
+    remedy = found(_edgetpu.library, ANY_TPU)
     assert "packcall deploy" in remedy
     install_libedgetpu(machine, library or re.search(r"install \./\S+_(\S+)\.bookworm", remedy)[1])
     advised, runtime = [], ("ai-edge-litert", "2.4.1")
@@ -241,13 +241,13 @@ def test_the_remedies_for_a_coral_lead_through_the_table_and_end(
 
 def test_the_steps_for_a_pcie_coral_on_a_pi_5(machine, monkeypatch):
     machine.write("sys/firmware/devicetree/base", model="Raspberry Pi 5 Model B Rev 1.0")
-    assert "dtparam=pciex1" in found(_tpu.devices, ANY_TPU)
+    assert "dtparam=pciex1" in found(_edgetpu.devices, ANY_TPU)
     machine.pci_tpu(driver=False)
-    assert "feranick/gasket-driver" in found(_tpu.devices)
+    assert "feranick/gasket-driver" in found(_edgetpu.devices)
     machine.write("sys/module/apex")
-    assert re.search("refused the card.*kernel=kernel8.img", found(_tpu.devices))
+    assert re.search("refused the card.*kernel=kernel8.img", found(_edgetpu.devices))
     monkeypatch.setattr(os, "sysconf", lambda _: 16384)
-    assert "kernel=kernel8.img" in found(_bus.page_size)
+    assert "kernel=kernel8.img" in found(_edgetpu.page_size)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,7 @@ def test_a_driver_that_got_no_interrupts_still_makes_its_node(machine, model, re
     machine.pci_tpu()
     tpu = _devices.Tpu("pci:0", "pci", "/dev/apex_0")
     machine.write("sys/class/apex/apex_0", status="ALIVE")
-    assert found(_tpu.devices).startswith("ok")
+    assert found(_edgetpu.devices).startswith("ok")
     machine.write("sys/class/apex/apex_0", status="LAMED")
-    assert re.match(f"fault: .* got no interrupts.*{remedy}", found(_tpu.devices))
+    assert re.match(f"fault: .* got no interrupts.*{remedy}", found(_edgetpu.devices))
     assert "no interrupts" in _devices.obstacle(tpu)

@@ -1,9 +1,7 @@
 """What is the same for every format: loading, advice on inputs, and the public classes."""
 
-import pickle
 import re
 import sys
-import typing
 import warnings
 from pathlib import Path
 
@@ -33,19 +31,6 @@ def test_load_takes_the_commands_flags():
     assert type(model) is tflite.Model
     assert model(np.float32([1, 2, 3]))["negated"].tolist() == [-1, -2, -3]
     assert runtime.inspect(tiny.calculator()) == tflite.inspect(tiny.calculator())
-
-
-def test_pickles_name_a_public_module():
-    info = runtime.inspect(tiny.calculator())
-    assert pickle.loads(pickle.dumps(info)) == info
-    assert b"._" not in pickle.dumps(info.inputs[0]._replace(dtype="string"))
-    outputs = pickle.dumps(runtime.load(tiny.affine())(np.zeros((1, 4), np.float32)))
-    assert b"runtime._model" not in outputs
-    assert pickle.loads(outputs)["y"].tolist() == [[1] * 4]
-    for name in tflite.__all__:
-        public = getattr(tflite, name)
-        assert public.__module__ == "packcall.runtime.tflite"
-    assert typing.get_type_hints(tflite.Placement)["open_ms"] is float
 
 
 def test_the_advice_on_pixels_for_an_int8_model_loses_nothing():

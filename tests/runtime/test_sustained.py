@@ -11,8 +11,7 @@ import packcall
 from packcall.ffi._local import LOCAL
 from packcall.runtime._measure import _streams, _sustained
 from packcall.runtime._measure._conditions import Conditions, Reading
-from packcall.runtime._measure._power import find_meter
-from packcall.runtime._measure._sensors import cpu_kind
+from packcall.runtime._measure._sensors import cpu_kind, find_meter
 from packcall.runtime._measure._sustained import Work, sustain
 from packcall.runtime._measure._timing import Plan
 from packcall.runtime._measure._verdict import judge

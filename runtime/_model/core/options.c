@@ -76,7 +76,7 @@ static int parse_option(const char *option, const PCValue *value, Options *optio
         "ValueError",
         "unknown option '%s'. The options are runtime_target, num_threads, "
         "engine, signature, shapes, delegate, delegate_options, xnnpack, files and "
-        "name. If a newer packcall sent it, run `packcall deploy` again.",
+        "name.",
         option);
 }
 

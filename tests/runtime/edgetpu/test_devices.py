@@ -180,12 +180,12 @@ def test_any_user_can_take_the_lock(load, trusted):
 
 def test_the_kernel_names_a_holder_that_is_not_packcall(load, trusted, tmp_path, monkeypatch):
     trusted.plug("apex_0")
-    monkeypatch.setattr(_devices, "_APEX", tmp_path)
-    (tmp_path / "apex_0").mkdir()
-    (tmp_path / "apex_0/device_owner").write_text("4242\n")
+    monkeypatch.setenv("PACKCALL_TEST_ROOT", str(tmp_path))
+    (owner := tmp_path / "sys/class/apex/apex_0/device_owner").parent.mkdir(parents=True)
+    owner.write_text("4242\n")
     with pytest.raises(DeviceUnavailableError, match="held by process 4242"):
         load()
-    (tmp_path / "apex_0/device_owner").write_text("0\n")
+    owner.write_text("0\n")
     load()
 
 
@@ -195,7 +195,7 @@ def test_a_missing_permission_has_a_remedy(trusted, monkeypatch):
     (tpu,) = tpus_of(trusted)
     assert _devices.obstacle(tpu) is None
     monkeypatch.setattr(os, "access", lambda *_: False)  # The tests may run as root.
-    assert "usermod -aG apex" in _devices.obstacle(tpu)
+    assert "/apex_0. `packcall doctor` gives the commands" in _devices.obstacle(tpu)
 
 
 def test_a_library_that_cannot_load_has_a_remedy(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from packcall import DeviceUnavailableError, ModelError, rpc
 from packcall.runtime import tflite
 from packcall.runtime._targets import _devices, _library, _lock
-from packcall.runtime.tflite import _claims, _trial
+from packcall.runtime.tflite import _delegation, _trial
 from support.edgetpu import StandIn, compiled_model, plain_model
 
 pytestmark = pytest.mark.one_binding
@@ -22,17 +22,17 @@ def trials(stand_in):
 
 def test_a_good_pair_is_tried_once_until_a_file_changes(load, stand_in, monkeypatch):
     monkeypatch.setattr(_library, "_NAME", str(stand_in.path))
-    assert _claims.verdict() is None
+    assert _delegation.verdict() is None
     model = load()
     assert model.placement.open_ms > model.load_ms
     del model
     load()
     assert trials(stand_in) == 1
-    assert _claims.verdict().works
+    assert _delegation.verdict().works
     os.utime(stand_in.path, (0, 0))
-    assert _claims.verdict() is None
-    _claims.self_test(*_devices.devices(), compiled_model())
-    assert _claims.verdict().works
+    assert _delegation.verdict() is None
+    _delegation.self_test(*_devices.devices(), compiled_model())
+    assert _delegation.verdict().works
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_other_failures_say_nothing_of_the_pair(load, stand_in, monkeypatch, fau
     with pytest.raises(error, match=text):
         load()
     assert stand_in.events(here=True) == []
-    assert _claims.verdict() is None
+    assert _delegation.verdict() is None
     assert _lock.holder(*_devices.devices()) is None
 
 

@@ -59,7 +59,9 @@ class Module(abc.ABC):
         calls. `number` is raised until a repeat lasts `min_repeat_ms`, or the clock has failed to
         move `limit_zero_time_iterations` times. A pause of `cooldown_interval_ms` follows every
         `repeats_to_cooldown` repeats. Before each repeat, the global function named `f_preproc` is
-        called on the arguments, and `cache_flush_bytes` of other memory are rewritten.
+        called on the arguments, and `cache_flush_bytes` of other memory are rewritten. As in TVM,
+        `f_preproc="cache_flush_cpu_non_first_arg"` takes all arguments but the first out of the
+        processor's caches.
 
         A call that fails ends the measurement with its error.
         """

@@ -14,6 +14,8 @@ from packcall.ffi._host import Host
 from packcall.ffi._registry import get_global_func, register_func
 
 _TIME = "packcall.time"
+FILL = "packcall.fill_for_timing"
+FLUSH_CACHES = "cache_flush_cpu_non_first_arg"  # This is TVM's name for it, as an `f_preproc`.
 
 
 class Timings:
@@ -98,6 +100,18 @@ def _time(function: Function, args: list[Any], fields: dict[str, Any]) -> Any:
         _let_signal_handlers_run,
         _preparation(plan, args),
     )
+
+
+@register_func(FILL)
+def _fill(*tensors: Any) -> None:
+    for each in tensors:
+        builtins["fill_for_timing"](each)
+
+
+@register_func(FLUSH_CACHES)
+def _flush_caches(*args: Any) -> None:
+    """Flush all but the first argument. In a model, the layer before has just written that one."""
+    builtins["flush_from_caches"](*args[1:])
 
 
 def _let_signal_handlers_run() -> None:

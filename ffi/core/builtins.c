@@ -100,6 +100,13 @@ BUILTIN(time_calls) {
     return as_object(pc_time(args[0].as_object, call_args, plan, &result->as_object), result);
 }
 
+BUILTIN(fill_for_timing) { return pc_fill_for_timing((const PCTensor *)args[0].as_object); }
+
+BUILTIN(flush_from_caches) {
+    pc_flush_from_caches(args, count);
+    return 0;
+}
+
 static const PCBuiltin core_builtins[] = {
     {"get_global", "s", get_global, PC_FUNCTION_LEAF},
     {"set_global", "sfb", set_global, 0},
@@ -115,6 +122,8 @@ static const PCBuiltin core_builtins[] = {
     {"empty", "d*", empty, PC_FUNCTION_LEAF},
     {"tensor_layout", "t", tensor_layout, PC_FUNCTION_LEAF},
     {"time_calls", "faiiiiirrrf*", time_calls, 0},
+    {"fill_for_timing", "t", fill_for_timing, 0},
+    {"flush_from_caches", "*", flush_from_caches, 0},
     {0},
 };
 

@@ -111,6 +111,12 @@ typedef struct {
 /* An array of the seconds per call in each repeat. */
 int pc_time(PCObject *function, const PCContainer *args, PCTimingPlan plan, PCObject **out);
 
+/* Fills a tensor with values that are safe to time a kernel on. They are the same each time. */
+int pc_fill_for_timing(const PCTensor *tensor);
+
+/* Takes the tensors among these values out of the processor's caches. */
+void pc_flush_from_caches(const PCValue *values, int32_t count);
+
 /* The body of pc_function_call, for callers that count nanoseconds. */
 static inline int pc_dispatch(const PCFunction *function, const PCValue *args, int32_t count,
                               PCValue *out) {

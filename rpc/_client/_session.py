@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import getpass
 import hashlib
 import io
@@ -20,7 +21,7 @@ from packcall.rpc._calls._exceptions import located
 from packcall.rpc._client._board_peer import BoardPeer
 from packcall.rpc._client._control import Control
 from packcall.rpc._client._dialer import Dialer, over_tcp
-from packcall.rpc._errors import RPCError
+from packcall.rpc._errors import ConnectionLostError, RPCError
 from packcall.rpc._text import printable
 from packcall.rpc._wire._messages import Hello
 from packcall.rpc._wire._payload import PIECE, Outflow, Progress
@@ -38,6 +39,7 @@ class Session:
     def __init__(self, peer: BoardPeer) -> None:
         self._peer = peer
         self._board_name = peer.control.welcome.board
+        self._private_server: PrivateServer | None = None
 
     @property
     def name(self) -> str:
@@ -161,6 +163,43 @@ def open_session(
     return Session(BoardPeer(control, on_end))
 
 
+class PrivateServer:
+    """A server that was started for this client, here or through ssh.
+
+    It stops once it has no session and nobody keeps it. `stop` may be called more than once.
+    """
+
+    def __init__(self, dialer: Dialer, heartbeat_timeout: float, stop: Callable[[], None]) -> None:
+        self._dialer = dialer
+        self._heartbeat_timeout = heartbeat_timeout
+        self._stop = stop
+        self._users: set[object] = set()
+        self._has_stopped = False
+
+    def open(self, session_timeout: float) -> Session:
+        if self._has_stopped:
+            raise ConnectionLostError(f"the server on {self._dialer.address} has stopped")
+        let_go = self.keep()
+        try:
+            session = open_session(self._dialer, session_timeout, self._heartbeat_timeout, let_go)
+        except BaseException:
+            let_go()
+            raise
+        session._private_server = self
+        return session
+
+    def keep(self) -> Callable[[], None]:
+        """Keep the server for further sessions, until the function that this returns is called."""
+        self._users.add(user := object())
+        return functools.partial(self._let_go, user)
+
+    def _let_go(self, user: object) -> None:
+        self._users.discard(user)
+        if not self._users:
+            self._has_stopped = True
+            self._stop()
+
+
 def whoami() -> str:
     try:
         user = getpass.getuser()
@@ -181,6 +220,11 @@ def _upload_file(peer: BoardPeer, name: str, file: BinaryIO) -> None:
 
 def _upload_bytes(peer: BoardPeer, name: str, data: bytes) -> None:
     _upload(peer, name, io.BytesIO(data), len(data))
+
+
+def upload_uncached(peer: BoardPeer, name: str, contents: Outflow) -> None:
+    """Send a file that no later session will want, so that it takes no room in the cache."""
+    _ask(peer, "upload", check_file_name(name), None, contents)
 
 
 def _download(peer: BoardPeer, name: str) -> bytes:

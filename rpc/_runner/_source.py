@@ -5,12 +5,15 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Sequence
 
 from packcall.rpc._client._lab import TrackerSession, check_wait, connect_tracker, make_request
-from packcall.rpc._client._session import Session
+from packcall.rpc._client._session import PrivateServer, Session
 from packcall.rpc._client._waiter import QueueStatus
-from packcall.rpc._errors import NoBoardError
+from packcall.rpc._errors import NoBoardError, RPCError
+
+_LOOK_SECS = 0.1
 
 
 class Source(abc.ABC):
@@ -54,6 +57,9 @@ class Source(abc.ABC):
             session.close()
         self._releases += 1
         self._held.discard(id(session))
+
+    def close(self) -> None:  # noqa: B027
+        """Give up whatever is kept from one session to the next."""
 
 
 class TrackerSource(Source):
@@ -115,3 +121,61 @@ class TrackerSource(Source):
 
     def use_credentials(self, path: str) -> None:
         self._tracker._route = self._tracker._route._replace(credentials=path)
+
+
+class OneAtATime(Source):
+    """The one board of another source, which a runner's threads take in turn. It does not pickle.
+
+    A server that was started for the first session serves the later ones too, until `close`. So
+    ssh logs in once, and each job still has a fresh worker.
+    """
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.key)
+        self._source = source
+        self._turn = threading.Lock()
+        self._server: PrivateServer | None = None
+        self._keeping = contextlib.ExitStack()
+
+    def lease(
+        self, session_timeout: float, avoid: Sequence[str], on_wait: Callable[..., None]
+    ) -> Session:
+        while not self._turn.acquire(timeout=_LOOK_SECS):
+            on_wait()
+        try:
+            on_wait()  # The job may have been stopped meanwhile.
+            session = self._open(session_timeout, avoid, on_wait)
+        except BaseException:
+            self._turn.release()
+            raise
+        self._held.add(id(session))
+        return session
+
+    def _open(
+        self, session_timeout: float, avoid: Sequence[str], on_wait: Callable[..., None]
+    ) -> Session:
+        if self._server:
+            with contextlib.suppress(RPCError):  # It is lost or busy, and the source can wait.
+                return self._server.open(session_timeout)
+        self.close()
+        session = self._source.lease(session_timeout, avoid, on_wait)
+        self._server = session._private_server
+        if self._server:
+            self._keeping.callback(self._server.keep())
+        return session
+
+    def release(self, session: Session) -> None:
+        self._source.release(session)
+        with contextlib.suppress(KeyError):  # Only the first release passes the turn on.
+            self._held.remove(id(session))
+            self._turn.release()
+
+    def learn(self, error: BaseException | None) -> None:
+        self._source.learn(error)
+
+    def use_credentials(self, path: str) -> None:
+        self._source.use_credentials(path)
+
+    def close(self) -> None:
+        self._server = None
+        self._keeping.close()

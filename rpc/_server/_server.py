@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from packcall.rpc._adapters import tvm
 from packcall.rpc._arguments import StrPath, check_seconds, check_size
 from packcall.rpc._client._dialer import Dialer
-from packcall.rpc._client._session import Session, open_session
+from packcall.rpc._client._session import PrivateServer, Session
 from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Limits
 from packcall.rpc._server._registration import registration_config
@@ -131,11 +131,7 @@ def local_session(session_timeout: float = 0) -> Session:
     supervisor = Supervisor(THIS_MACHINE, Setup([], [], None, "", 0), Limits(), Turn())
     thread = LoopThread(supervisor, None)
     dial = functools.partial(supervisor.acceptor.dial, thread.loop, "this process")
-    try:
-        return open_session(Dialer(THIS_MACHINE, dial), session_timeout, 0, thread.close)
-    except BaseException:
-        thread.close()
-        raise
+    return PrivateServer(Dialer(THIS_MACHINE, dial), 0, thread.close).open(session_timeout)
 
 
 def default_cache_dir() -> str:

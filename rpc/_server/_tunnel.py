@@ -1,4 +1,4 @@
-"""A private server on another machine, for one session, reached through ssh.
+"""A private server on another machine, for one client, reached through ssh.
 
 Each end is a Unix socket in a new folder that only its user can enter, and ssh joins the two. So
 there is no port, and nothing to authenticate. The server lasts until its standard input closes,
@@ -29,7 +29,7 @@ from pathlib import Path
 import msgspec
 
 from packcall.rpc._client._dialer import Dialer
-from packcall.rpc._client._session import Session, open_session, whoami
+from packcall.rpc._client._session import PrivateServer, Session, whoami
 from packcall.rpc._client._ssh import INSTALL_DIR, SHARING, SSH_FAILED, Destination
 from packcall.rpc._client._waiter import QueueStatus
 from packcall.rpc._errors import BoardBusyError, ConnectionLostError, RPCError
@@ -81,7 +81,7 @@ def ssh_session(
     max_wait: float | None = None,
     on_wait: Callable[[QueueStatus], object] = lambda _: None,
 ) -> Session:
-    """Wait until the machine has no other session, start a server there, and open its only one.
+    """Wait until the machine is free, start a server there, and open a session with it.
 
     `on_wait` is called a few times a second during the wait, and gives it up by raising. After
     `max_wait` seconds of waiting, this raises BoardBusyError.
@@ -116,7 +116,7 @@ def ssh_session(
 
         def open_with(dial: Callable[[], socket.socket], timeout: float) -> Session:
             dialer = Dialer(f"ssh://{destination}", dial, login=str(destination))
-            return open_session(dialer, session_timeout, timeout, ending.close)
+            return PrivateServer(dialer, timeout, ending.close).open(session_timeout)
 
         try:
             session = open_with(dial, _HEARTBEAT_TIMEOUT)

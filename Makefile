@@ -17,6 +17,9 @@ EXTRAS_all ?= [test,dask,eval,onnx-gpu,opencl,report]
 EXTRAS_bench ?= [bench]
 EXTRAS_docs ?= [docs]
 EXTRAS_lint ?= [lint]
+EXTRAS_tvm := [tvm]
+# TVM is a peer in tests and benchmarks, and its tuner crashes with apache-tvm-ffi 0.1.16.
+ALSO_tvm := apache-tvm-ffi==0.1.14.post0 cloudpickle psutil tornado
 EXTRAS_3.9 := [test,tflite-runtime]
 UV := .venv/build/bin/uv
 # The commits of the last release, and of all releases. A shallow clone may lack them.
@@ -183,17 +186,11 @@ build/wheel: $(SOURCES) | .venv/build
 	$(UV) pip install --quiet --compile-bytecode --python $(@D) $(@D)/source
 	@touch $@
 
-# TVM is a peer in tests and benchmarks. It needs its own version of tvm-ffi, so it stands apart.
-.venv/tvm/installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet apache-tvm cloudpickle psutil tornado
-	@touch $@
-
 # mlxtend is there for its MNIST digits alone.
 .venv/%/installed: build/wheel
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
-	$(@D)/bin/pip install --quiet "$$(echo build/wheel/*.whl)$(EXTRAS_$*)"
+	$(@D)/bin/pip install --quiet "$$(echo build/wheel/*.whl)$(EXTRAS_$*)" $(ALSO_$*)
 	$(if $(filter all,$*),$(@D)/bin/pip install --quiet --no-deps mlxtend)
 	@touch $@
 

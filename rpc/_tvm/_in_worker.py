@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packcall.ffi import Module, get_global_func, register_func
+from packcall.ffi import ModelError, Module, get_global_func, register_func
 from packcall.ffi._native import NativeTensor, as_array
 from packcall.rpc._calls._values import numpy_dtype
+from packcall.rpc._tvm._linking import linked_kernels
 from packcall.runtime._model import ModelBytes
 from packcall.runtime.tvm._format import FORMAT, check_for_cpu, is_whole_model
 
@@ -35,6 +36,22 @@ def _load_uploaded(name: str) -> Module | None:
         path.write_bytes(model.content)
         module: Module = get_global_func("packcall.tvm.load_bare")(str(path))
     return module
+
+
+@register_func("packcall.tvm.link_uploaded")
+def _link_uploaded(name: str) -> str:
+    """Link a .tar of kernels, and return the name of the library, which is TVM's name for it."""
+    try:
+        library = linked_kernels(ModelBytes(name, Path(name).read_bytes()))
+    except ModelError as error:
+        raise ModelError(
+            f"the board could not link what it was sent: {error} To tune on a board that has no "
+            "compiler, use packcall.TuningRunner, which links on your own machine."
+        ) from None
+    path = Path(f"{name}.so")
+    path.unlink(missing_ok=True)  # An earlier one may still be loaded.
+    path.write_bytes(library)
+    return path.name
 
 
 @register_func("packcall.tvm.view")

@@ -5,6 +5,7 @@ Its handles are keys to a table, and are never reused.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -16,10 +17,10 @@ from packcall.ffi import DataType, Device, Function, Module, Pointer, Tensor, em
 from packcall.ffi._device import CODES, check_device
 from packcall.ffi._host import Host
 from packcall.ffi._scalars import DTYPES
-from packcall.ffi._timing import Plan, measure
+from packcall.ffi._timing import FILL, Plan, measure
 from packcall.rpc._arguments import check_file_name
-from packcall.rpc._client._session import Session
-from packcall.rpc._errors import SessionTimeoutError
+from packcall.rpc._client._session import Session, upload_uncached
+from packcall.rpc._errors import RPCError, SessionTimeoutError
 from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm._codec import (
     MAX_PACKET,
@@ -281,7 +282,7 @@ UPLOAD, REMOVE = "tvm.rpc.server.upload", "tvm.rpc.server.remove"
 _LINK_FIRST = "Link all into one shared library on the host, with export_library, and upload that."
 _UNSUPPORTED = {
     "tvm.rpc.server.ImportModule": "import one module into another",
-    "tvm.rpc.server.download_linked_module": "link on the board",
+    "tvm.rpc.server.download_linked_module": "send back what it has linked",
     "ffi.SystemLib": "offer a system library",
 }
 
@@ -294,7 +295,13 @@ def tvm_globals(session: Session, objects: Objects) -> dict[str, Callable[..., A
             contents = Outflow(len(contents), [contents])
         if not isinstance(contents, Outflow):
             raise TypeError(f"expected the file's bytes, not {type(contents).__name__}")
-        board.call("upload", f"upload {name}", (check_file_name(name), None, contents))
+        upload_uncached(board, name, contents)
+
+    def remove(name: str) -> None:
+        """Remove a file if it is there. An error in a clean-up would hide the first one."""
+        with contextlib.suppress(FileNotFoundError, RPCError):
+            if name:  # TVM's runner ends with "", for the folder, which goes with the session.
+                session.remove(name)
 
     def listdir(path: str) -> str:
         if path not in ("", "."):
@@ -305,8 +312,10 @@ def tvm_globals(session: Session, objects: Objects) -> dict[str, Callable[..., A
         whole = board.get_function("packcall.tvm.load_uploaded")(check_file_name(name))
         if whole is not None:
             return cast(Module, whole)
-        if name.endswith((".tar", ".o")):
+        if name.endswith(".o"):
             _refuse(f"link {name!r} on the board")
+        if name.endswith(".tar") and name in session.listdir():
+            name = board.get_function("packcall.tvm.link_uploaded")(name)
         return session.load_module(name)
 
     def time_evaluator(
@@ -332,12 +341,13 @@ def tvm_globals(session: Session, objects: Objects) -> dict[str, Callable[..., A
     return {
         UPLOAD: upload,
         "tvm.rpc.server.download": session.download,
-        REMOVE: session.remove,
+        REMOVE: remove,
         "tvm.rpc.server.listdir": listdir,
         "tvm.rpc.server.load_module": load_module,
         "tvm.rpc.server.ModuleGetFunction": _find,
         "tvm.rpc.server.GetCRTMaxPacketSize": lambda: MAX_PACKET,
         "runtime.RPCTimeEvaluator": time_evaluator,
+        "tvm.contrib.random.random_fill_for_measure": lambda each: board.get_function(FILL)(each),
         "tvm.tflite_runtime.create": functools.partial(OldRuntime, "cpu"),
         "tvm.edgetpu_runtime.create": functools.partial(OldRuntime, "edge_tpu"),
         **{name: functools.partial(_refuse, what) for name, what in _UNSUPPORTED.items()},

@@ -11,7 +11,7 @@ import pytest
 from packcall import rpc
 from support.emulated import WHEELS, cross_compile, emulated_board
 from support.kernel_checks import check_parallel, check_serial, compile_kernels, thread_count
-from support.tvm import tvm_python
+from support.tvm import Tvm, tvm_python
 
 pytestmark = [pytest.mark.aarch64, pytest.mark.timeout(180)]
 
@@ -64,6 +64,17 @@ def test_it_runs_kernels_that_tvm_cross_compiled(board, tvm_kernels):
         check_serial(lib)
         check_parallel(lib)
         assert thread_count(lib) > 1 or len(os.sched_getaffinity(0)) == 1
+
+
+def test_it_times_a_tuning_trial_with_its_caches_flushed(board):
+    code = """
+        config = t.QUICK._replace(enable_cpu_cache_flush=True)
+        with t.TuningRunner(on, config, session_timeout=120) as runner:
+            (result,) = t.outcomes(runner, t.trial(t.matmul(), t.AARCH64))
+    """
+    with Tvm() as tvm:
+        first, second = tvm.import_tuning()(code, on=f"127.0.0.1:{board.port}")
+    assert min(first, second) > 0
 
 
 def test_a_crash_is_reported(board):

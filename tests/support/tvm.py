@@ -67,6 +67,14 @@ class Tvm:
             raise TvmError(f"{failure}: {value}")
         return value
 
+    def import_tuning(self):
+        """Give the snippets tvm_tuning.py as `t`, and `packcall`, which is installed beside TVM."""
+        if not self("import importlib.util; result = bool(importlib.util.find_spec('packcall'))"):
+            pytest.skip("needs packcall beside Apache TVM: run `make .venv/tvm/installed`")
+        self("import sys; sys.path.append(tests)", tests=ROOT / "tests")
+        self("import packcall; from support import tvm_tuning as t")
+        return self
+
     def __enter__(self):
         return self
 

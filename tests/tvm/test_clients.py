@@ -106,7 +106,9 @@ def test_files_stay_in_the_sessions_folder(client, tmp_path):
     """)
     assert "no file 'a'" in failure(client, 'remote.download("a")')
     assert "can be listed" in failure(client, 'remote.listdir("..")')
-    assert "does not link" in failure(client, 'remote.load_module("a.tar")')
+    assert "no file 'a.tar'" in failure(client, 'remote.load_module("a.tar")')
+    assert "does not link" in failure(client, 'remote.load_module("a.o")')
+    client('remote.remove("a"), remote.remove("")')  # TVM's own server lets both pass.
     for use in "upload(bytearray(1), name)", "download(name)", "remove(name)", "load_module(name)":
         for name in "../outside", tmp_path / "outside":
             assert "not a plain file name" in failure(client, f"remote.{use}", name=name)

@@ -7,12 +7,14 @@ depends on a version of Python, and it is tagged so. PACKCALL_BUILD=ctypes asks 
 import os
 import sys
 import sysconfig
+import zipfile
 from glob import glob
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 MACOS = sysconfig.get_platform().startswith("macosx")  # The target, if this is a cross-build.
 ORIGIN = "@loader_path" if MACOS else "$ORIGIN"
@@ -120,6 +122,22 @@ class BuildNative(build_ext):
         super().copy_extensions_to_source()
 
 
+class BuildPython(build_py):
+    """Also packs the sources that are not installed, so that `deploy` can build for any board."""
+
+    def run(self):
+        super().run()
+        if self.editable_mode:
+            return
+        names = ["LICENSE", "README.md", "pyproject.toml", "setup.py", "tools/wheels"]
+        for pattern in "ffi/**/*.[ch]", "ffi/*.pxd", "ffi/*.pyx", "runtime/**/*.[ch]":
+            names += sorted(glob(pattern, recursive=True))
+        with zipfile.ZipFile(Path(self.build_lib, "packcall/_deploy/sources.zip"), "w") as archive:
+            for name in names:  # A ZipInfo has a fixed date, so equal sources give equal archives.
+                content = Path(name).read_bytes()
+                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+
+
 class BuildWheel(bdist_wheel):
     def get_tag(self):
         python, abi, platform = super().get_tag()
@@ -130,5 +148,5 @@ class BuildWheel(bdist_wheel):
 setup(
     packages=packages(),
     ext_modules=LIBRARIES + cython_binding(),
-    cmdclass={"build_ext": BuildNative, "bdist_wheel": BuildWheel},
+    cmdclass={"build_py": BuildPython, "build_ext": BuildNative, "bdist_wheel": BuildWheel},
 )

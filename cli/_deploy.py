@@ -22,7 +22,7 @@ from packcall.cli._terminal import log_notices, present
     "from_",
     type=click.Path(exists=True),
     metavar="PATH",
-    help="A checkout, a folder of wheels, or a wheel. By default, where this packcall came from.",
+    help="A checkout, a folder of wheels, or a wheel. By default, the installed packcall.",
 )
 @click.option(
     "--python",

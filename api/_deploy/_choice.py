@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from packcall._deploy._errors import DeployError
+from packcall._deploy._connection import DeployError
 from packcall._deploy._python import Portable, from_conda_forge
 from packcall._deploy._survey import Board, Survey, dotted
 from packcall.runtime._formats import BOARD_FILES
@@ -126,8 +126,9 @@ def choose(
         board = _with_python(survey, given)
         python_reason = f"from conda-forge, as the board has {has or 'no Python'} and {need}"
 
-    requirements = [row.requirement] * (not pins or _admits(pins, row))
-    requirements += ["numpy<2"] * (row.package == TFLITE_RUNTIME)
+    requirements = [row.requirement] if _admits(pins, row) else []
+    if row.package == TFLITE_RUNTIME:
+        requirements.append("numpy<2")
     runtime = Runtime([*requirements, *others], f"{row.package.replace('-', '_')}.interpreter")
     reason = f"{pins[0]}, as --with asks" if pins else _reason(row, board)
     board = replace(board, coral_packages=())

@@ -11,13 +11,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from packcall._deploy._agent._talk import MARK
-from packcall._deploy._errors import DeployError
+from packcall._deploy._agent._board import MARK
 from packcall.rpc._client._ssh import SHARING, SSH_FAILED, Destination
-from packcall.rpc._errors import ConnectionLostError
+from packcall.rpc._errors import ConnectionLostError, RPCError
 from packcall.rpc._text import last_lines
 
 _PLAIN = "-oClearAllForwardings=yes", "-oControlPersist=no", "-oForwardAgent=no", "-oForwardX11=no"
+
+
+class DeployError(RPCError):
+    """The board cannot take packcall, or the attempt failed."""
 
 
 class Connection:

@@ -20,32 +20,24 @@ from packcall._arguments import (
     StrPath,
     UsageError,
     as_list,
-    check_keywords,
     flag,
     quiet,
     usage,
 )
 from packcall._deploy import _python
-from packcall._deploy._agent._unit import render, with_credentials
-from packcall._deploy._choice import Choice, Choices, Runtime, check_pins, choose, name_of
-from packcall._deploy._connection import Connection, log_in
-from packcall._deploy._errors import DeployError
-from packcall._deploy._settings import service_settings
-from packcall._deploy._source import (
-    Source,
-    cython_pythons,
-    declared_requirements,
-    locate,
-    source_at,
-)
+from packcall._deploy._agent._systemd import render, with_credentials
+from packcall._deploy._choice import Choice, Choices, check_pins, choose
+from packcall._deploy._connection import Connection, DeployError, log_in
+from packcall._deploy._settings import Serving
+from packcall._deploy._source import Source, cython_pythons, locate, source_at
 from packcall._deploy._survey import Board, Survey, dotted, pythons_on, survey
-from packcall._deploy._wheels import check_requirement, download, requirements_for, trim
+from packcall._deploy._wheels import check_requirement, gather
 from packcall._files import sha256_of
 from packcall.results._setup import Deployment
 from packcall.rpc._client._ssh import INSTALL_DIR, Destination
 
-_AGENT = "_talk", "_unit", "_systemd", "_service", "_releases", "_main"  # Each before its users.
-_OLDEST_PYTHON_OF_FURTHER_RUNTIMES = 3, 10, 0  # TVM has no wheel for an older one.
+# The agent has these files. Each comes before those that import it.
+_AGENT = "_board", "_systemd", "_service", "_releases", "__init__"
 # One line, since the login shell may be any. The request, with its secret, comes on standard input.
 _BOOT = (
     "import json, sys; code, request = json.loads(sys.stdin.buffer.readline()); "
@@ -64,9 +56,17 @@ def deploy(
     force: bool = False,
     dry_run: bool = False,
     service: bool = False,
+    tracker: tuple[str, int] | str | None = None,
+    key: str | None = None,
+    name: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    custom_addr: str | None = None,
+    tpu: str | None = None,
+    credentials: StrPath | None = None,
+    insecure: bool = False,
     sudo_password: str | Callable[[], str] | None = None,
     progress: Progress | None = None,
-    **serving: Any,
 ) -> Deployment:
     """Install or upgrade packcall on a board, through ssh, and run `doctor` there.
 
@@ -74,7 +74,7 @@ def deploy(
 
     Args:
         destination: "[USER@]HOST[:PORT]".
-        from_: A checkout, a folder of wheels, or a wheel. By default, where this one came from.
+        from_: A checkout, a folder of wheels, or a wheel. By default, the installed packcall.
         python: A Python on the board, or a .tar.gz of one here. By default, one of the board's
             that suits its runtime, or else one from conda-forge. The board remembers it.
         with_: Requirements to install too, or that pin a dependency. The board remembers them.
@@ -83,28 +83,36 @@ def deploy(
         dry_run: Return the plan, and change nothing.
         service: Also run `packcall server` from boot, under systemd. Without this, a service that
             is already there keeps its settings and follows the release.
+        tracker: The service's tracker, as the board sees it.
+        key: What the tracker's clients ask for.
+        name: What clients call the board. By default, its host name.
+        host: The address that the service listens on. By default, 0.0.0.0.
+        port: Its port. By default, 9090.
+        custom_addr: The address for the tracker to give out.
+        tpu: The one Edge TPU that it serves.
+        credentials: The file to copy to the board. By default, $PACKCALL_CREDENTIALS.
+        insecure: Serve without credentials, so that anyone who can reach the board can use it.
         sudo_password: The password, or a function that is called for it if the service must
             change and the board's sudo asks. By default, $PACKCALL_SUDO_PASSWORD.
-        serving: The service's `tracker`, `key`, `name`, `host`, `port`, `custom_addr`, `tpu`,
-            `credentials` and `insecure`, as for `packcall server`.
     """
-    check_keywords("deploy", serving, service_settings.__kwdefaults__ or ())
-    if serving and not service:
-        raise UsageError(f"{flag(next(iter(serving)))} applies only with --service")
+    serving = Serving(tracker, key, name, host, port, custom_addr, tpu, credentials, insecure)
+    if not service and (given := serving.given()):
+        raise UsageError(f"{flag(given[0])} applies only with --service")
     with usage():
         login = Destination.parse(destination)
         extra = list(map(check_requirement, as_list(with_)))
         check_pins(extra)
-        settings = service_settings(**serving) if service else None
+        server_options = serving.server_options() if service else None
     named = os.fspath(python or "")
     archive = _python.from_file(Path(named).expanduser()) if _python.is_archive(named) else None
-    sudo_password = sudo_password or os.environ.get("PACKCALL_SUDO_PASSWORD")
+    path = locate(os.fspath(from_) if from_ else None)
+    secret = serving.secret() if service else None
+    password = sudo_password or os.environ.get("PACKCALL_SUDO_PASSWORD")
 
     def on_step(step: str) -> None:
         (progress or quiet)(Notice(step), 0, None)
 
-    path, secret = locate(os.fspath(from_) if from_ else None), settings and settings.secret()
-    with log_in(login) as connection, tempfile.TemporaryDirectory() as scratch:
+    with log_in(login) as connection:
         found = survey(connection)
         on_step(f"Found {found.board}")
         choices = (Choices() if forget else _remembered(found)).updated(named, extra)
@@ -112,62 +120,71 @@ def deploy(
             on_step(f"Keeping {kept} from an earlier deploy")
         pythons = [] if archive else pythons_on(connection, found.board, choices.python)
         choice = choose(found, pythons, choices, archive, cython_pythons(path, found.board.machine))
-        board, source = choice.board, source_at(path, choice.board)
-        recipe = [msgspec.to_builtins(board), source.contents(), choice.runtimes]
-        request = {
-            "folder": INSTALL_DIR,
-            "fingerprint": hashlib.sha256(json.dumps(recipe).encode()).hexdigest(),
-            "modules": [each.module for each in choice.runtimes if each.module],
-            "formats": [each.format for each in choice.runtimes if each.format],
-            "borrowed": board.coral_packages,
-            "choices": {
-                "python": board.python if archive else choices.python,
-                "extra": choices.extra,
-            },
-            "service": settings and settings.options,
-            "secret": secret,
-            "has_password": bool(sudo_password),
-            "password": None,
-            "force": force,
-            "dry_run": dry_run,
-        }
-        wheels: list[Path] = []
-        missing = (
-            choice.portable
-            if choice.portable and choice.portable.name not in found.brought
-            else None
-        )
-        if missing and not dry_run:
-            _bring(connection, missing, on_step)
-        if missing and dry_run:
+        if archive:
+            choices.python = choice.board.python  # Later deploys need not have the file.
+        source = source_at(path, choice.board)
+        request = _release_request(choice, choices, source)
+        request.update(service=server_options, secret=secret, force=force, dry_run=dry_run)
+        is_brought = not choice.portable or choice.portable.name in found.brought
+        if dry_run and not is_brought:
             result = _plan_without_python(found, request)
         else:
-            while need := (result := _ask(connection, board, request, wheels, on_step)).get("need"):
-                if need == "password":
-                    answer = sudo_password() if callable(sudo_password) else sudo_password
-                    request.update(password=answer, has_password=False)
-                else:
-                    wheels = _gather(source, choice, Path(scratch), on_step)
-                    megabytes = sum(wheel.stat().st_size for wheel in wheels) / 2**20
-                    on_step(f"Installing {len(wheels)} wheels ({megabytes:.1f} MiB)")
-    doctor = result.pop("doctor", None)
-    left = [] if dry_run else _left_to_do(result["service"], doctor)
-    known = {
-        "destination": str(login),
-        "dry_run": dry_run,
-        "ok": not left,
-        "board": msgspec.to_builtins(board),
-        "source": str(source),
-        "python": f"{dotted(board.python_version)}, {choice.python_reason}",
-        "engine": choice.runtime_reason,
-        "requirements": choices.extra,
-        "wheels": [wheel.name for wheel in wheels],
-        "doctor": None,
-        "left_to_do": left,
+            if choice.portable and not is_brought:
+                _python.bring(connection, choice.portable, on_step)
+            result = _install(connection, choice, source, request, password, on_step)
+    left = [] if dry_run else _left_to_do(result["service"], result["doctor"])
+    result.update(
+        destination=str(login),
+        dry_run=dry_run,
+        ok=not left,
+        board=msgspec.to_builtins(choice.board),
+        source=str(source),
+        python=f"{dotted(choice.board.python_version)}, {choice.python_reason}",
+        engine=choice.runtime_reason,
+        requirements=choices.extra,
+        doctor=_diagnosis(result.get("doctor"), str(login)),
+        left_to_do=left,
+    )
+    return msgspec.convert(result, Deployment)
+
+
+def _release_request(choice: Choice, choices: Choices, source: Source) -> dict[str, Any]:
+    """Describe the release to the agent. One with the same fingerprint needs no change."""
+    made_from = [msgspec.to_builtins(choice.board), source.contents(), choice.runtimes]
+    return {
+        "folder": INSTALL_DIR,
+        "fingerprint": hashlib.sha256(json.dumps(made_from).encode()).hexdigest(),
+        "modules": [each.module for each in choice.runtimes if each.module],
+        "formats": [each.format for each in choice.runtimes if each.format],
+        "borrowed": choice.board.coral_packages,
+        "choices": msgspec.to_builtins(choices),
     }
-    with contextlib.suppress(ValueError):  # It crashed, and `left_to_do` says so.
-        known["doctor"] = doctor and json.loads(doctor["output"]) | {"board": str(login)}
-    return msgspec.convert(result | known, Deployment)
+
+
+def _install(
+    connection: Connection,
+    choice: Choice,
+    source: Source,
+    request: dict[str, Any],
+    password: str | Callable[[], str] | None,
+    on_step: Callable[[str], None],
+) -> dict[str, Any]:
+    """Repeat the request until it is done, adding wheels or a password if the agent needs them."""
+    request = {**request, "has_password": bool(password), "password": None}
+    wheels: list[Path] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        while True:
+            result = _ask(connection, choice.board, request, wheels, on_step)
+            if result.get("need") == "password":
+                typed = password() if callable(password) else password
+                request.update(password=typed, has_password=False)
+            elif result.get("need") == "wheels":
+                on_step(f"Gathering {source}, and what it needs")
+                wheels = gather(choice, source.wheel(Path(scratch)), source.folder, Path(scratch))
+                megabytes = sum(wheel.stat().st_size for wheel in wheels) / 2**20
+                on_step(f"Installing {len(wheels)} wheels ({megabytes:.1f} MiB)")
+            else:
+                return {**result, "wheels": [wheel.name for wheel in wheels]}
 
 
 def _remembered(found: Survey) -> Choices:
@@ -182,82 +199,30 @@ def _remembered_flags(choices: Choices, python: str, extra: Sequence[str]) -> st
     return shlex.join(words + [w for x in choices.extra if x not in extra for w in ("--with", x)])
 
 
-def _bring(
-    connection: Connection, python: _python.Portable, on_step: Callable[[str], None]
-) -> None:
-    if not python.archive.exists():
-        on_step(f"Downloading Python {dotted(python.version)} from conda-forge")
-        _python.fetch(python)
-    on_step(f"Sending {python.archive} ({python.archive.stat().st_size / 2**20:.1f} MiB)")
-    _python.send(connection, python)
-
-
 def _plan_without_python(found: Survey, request: dict[str, Any]) -> dict[str, Any]:
-    """The agent cannot run there yet, so this leaves out what only it would find."""
+    """Plan for a board where the agent cannot run yet, without what only it would find."""
     root, service = Path(found.root), None
     release = root / "releases" / "NEW"
     if request["service"]:
-        unit = render(
-            release, with_credentials(root, request["service"], request["secret"]), found.uid
-        )
+        settings = with_credentials(root, request["service"], request["secret"])
+        unit = render(release, settings, found.uid, Path(found.root.removesuffix(INSTALL_DIR)))
         action = "start" if found.has_systemd else "manual"
         service = {"action": action, "unit": unit, "remedy": None}
-    return {"action": "install", "release": str(release), "service": service}
+    return {"action": "install", "release": str(release), "service": service, "wheels": []}
 
 
 def _left_to_do(service: dict[str, Any] | None, doctor: dict[str, Any]) -> list[str]:
     left = [service["remedy"]] if service and service["remedy"] else []
-    return left + [f"doctor did not pass. {doctor['errors']}".strip()] * (not doctor["ok"])
+    if not doctor["ok"]:
+        left.append(f"doctor did not pass. {doctor['errors']}".strip())
+    return left
 
 
-def _gather(
-    source: Source, choice: Choice, scratch: Path, on_step: Callable[[str], None]
-) -> list[Path]:
-    """packcall's wheel, and then the others."""
-    on_step(f"Gathering {source}, and what it needs")
-    board, ours = choice.board, source.wheel(scratch)
-    wanted = requirements_for(board, declared_requirements(ours))
-    wanted += [
-        each for runtime in choice.runtimes if not runtime.files for each in runtime.requirements
-    ]
-    others = download(board, wanted, ours, source.folder, scratch / "wheels")
-    _check_one_runtime(choice, others)
-    for runtime in choice.runtimes:
-        if runtime.files:
-            others += _libraries(runtime, board, ours, source.folder, scratch)
-    return [ours, *others]
-
-
-def _libraries(
-    runtime: Runtime, board: Board, ours: Path, folder: Path | None, scratch: Path
-) -> list[Path]:
-    """A runtime's wheels, cut down to its C libraries, which need not suit the board's Python.
-
-    Their other dependencies are not sent, and need not exist. So each package is resolved alone,
-    within what those before it require of it.
-    """
-    version = max(board.python_version, _OLDEST_PYTHON_OF_FURTHER_RUNTIMES)
-    stand_in = msgspec.structs.replace(board, python_version=version)
-    requirements = list(runtime.requirements)
-    wheels: list[Path] = []
-    for name in dict.fromkeys(map(name_of, runtime.requirements)):
-        wanted = [each for each in requirements if name_of(each) == name]
-        wheels += download(stand_in, wanted, ours, folder, scratch / name, True)
-        requirements += requirements_for(stand_in, declared_requirements(wheels[-1]))
-    trim(wheels, runtime.files)
-    return wheels
-
-
-def _check_one_runtime(choice: Choice, wheels: Sequence[Path]) -> None:
-    """A second TFLite runtime could be used in place of the one that fits the board's TPU."""
-    chosen = choice.runtimes[0].module.partition(".")[0]
-    packages = {wheel.name.partition("-")[0] for wheel in wheels}
-    rival = "tflite_runtime" if choice.board.coral_packages else "ai_edge_litert"
-    if chosen == "tflite_runtime" and rival in packages:
-        raise DeployError(
-            f"a package from --with needs {name_of(rival)}, which would take the place of "
-            f"{choice.runtime_reason}. Leave it out, or add --with {name_of(rival)}."
-        )
+def _diagnosis(doctor: dict[str, Any] | None, board: str) -> dict[str, Any] | None:
+    """Read what doctor printed. If it crashed there is none, and `left_to_do` says so."""
+    with contextlib.suppress(ValueError):
+        return doctor and {**json.loads(doctor["output"]), "board": board}
+    return None
 
 
 def _ask(

@@ -6,28 +6,32 @@ Either is a .tar.gz with one folder, `python`, that runs from wherever it is unp
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import hashlib
 import http.client
 import io
 import os
 import re
 import shlex
+import sys
 import tarfile
-import tempfile
 import urllib.request
+import zipfile
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from packcall._deploy._connection import Connection
-from packcall._deploy._errors import DeployError
+from packcall._deploy._connection import Connection, DeployError
+from packcall._deploy._survey import dotted
 from packcall.rpc._client._ssh import INSTALL_DIR
 from packcall.runtime._atomic import replacing
 from packcall.runtime._pairings import numbers
 from packcall.runtime._system import user_cache
 
 _LOCK = Path(__file__).with_name("pythons.txt")
+_CONDA_FORGE = "https://conda.anaconda.org/conda-forge"
 _SILENCE_SECS = 60
 _KEPT = re.compile(r"bin/python3[.0-9]*$|lib/[^/]+\.so|lib/python3\.\d+/|include/.*/patchlevel\.h")
 _DROPPED = re.compile(
@@ -54,7 +58,7 @@ class Portable(NamedTuple):
     @property
     def name(self) -> str:
         """Its folder on the board has this name."""
-        return f"cpython-{'.'.join(map(str, self.version))}-{self.machine}-{self.digest[:8]}"
+        return f"cpython-{dotted(self.version)}-{self.machine}-{self.digest[:8]}"
 
     @property
     def archive(self) -> Path:
@@ -96,35 +100,47 @@ def from_file(path: Path) -> Portable:
 
 def fetch(python: Portable) -> None:
     """Make the archive, from the parts of conda-forge's packages that a board needs."""
-    from rattler import Channel
-    from rattler.package_streaming import extract
-
-    channel = Channel(os.environ.get("PACKCALL_CONDA_CHANNEL") or "conda-forge").base_url
-    with tempfile.TemporaryDirectory() as scratch:
-        with ThreadPoolExecutor(4) as pool:
-            packages = list(pool.map(lambda each: _download(channel, *each), python.packages))
-        package, root = Path(scratch, "package.conda"), Path(scratch, "python")
-        for content in packages:
-            package.write_bytes(content)
-            extract(package, root)
-        python.archive.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(python.archive) as draft, tarfile.open(draft, "w:gz", compresslevel=3) as to:
-            for path in sorted(root.rglob("*")):
-                name = path.relative_to(root).as_posix()
-                if _KEPT.match(name) and not _DROPPED.search(name) and not _is_folder(path):
-                    to.add(path, f"python/{name}", filter=_undated)
+    channel = os.environ.get("PACKCALL_CONDA_CHANNEL") or _CONDA_FORGE
+    if "://" not in channel:
+        channel = Path(channel).expanduser().absolute().as_uri()
+    with ThreadPoolExecutor(4) as pool:
+        packages = list(pool.map(lambda each: _download(channel, *each), python.packages))
+    python.archive.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        replacing(python.archive) as draft,
+        tarfile.open(draft, "w:gz", compresslevel=3) as archive,
+    ):
+        for package in packages:
+            _copy_needed_files(package, archive)
 
 
-def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
+def _copy_needed_files(package: bytes, archive: tarfile.TarFile) -> None:
+    """A .conda package is a zip archive, which has its files in a pkg-*.tar.zst."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    with zipfile.ZipFile(io.BytesIO(package)) as outer:
+        (inner,) = fnmatch.filter(outer.namelist(), "pkg-*.tar.zst")
+        with (
+            zstd.open(outer.open(inner)) as stream,
+            tarfile.open(fileobj=stream, mode="r|") as files,
+        ):
+            for member in files:
+                if _KEPT.match(member.name) and not _DROPPED.search(member.name):
+                    content = files.extractfile(member) if member.isfile() else None
+                    member.name, member.pax_headers = f"python/{member.name}", {}
+                    member.mtime = 0  # A board with no clock would complain of the future.
+                    archive.addfile(member, content)
 
 
-def _undated(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.mtime = 0  # A board with no clock would complain of the future.
-    return member
-
-
-def send(connection: Connection, python: Portable) -> None:
+def bring(connection: Connection, python: Portable, on_step: Callable[[str], None]) -> None:
+    """Put a Python on the board, after downloading it if this machine does not have it yet."""
+    if not python.archive.exists():
+        on_step(f"Downloading Python {dotted(python.version)} from conda-forge")
+        fetch(python)
+    on_step(f"Sending {python.archive} ({python.archive.stat().st_size / 2**20:.1f} MiB)")
     script = _UNPACK.format(folder=INSTALL_DIR, settle=shlex.quote(_SETTLE), name=python.name)
     try:
         list(connection.lines(script, "", [python.archive]))
@@ -137,7 +153,9 @@ def send(connection: Connection, python: Portable) -> None:
 
 def _download(channel: str, file: str, digest: str) -> bytes:
     try:
-        with urllib.request.urlopen(channel + file, timeout=_SILENCE_SECS) as response:
+        with urllib.request.urlopen(
+            f"{channel.rstrip('/')}/{file}", timeout=_SILENCE_SECS
+        ) as response:
             content: bytes = response.read()
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise DeployError(

@@ -1,69 +1,122 @@
-"""Where packcall's own wheel comes from: a checkout, or a folder of wheels. Never an index."""
+"""Where packcall's own wheel comes from. It never comes from an index.
+
+By default the board gets the packcall that is running. Nothing is taken from where that was
+installed from, or from the current folder: those may have changed since, or be another user's.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import json
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
 from collections.abc import Iterable, Iterator
-from email import message_from_bytes
+from email import message_from_string
 from pathlib import Path
 from typing import Union
-from urllib.parse import unquote, urlsplit
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from packcall._deploy._errors import DeployError
+from packcall._deploy._connection import DeployError
 from packcall._deploy._survey import Board
 from packcall._deploy._wheels import tags_of
 from packcall._files import sha256_of
 from packcall.rpc._text import last_lines
+from packcall.runtime._pairings import numbers
+from packcall.runtime._system import glibc_version, user_cache
 
+_PACKAGE = Path(__file__).resolve().parents[1]  # In a checkout, this is the folder `api`.
 _BUILDER = "tools/wheels"
 _BUILT_FROM = "api", "cli", "ffi", "rpc", "runtime", "pyproject.toml", "setup.py", _BUILDER
+_OTHER_SOURCES = "_deploy/sources.zip"  # setup.py puts there what a wheel would otherwise lack.
 
 
 class Checkout:
-    folder = None  # Of other wheels.
+    """A checkout, from which a wheel is built as it is now."""
+
+    folder = None  # No other wheels come with it.
 
     def __init__(self, path: Path, board: Board) -> None:
-        self.path, self._machine = path, board.machine
-        is_like_ours = board.python_version[1] in cython_pythons(path, board.machine)
-        self._kind = "cython" if is_like_ours else "portable"
+        self.path, self._board = path, board
 
     def __str__(self) -> str:
-        return f"a {self._kind} wheel for {self._machine}, built from {self.path}"
+        return f"a {_kind_for(self._board)} wheel for {self._board.machine}, built from {self.path}"
 
     def contents(self) -> list[str]:
-        """What tells this from any other source, without building it."""
-        return [self._kind, *(f"{f.relative_to(self.path)} {sha256_of(f)}" for f in self._files())]
+        """Return what tells this from any other source, without building it."""
+        files = (file for file in _files(self.path, _BUILT_FROM) if file.suffix != ".so")
+        return [_kind_for(self._board), *_digests(self.path, files)]
 
     def wheel(self, scratch: Path) -> Path:
-        options = "--arch", self._machine, "--kind", self._kind, "--output", str(scratch / "built")
-        done = subprocess.run(
-            [sys.executable, str(self.path / _BUILDER), *options],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-        )
-        if done.returncode:
-            raise DeployError(f"{self.path / _BUILDER} failed:\n{last_lines(done.stderr)}")
-        (wheel,) = scratch.glob("built/*.whl")
+        return _build(self.path, self._board, scratch)
+
+
+class Installed:
+    """An installed packcall. If the board cannot run its libraries, they are built again."""
+
+    folder = None
+
+    def __init__(self, path: Path, board: Board) -> None:
+        self.path, self._board = path, board
+        self._files = list(_files(path.parent, [path.name, "_packcall_start"]))
+        found = importlib.metadata.distributions(name="packcall", path=[str(path.parent)])
+        self._distribution = next(iter(found), None)
+        self._tag = self._tag_that_fits()
+
+    def __str__(self) -> str:
+        built = "" if self._tag else f", built for {self._board.machine}"
+        return f"the packcall that is installed in {self.path.parent}{built}"
+
+    def contents(self) -> list[str]:
+        return [self._tag or _kind_for(self._board), *_digests(self.path.parent, self._files)]
+
+    def wheel(self, scratch: Path) -> Path:
+        if self._tag:
+            return self._repack(scratch)
+        self._make_checkout(scratch / "source")
+        return _build(scratch / "source", self._board, scratch, f"--tools={user_cache('tools')}")
+
+    def _tag_that_fits(self) -> str | None:
+        """A wheel that pip built on this machine may need all of this machine's glibc."""
+        tags = message_from_string(self._metadata("WHEEL")).get_all("Tag", [])
+        if not (glibc_version() and numbers(glibc_version()) <= self._board.glibc):
+            tags = [each for each in tags if "-manylinux" in each]
+        return next((each for each in map(str, tags_of(self._board)) if each in tags), None)
+
+    def _metadata(self, name: str) -> str:
+        return (self._distribution and self._distribution.read_text(name)) or ""
+
+    def _repack(self, scratch: Path) -> Path:
+        name = f"packcall-{message_from_string(self._metadata('METADATA'))['Version']}"
+        wheel = scratch / f"{name}-{self._tag}.whl"
+        with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+            for file in self._files:
+                archive.write(file, file.relative_to(self.path.parent))
+            for each in "METADATA", "WHEEL":
+                archive.writestr(f"{name}.dist-info/{each}", self._metadata(each))
         return wheel
 
-    def _files(self) -> Iterator[Path]:
-        for top in map(self.path.joinpath, _BUILT_FROM):
-            for file in sorted(top.rglob("*")) if top.is_dir() else [top]:
-                if file.is_file() and file.suffix not in (".pyc", ".so") and file.name[0] != ".":
-                    yield file
+    def _make_checkout(self, checkout: Path) -> None:
+        """Put each installed file back where it lies in a checkout, among the other sources."""
+        shutil.unpack_archive(self.path / _OTHER_SOURCES, checkout)
+        for file in self._files:
+            package, *parts = file.relative_to(self.path.parent).parts
+            if package == "_packcall_start":
+                parts = ["cli", "_start", *parts]
+            elif parts[0] not in ("cli", "ffi", "rpc", "runtime"):
+                parts = ["api", *parts]
+            copy = checkout.joinpath(*parts)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 class Folder:
+    """Wheels that the user has named. Those of other packages may serve as dependencies."""
+
     def __init__(self, path: Path, board: Board) -> None:
         """`path` is the folder, or the one wheel in it to use."""
         self.folder = path if path.is_dir() else path.parent
@@ -80,54 +133,77 @@ class Folder:
         return self.path
 
 
-Source = Union[Checkout, Folder]
+Source = Union[Checkout, Installed, Folder]
 
 
 def locate(given: str | None) -> Path:
-    """By default, where this packcall came from, or else the checkout that we are in."""
-    if given is not None:
-        path = Path(given).resolve(strict=True)
-        if _is_checkout(path) or path.suffix == ".whl" or any(path.glob("packcall-*.whl")):
-            return path
-        raise DeployError(f"{given} is not a checkout of packcall, and has no packcall-*.whl")
-    origin = _installed_from()
-    for place in Path(__file__).resolve().parents[2], origin, Path.cwd():
-        if place and _is_checkout(place):
-            return place
-    if origin and origin.suffix == ".whl" and origin.exists():
-        # `make` installs from build/wheel, and that wheel suits only this machine.
-        return next(filter(_is_checkout, origin.parents), origin.parent)
-    raise DeployError(
-        "packcall is not on PyPI, so deploy needs --from: a checkout, or a folder of the wheels "
-        "that `make wheels` builds in one."
-    )
+    """Check the source that was given. By default it is this packcall, or its editable checkout."""
+    if given is None:
+        return _PACKAGE.parent if _PACKAGE.name == "api" else _PACKAGE
+    path = Path(given).resolve(strict=True)
+    if _is_checkout(path) or path.suffix == ".whl" or any(path.glob("packcall-*.whl")):
+        return path
+    raise DeployError(f"{given} is not a checkout of packcall, and has no packcall-*.whl")
 
 
 def source_at(path: Path, board: Board) -> Source:
+    if path == _PACKAGE:
+        return Installed(path, board)
     return Checkout(path, board) if _is_checkout(path) else Folder(path, board)
 
 
 def cython_pythons(path: Path, machine: str) -> list[int]:
-    """The minor versions of Python for which this source gives a Cython wheel, newest first."""
-    if _is_checkout(path):
-        headers = Path(sysconfig.get_path("include"), "Python.h")
-        return [sys.version_info[1]] if sys.platform == "linux" and headers.exists() else []
+    """List the minor versions of Python for which a source gives a Cython wheel, newest first."""
+    if path == _PACKAGE or _is_checkout(path):
+        return [sys.version_info[1]] if _can_build_cython() else []
     names = [each.name for each in path.glob("packcall-*.whl")] if path.is_dir() else [path.name]
     found = (re.search(rf"-cp3(\d+)-cp3\d+-.*_{machine}\.whl$", name) for name in names)
     return sorted((int(each[1]) for each in found if each), reverse=True)
 
 
-def declared_requirements(wheel: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(wheel) as archive:
-            (name,) = (n for n in archive.namelist() if n.endswith(".dist-info/METADATA"))
-            return message_from_bytes(archive.read(name)).get_all("Requires-Dist", [])
-    except (zipfile.BadZipFile, ValueError):
-        raise DeployError(f"{wheel} is damaged, or is not a wheel. Build it again.") from None
+def _can_build_cython() -> bool:
+    return sys.platform == "linux" and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def _kind_for(board: Board) -> str:
+    has_our_python = board.python_version[:2] == sys.version_info[:2]
+    return "cython" if has_our_python and _can_build_cython() else "portable"
+
+
+def _build(checkout: Path, board: Board, scratch: Path, *options: str) -> Path:
+    output, builder = scratch / "built", checkout / _BUILDER
+    output.mkdir(parents=True)
+    wanted = f"--arch={board.machine}", f"--kind={_kind_for(board)}", f"--output={output}"
+    done = subprocess.run(
+        [sys.executable, str(builder), *wanted, *options],
+        cwd=output,  # It runs `python -m`, which looks in the current folder first.
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+    )
+    if done.returncode:
+        raise DeployError(
+            f"packcall could not be built for {board.machine}:\n{last_lines(done.stderr)}\n"
+            "If this machine is offline, name a folder of wheels from `make wheels` with --from."
+        )
+    (wheel,) = output.glob("*.whl")
+    return wheel
+
+
+def _files(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    """Yield the files that have these names in a folder or lie under them, without bytecode."""
+    for top in map(folder.joinpath, names):
+        for file in sorted(top.rglob("*")) if top.is_dir() else [top]:
+            if file.is_file() and file.suffix != ".pyc" and not file.name.startswith("."):
+                yield file
+
+
+def _digests(folder: Path, files: Iterable[Path]) -> list[str]:
+    return [f"{file.relative_to(folder)} {sha256_of(file)}" for file in files]
 
 
 def _best(where: Path, wheels: Iterable[Path], board: Board) -> Path:
-    """Of those that fit, the newest version, and then the most specific tag."""
+    """Choose the newest version among those that fit, and then the most specific tag."""
     merit = {tag: -place for place, tag in enumerate(tags_of(board))}
     wheels, fitting = sorted(wheels), []
     for wheel in wheels:
@@ -145,11 +221,3 @@ def _best(where: Path, wheels: Iterable[Path], board: Board) -> Path:
 
 def _is_checkout(path: Path) -> bool:
     return (path / _BUILDER).is_file() and (path / "ffi/include/packcall").is_dir()
-
-
-def _installed_from() -> Path | None:
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        if record := importlib.metadata.distribution("packcall").read_text("direct_url.json"):
-            url = urlsplit(json.loads(record)["url"])
-            return Path(unquote(url.path)) if url.scheme == "file" else None
-    return None

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from packcall._deploy._agent._talk import MARK
-from packcall._deploy._connection import Connection
-from packcall._deploy._errors import DeployError
+from packcall._deploy._agent._board import MARK
+from packcall._deploy._connection import Connection, DeployError
 from packcall.rpc._client._ssh import INSTALL_DIR
 from packcall.runtime._pairings import LIST_LIBRARIES, library_version, numbers
 

@@ -16,21 +16,25 @@ import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Sequence
+from email import message_from_bytes
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import msgspec
 from packaging import tags
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from packcall._deploy._errors import DeployError
+from packcall._deploy._choice import Choice, Runtime, name_of
+from packcall._deploy._connection import DeployError
 from packcall._deploy._survey import Board, dotted
 from packcall.rpc._text import last_lines
 from packcall.runtime._atomic import replacing
 from packcall.runtime._pairings import LITERT, TFLITE_RUNTIME
 
 # The runtime is chosen for each board, and only a laptop deploys.
-_NOT_AS_DECLARED = {LITERT, TFLITE_RUNTIME, "py-rattler", "uv"}
+_NOT_AS_DECLARED = {LITERT, TFLITE_RUNTIME, "backports-zstd", "uv"}
+_OLDEST_PYTHON_OF_FURTHER_RUNTIMES = 3, 10, 0  # TVM has no wheel for an older one.
 _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 _UV_GLIBC_MINORS = 28, *range(31, 41)  # These are the ones that --python-platform knows.
 # These settings of pip are flags of uv too. Those that may hold a password go in its environment.
@@ -42,6 +46,52 @@ _AS_VARIABLES = {
     "cert": "SSL_CERT_FILE",
     "client-cert": "SSL_CLIENT_CERT",
 }
+
+
+def gather(choice: Choice, ours: Path, folder: Path | None, scratch: Path) -> list[Path]:
+    """Return packcall's wheel, and then all the others that the board needs."""
+    wanted = requirements_for(choice.board, declared_requirements(ours))
+    for runtime in choice.runtimes:
+        if not runtime.files:
+            wanted += runtime.requirements
+    others = download(choice.board, wanted, ours, folder, scratch / "wheels")
+    _check_one_runtime(choice, others)
+    for runtime in choice.runtimes:
+        if runtime.files:
+            others += _libraries(runtime, choice.board, ours, folder, scratch)
+    return [ours, *others]
+
+
+def _libraries(
+    runtime: Runtime, board: Board, ours: Path, folder: Path | None, scratch: Path
+) -> list[Path]:
+    """Cut a runtime's wheels down to its C libraries, which need not suit the board's Python.
+
+    Their other dependencies are not sent, and need not exist. So each package is resolved alone,
+    within what those before it require of it.
+    """
+    version = max(board.python_version, _OLDEST_PYTHON_OF_FURTHER_RUNTIMES)
+    stand_in = msgspec.structs.replace(board, python_version=version)
+    requirements = list(runtime.requirements)
+    wheels: list[Path] = []
+    for name in dict.fromkeys(map(name_of, runtime.requirements)):
+        wanted = [each for each in requirements if name_of(each) == name]
+        wheels += download(stand_in, wanted, ours, folder, scratch / name, True)
+        requirements += requirements_for(stand_in, declared_requirements(wheels[-1]))
+    _trim(wheels, runtime.files)
+    return wheels
+
+
+def _check_one_runtime(choice: Choice, wheels: Sequence[Path]) -> None:
+    """A second TFLite runtime could be used in place of the one that fits the board's TPU."""
+    chosen = choice.runtimes[0].module.partition(".")[0]
+    packages = {wheel.name.partition("-")[0] for wheel in wheels}
+    rival = "tflite_runtime" if choice.board.coral_packages else "ai_edge_litert"
+    if chosen == "tflite_runtime" and rival in packages:
+        raise DeployError(
+            f"a package from --with needs {name_of(rival)}, which would take the place of "
+            f"{choice.runtime_reason}. Leave it out, or add --with {name_of(rival)}."
+        )
 
 
 def tags_of(board: Board) -> list[tags.Tag]:
@@ -64,6 +114,15 @@ def requirements_for(board: Board, declared: Sequence[str]) -> list[str]:
             requirement.marker = None
             wanted.append(str(requirement))
     return wanted
+
+
+def declared_requirements(wheel: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            (name,) = (n for n in archive.namelist() if n.endswith(".dist-info/METADATA"))
+            return message_from_bytes(archive.read(name)).get_all("Requires-Dist", [])
+    except (zipfile.BadZipFile, ValueError):
+        raise DeployError(f"{wheel} is damaged, or is not a wheel. Build it again.") from None
 
 
 def check_requirement(text: str) -> str:
@@ -93,10 +152,12 @@ def download(
     links = [f"--find-links={folder.absolute().as_uri()}"] if folder else []
     try:
         pins = resolve(board, requirements, ours, [*links, "--no-index"], alone) if folder else []
-        links += ["--no-index"] * bool(folder)
     except DeployError:
         pins = []
-    pins = pins or resolve(board, requirements, ours, links, alone)
+    if pins:
+        links.append("--no-index")
+    else:
+        pins = resolve(board, requirements, ours, links, alone)
     command = [
         *(*_pip(), "download", "-qq", "--disable-pip-version-check", "--no-input", "--no-deps"),
         "--ignore-requires-python",  # uv has checked it, but for upper bounds, which it ignores.
@@ -118,12 +179,12 @@ def resolve(
         Path(scratch, "ours.txt").write_text(f"packcall @ {ours.absolute().as_uri()}\n")
         Path(scratch, "wanted.txt").write_text("\n".join(requirements), "utf-8")
         command = [
-            *(sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--no-config"),
+            *(*_module("uv"), "pip", "compile", "--quiet", "--no-config"),
             *("--no-header", "--no-annotate", "--no-emit-package=packcall", "--only-binary=:all:"),
             *(f"--python={sys.executable}", f"--python-version={dotted(board.python_version)}"),
             f"--python-platform={board.machine}-manylinux_2_{glibc}",
             "--index-strategy=unsafe-best-match",  # pip, too, takes the best of all its indexes.
-            *["--no-deps"] * alone,
+            *(["--no-deps"] if alone else []),
             *(f"--overrides={scratch}/ours.txt", f"{scratch}/wanted.txt"),
         ]
         flags, environment = _pips_settings()
@@ -131,7 +192,7 @@ def resolve(
         return _run(board, [*command, *flags, *options], environment).splitlines()
 
 
-def trim(wheels: Sequence[Path], patterns: Sequence[str]) -> None:
+def _trim(wheels: Sequence[Path], patterns: Sequence[str]) -> None:
     """Leave in a runtime's wheels only the files that match. Each pattern must match some."""
     kept = []
     for wheel in wheels:
@@ -156,7 +217,8 @@ def _pips_settings() -> tuple[list[str], dict[str, str]]:
         if name.startswith(section)
     }
     flags = [f"--{name}={x}" for name in _AS_FLAGS for x in settings.get(name, "").split()]
-    flags += ["--no-index"] * (settings.get("no-index", "").lower() in ("1", "true", "yes", "on"))
+    if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+        flags.append("--no-index")
     given = {variable: settings.get(name) for name, variable in _AS_VARIABLES.items()}
     return flags, {variable: " ".join(value.split()) for variable, value in given.items() if value}
 
@@ -178,15 +240,22 @@ def _run(board: Board, command: list[str], environment: dict[str, str] | None = 
     return done.stdout
 
 
+def _module(name: str) -> list[str]:
+    """Return the command for a package. `python -m` would look in the current folder first."""
+    spec = importlib.util.find_spec(name)
+    if not (spec and spec.origin):
+        raise DeployError(f"gathering wheels needs {name}. Install it for {sys.executable}.")
+    return [sys.executable, os.path.dirname(spec.origin)]
+
+
 def _pip() -> list[str]:
-    """The command. An environment from uv or pipx has no pip, but Python comes with its wheel."""
-    if importlib.util.find_spec("pip"):
-        return [sys.executable, "-m", "pip"]
-    bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
-    for folder in sysconfig.get_config_var("WHEEL_PKG_DIR"), bundled:
-        if folder and (wheels := sorted(Path(folder).glob("pip-*.whl"))):
-            return [sys.executable, str(wheels[-1] / "pip")]
-    raise DeployError(f"gathering wheels needs pip. Install it for {sys.executable}.")
+    """Return pip's command. An environment from uv or pipx has none, but Python has its wheel."""
+    if not importlib.util.find_spec("pip"):
+        bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
+        for folder in sysconfig.get_config_var("WHEEL_PKG_DIR"), bundled:
+            if folder and (wheels := sorted(Path(folder).glob("pip-*.whl"))):
+                return [sys.executable, str(wheels[-1] / "pip")]
+    return _module("pip")
 
 
 def _abi(board: Board) -> str:

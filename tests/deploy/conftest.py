@@ -47,7 +47,8 @@ class Board:
         write_program(self.sshd.bin / name, script)
 
     def arguments(self, *options):
-        return ["deploy", self.sshd.destination, f"--from={self.wheels}", *map(str, options)]
+        source = [f"--from={self.wheels}"] if self.wheels else []
+        return ["deploy", self.sshd.destination, *source, *map(str, options)]
 
     def deploy(self, *options, status=0):
         with pytest.raises(SystemExit) as stopped:
@@ -92,7 +93,7 @@ def board(real_board, monkeypatch):
     """Its wheels are tiny and made up, and pip, which takes a second to start, is left out."""
     write_packcall(real_board.wheels, "1")
     engine = write_wheel(real_board.wheels, "ai_edge_litert", {"ai_edge_litert/interpreter.py": ""})
-    monkeypatch.setattr("packcall._deploy._deployment.download", lambda *_: [engine])
+    monkeypatch.setattr("packcall._deploy._wheels.download", lambda *_: [engine])
     return real_board
 
 

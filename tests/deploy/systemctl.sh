@@ -26,6 +26,7 @@ os.execv(words[0], words)
 case $1 in
 show)
     [ ! -e no-dbus ] || [ "$SUDO_USER" ] || { echo 'Failed to connect to bus' >&2; exit 1; }
+    [ "$2" != --property=UnitPath ] || exec echo "$PWD/etc/systemd/system"
     printf 'MainPID=%s\nNeedDaemonReload=no\n' "$(pid)"
     ;;
 daemon-reload) cp etc/systemd/system/packcall.service loaded 2> /dev/null || rm -f loaded ;;

@@ -119,7 +119,7 @@ def test_the_runtime_that_came_with_pycoral_is_kept(board, tmp_path, monkeypatch
     board.program("python3.9", f'PYTHONPATH={shlex.quote(str(tmp_path))}/apt exec {python} "$@"')
     asked = []
     monkeypatch.setattr(
-        "packcall._deploy._deployment.download", lambda _, r, *__: asked.extend(r) or []
+        "packcall._deploy._wheels.download", lambda _, r, *__: asked.extend(r) or []
     )
     assert "pycoral" in board.json()["engine"]
     assert asked == ["numpy<2"]
@@ -146,7 +146,7 @@ def test_a_further_runtime_may_be_a_few_files_of_a_wheel(board, monkeypatch):
     engine = next(board.wheels.glob("ai_edge*"))
     monkeypatch.setitem(FURTHER_RUNTIMES, "small", Runtime(["big"], files=["big/lib/*.so"]))
     download = lambda _, wanted, *__: [big if "big" in wanted else engine]  # noqa: E731
-    monkeypatch.setattr("packcall._deploy._deployment.download", download)
+    monkeypatch.setattr("packcall._deploy._wheels.download", download)
     board.deploy("--with=small")
     assert [x.name for x in board.root.glob("current/lib/*/*/big/**/*.*")] == ["libsmall.so"]
 
@@ -251,7 +251,7 @@ def test_with_tvm_brings_two_libraries_out_of_two_wheels(board, monkeypatch):
     }
     engine = next(board.wheels.glob("ai_edge*"))
     download = lambda _, wanted, *__: [wheels.get(tuple(wanted), engine)]  # noqa: E731
-    monkeypatch.setattr("packcall._deploy._deployment.download", download)
+    monkeypatch.setattr("packcall._deploy._wheels.download", download)
     board.deploy("--with=tvm<9")
     sent = sorted(each.name for each in board.root.glob("current/lib/*/*/tvm*/**/*.*"))
     assert sent == ["libtvm_ffi.so", "libtvm_runtime.so"]

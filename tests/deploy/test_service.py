@@ -1,6 +1,7 @@
 """The service, under a stand-in systemctl, and its unit, under the real systemd-analyze."""
 
 import fcntl
+import json
 import os
 import re
 import shlex
@@ -14,10 +15,10 @@ import pytest
 
 import packcall
 from packcall import rpc
-from packcall._deploy._agent._systemd import _LOOK_UP
-from packcall._deploy._agent._unit import render
+from packcall._deploy._agent._systemd import _LOOK_UP, render
 from packcall._deploy._connection import Connection
-from support.wheels import write_packcall
+from support.released import RELEASES, Version, installed_release
+from support.wheels import write_packcall, write_wheel
 
 pytestmark = pytest.mark.one_binding
 
@@ -48,6 +49,28 @@ def test_a_service_starts_is_left_alone_and_follows_an_upgrade(board, credential
     board.deploy()
     assert (board.serving()["version"], board.serving()["argv"]) == ("2", first["argv"])
     assert (board.version(), copy.exists()) == ("2", True)
+
+
+@pytest.mark.very_slow
+@pytest.mark.parametrize("commit", RELEASES)
+def test_a_board_that_a_release_set_up_is_upgraded_with_its_settings(board, credentials, commit):
+    old = Version(installed_release(commit) / "bin/python")
+    lab = "--tracker=127.0.0.1:1", "--key=coral", f"--credentials={credentials}"
+    write_wheel(board.wheels, "extra")
+    old.cli(*board.arguments(*board.service, *lab, "--with=extra"))
+    before = board.serving()
+    assert (before["version"], "NoNewPrivileges" in board.unit.read_text()) == ("1", False)
+
+    write_packcall(board.wheels, "2", before_serving="sys.exit(1)")
+    assert "The old service is running again" in board.deploy(status=1).err
+    write_packcall(board.wheels, "2")
+    done = board.json()
+    assert (done["action"], done["service"]["action"]) == ("install", "start")
+    assert done["requirements"] == ([] if commit == "af8367e" else ["extra"])  # It kept none.
+    assert (board.serving()["version"], board.serving()["argv"]) == ("2", before["argv"])
+    assert "\nNoNewPrivileges=yes\n" in board.unit.read_text()
+    (copy,) = board.root.glob("credentials/*")
+    assert (copy.read_bytes(), board.releases()) == (credentials.read_bytes(), ["1", "2"])
 
 
 @pytest.mark.slow
@@ -176,6 +199,7 @@ def test_without_systemd_it_gives_the_command(board):
     shutil.rmtree(board.systemd / "run")
     error = board.deploy(*board.service, status=1).err
     assert "systemd is not running" in error
+    assert ("setpriv --no-new-privs /" in error) == os.path.exists("/usr/bin/setpriv")
     assert f"current/bin/packcall server --host=127.0.0.1 --port={board.port}" in error
     assert board.version() == "1"
 
@@ -190,7 +214,7 @@ def test_systemd_accepts_the_unit_and_reads_awkward_text_as_text(tmp_path):
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs systemd-analyze")
     unit = tmp_path / "packcall.service"
-    unit.write_text(render(Path("/home", AWKWARD), {"name": AWKWARD}, 1000))
+    unit.write_text(render(Path("/home", AWKWARD), {"name": AWKWARD}, 1000, Path("/home", AWKWARD)))
     verify = ["systemd-analyze", "verify", unit]
     done = subprocess.run(verify, capture_output=True, text=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
@@ -202,3 +226,19 @@ def test_systemd_accepts_the_unit_and_reads_awkward_text_as_text(tmp_path):
     # It shows the words as a shell would quote them. Each $$ becomes $ only when the unit starts.
     shown = re.sub(r"\\(.)", lambda m: "\n" if m[1] == "n" else m[1], line).replace("$$", "$")
     assert shown.endswith(f'"/home/{AWKWARD}/bin/packcall" server "--name={AWKWARD}"')
+
+
+def test_systemd_finds_that_the_service_cannot_gain_privileges_but_has_its_devices(tmp_path):
+    """test_virtual_board.py tries the same under a running systemd."""
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("needs systemd-analyze")
+    unit = tmp_path / "packcall.service"
+    unit.write_text(render(Path("/home/pi/release"), {}, 1000, Path("/home/pi")))
+    command = ["systemd-analyze", "security", "--offline=true", "--json=short", unit]
+    checks = json.loads(subprocess.run(command, capture_output=True).stdout)
+    found = {each["json_field"]: each["description"] for each in checks}
+    assert found["NoNewPrivileges"] == "Service processes cannot acquire new privileges"
+    assert found["ProtectHome"] == "Service has read-only access to home directories"
+    assert "strict read-only access" in found["ProtectSystem"]
+    assert found["PrivateDevices"] == "Service potentially has access to hardware devices"
+    assert found["DeviceAllow"] == "Service has no device ACL"

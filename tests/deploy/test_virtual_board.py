@@ -3,7 +3,6 @@
 The tests share one board, and each starts from what the one before it left.
 """
 
-import json
 import os
 import shlex
 import shutil
@@ -17,16 +16,25 @@ import pytest
 import packcall
 from packcall import rpc
 from packcall._deploy import _connection
-from packcall._deploy._errors import DeployError
+from packcall._deploy._connection import DeployError
+from support.released import RELEASES, installed_release
 from support.sshd import write_program
 
 pytestmark = [pytest.mark.virtual_board, pytest.mark.timeout(1800)]
 
 ROOT = Path(__file__).parents[2]
-IMAGE, RELEASED = ROOT / ".venv/board", ROOT / ".venv/released"
+IMAGE = ROOT / ".venv/board"
 WHEELS = ROOT / "dist"
 TRACKER = "10.0.2.100:9190"  # The board reaches this, and nothing else.
 PATIENCE = 600
+SHELL = """
+#include <packcall/packcall.h>
+#include <stdlib.h>
+PC_EXPORT(status_of)(void *context, const PCValue *args, int32_t count, PCValue *result) {
+    *result = pc_int(system(pc_value_span(args).data));
+    return 0;
+}
+"""
 
 
 def free_port():
@@ -132,6 +140,36 @@ def test_it_passes_its_self_test_through_dropbear(virtual):
     assert {each.engine for each in found.self_test.trials} == {"native", "interpreter"}
 
 
+def test_a_client_reaches_the_users_devices_but_not_root(virtual):
+    """As on a Raspberry Pi, sudo wants no password and the user is logged in."""
+    virtual.run(
+        "echo 'pi ALL=(ALL) NOPASSWD: ALL' >> /etc/sudoers && echo > /home/pi/.profile && "
+        "chown pi /home/pi/.profile && mknod -m660 /dev/vcio c 1 5 && chgrp video /dev/vcio"
+    )
+    library = virtual.folder / "shell.so"
+    compiler = ["aarch64-linux-gnu-gcc", "-shared", "-fPIC", f"-I{ROOT}/ffi/include", "-xc", "-"]
+    shutil.unpack_archive(next(WHEELS.glob("*-py3-*_aarch64.whl")), virtual.folder / "wheel", "zip")
+    linking = [f"-L{virtual.folder}/wheel/packcall/ffi/lib", "-lpackcall", "-o", library]
+    subprocess.run([*compiler, *linking], input=SHELL, text=True, check=True)
+    login = ["ssh", "pi@virtual", "echo $$; exec cat"]
+    with subprocess.Popen(login, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        allowed = ["head -c1 /dev/vcio", "echo > /run/lock/x", "echo > $XDG_CACHE_HOME/x"]
+        barred = [
+            "sudo -n true",
+            "echo >> /home/pi/.profile",
+            "echo > /home/pi/.local/share/packcall/packcall.service",
+            "ls /home/pi/.ssh",
+            f"echo >> /proc/{int(shell.stdout.readline())}/root/home/pi/.profile",
+        ]
+        for script in barred:
+            subprocess.run(["ssh", "pi@virtual", script], check=True)  # A login may do each.
+        with virtual.lab.request("virtual", timeout=PATIENCE) as session:
+            session.upload(library)
+            status_of = session.load_module(library.name)["status_of"]
+            assert [each for each in allowed + barred if status_of(each) == 0] == allowed
+    virtual.run("sed -i /NOPASSWD/d /etc/sudoers")
+
+
 def test_a_deploy_that_is_cut_off_leaves_the_old_version_serving(virtual, monkeypatch):
     before = virtual.serving()
 
@@ -162,14 +200,20 @@ def test_the_manuals_commands_remove_it(virtual):
     assert "packcall" not in left.stdout
 
 
-def test_the_last_release_is_upgraded(virtual):
-    """That release needs a Python there, and without dbus it needs root."""
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in virtual.service.items()]
-    python = "--python=/python/bin/python3"
-    command = [RELEASED / "bin/python", "-m", "packcall", "deploy", "root@virtual", python]
-    command += [f"--from={RELEASED}/source", "--service", "--json", *flags]
-    old = json.loads(subprocess.check_output(command, cwd=virtual.folder))
-    assert old["release"] in virtual.serving()
+@pytest.mark.parametrize("commit", RELEASES)
+def test_a_release_is_upgraded(virtual, commit):
+    """The first release needs a Python there, and without dbus it needs root.
+
+    Neither can join today's tracker, so the service has none.
+    """
+    released, credentials = installed_release(commit), virtual.service["credentials"]
+    virtual.run("rm -rf /root/.local/share/packcall /etc/systemd/system/packcall.service")
+    command = [released / "bin/python", "-m", "packcall", "deploy", "root@virtual", "--service"]
+    command += ["--python=/python/bin/python3", f"--from={released}/source"]
+    subprocess.run([*command, f"--credentials={credentials}"], cwd=virtual.folder, check=True)
+    with pytest.raises(rpc.RPCError, match="packcall deploy"):
+        rpc.connect("127.0.0.1", virtual.port, credentials=credentials)
     new = virtual.deploy("root", python="/python/bin/python3")
-    assert (new.ok, new.action, new.service.registered) == (True, "install", True), str(new)
-    assert new.release in virtual.serving()
+    assert (new.ok, new.action, new.service.action) == (True, "install", "start"), str(new)
+    with rpc.connect("127.0.0.1", virtual.port, credentials=credentials) as session:
+        assert session.get_function("packcall.board_facts")()["machine"] == "aarch64"

@@ -13,12 +13,11 @@ from msgspec.structs import replace
 
 from packcall._deploy import _wheels
 from packcall._deploy._choice import Choices, choose
-from packcall._deploy._deployment import _gather
-from packcall._deploy._errors import DeployError
+from packcall._deploy._connection import DeployError
 from packcall._deploy._python import from_conda_forge
-from packcall._deploy._source import declared_requirements, locate, source_at
+from packcall._deploy._source import locate, source_at
 from packcall._deploy._survey import Board, Survey, dotted, obstacle
-from packcall._deploy._wheels import download, requirements_for
+from packcall._deploy._wheels import declared_requirements, download, gather, requirements_for
 from packcall.runtime._pairings import PAIRINGS
 from support.wheels import write_wheel
 
@@ -231,7 +230,7 @@ def test_a_board_with_python_3_9_gets_tvms_libraries_in_releases_that_match(
         write_wheel(folder, "apache_tvm_ffi", {"tvm_ffi/lib/libtvm_ffi.so": ""}, version=version)
     choices = Choices("", [each.format(old=old.as_uri()) for each in extra])
     choice = choose(Survey(BULLSEYE, "/packcall"), [BULLSEYE], choices)
-    wheels = _gather(source_at(folder, BULLSEYE), choice, tmp_path / "scratch", print)
+    wheels = gather(choice, source_at(folder, BULLSEYE).path, folder, tmp_path / "scratch")
     assert choice.board.python_version == (3, 9, 2)
     names = [each.name.partition("-py3")[0] for each in wheels]
     assert [name for name in names if "tvm" in name] == expected

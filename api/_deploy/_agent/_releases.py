@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import hashlib
 import os
@@ -14,7 +15,7 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from packcall._deploy._agent._talk import Failure, run, tell, within
+from packcall._deploy._agent._board import Failure, run, tell, within
 
 _FINGERPRINT = "fingerprint"
 _SILENCE_SECS = 120
@@ -64,6 +65,7 @@ def install(root: Path, request: dict[str, Any]) -> Path:
         for path in map(Path, request["borrowed"]):
             if not (site / path.name).exists():
                 (site / path.name).symlink_to(path)
+        compileall.compile_dir(site / "packcall", quiet=2)  # The service cannot write here.
         launcher = release / "bin" / "packcall"
         start = "from packcall.cli import main; main(prog_name='packcall')"
         words = shlex.join([str(python), "-I", "-c", start])

@@ -9,7 +9,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from packcall._deploy._agent._board import Failure, tell, write
 from packcall._deploy._agent._systemd import (
+    NAME,
     Root,
     await_port,
     await_registration,
@@ -19,17 +21,13 @@ from packcall._deploy._agent._systemd import (
     load,
     log,
     remove,
+    render,
+    server_command,
+    settings_in,
     start,
     unit_path,
     visit,
     way_to_root,
-)
-from packcall._deploy._agent._talk import Failure, tell, write
-from packcall._deploy._agent._unit import (
-    NAME,
-    render,
-    server_command,
-    settings_in,
     with_credentials,
 )
 
@@ -83,9 +81,11 @@ class Service:
     def plan(self, release: Path) -> dict[str, Any] | None:
         if not self.settings:
             return None
-        unit, remedy = render(release, self.settings, os.getuid()), None
+        unit, remedy = render(release, self.settings, os.getuid(), Path.home()), None
         if not self._path:
-            command = shlex.join(server_command(self._root / "current", self.settings))
+            guard = ["setpriv", "--no-new-privs"] if shutil.which("setpriv") else []
+            server = server_command(self._root / "current", self.settings)
+            command = shlex.join([*guard, *server])
             remedy = (
                 "systemd is not running on the board, so there is no service. Have its init "
                 f"system, or an @reboot line in your crontab, run:\n  {command}"

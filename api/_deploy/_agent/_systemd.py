@@ -1,16 +1,60 @@
-"""The board's systemd: putting a unit in place, seeing it serve, and taking it back."""
+"""The board's systemd: writing a unit, putting it in place, seeing it serve, and removing it."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packcall._deploy._agent._talk import Failure, run
-from packcall._deploy._agent._unit import NAME
+from packcall._deploy._agent._board import Failure, run
 
+NAME = "packcall.service"
+
+_HEADER = "# Written by `packcall deploy`, which keeps these settings: "
+# systemd refuses a program whose path has a quote or a backslash, but takes any argument.
+_EXEC = ["/bin/sh", "-c", 'exec "$0" "$@"']
+_TEMPLATE = """\
+{header}
+# To change anything else, use `systemctl edit packcall`.
+
+[Unit]
+Description=packcall server
+Wants=network-online.target
+After=network-online.target
+StartLimitIntervalSec=0
+
+[Service]
+User={uid}
+WorkingDirectory=~
+ExecStart={command}
+SyslogIdentifier=packcall
+Restart=always
+RestartSec=2
+TimeoutStopSec=20
+# The server stops its own worker, and outlives one that runs out of memory.
+KillMode=mixed
+OOMPolicy=continue
+
+# Clients run code as this user, who may have sudo. That code must not run sudo, change a file that
+# a login runs, or reach one of the user's other processes. Linux bars it from those because its
+# group is not theirs. It keeps the user's other groups, which give access to a TPU and a GPU.
+NoNewPrivileges=yes
+Group=65534
+ProtectSystem=strict
+ProtectHome=read-only
+InaccessiblePaths=-/run/user -/run/docker.sock{ssh_keys}
+ReadWritePaths=/tmp -/var/tmp -/run/lock
+CacheDirectory=packcall
+Environment=XDG_CACHE_HOME=/var/cache/packcall
+
+[Install]
+WantedBy=multi-user.target
+"""
 _SYSTEM = Path(os.environ.get("PACKCALL_TEST_ROOT") or "/")  # The tests make up a machine.
 _UNITS = "etc/systemd/system"
 _START_SECS = 90
@@ -47,6 +91,49 @@ while True:
         sys.exit("the tracker answers, but does not list it. See `journalctl -u packcall` there.")
     time.sleep(0.2)
 """
+
+
+def server_command(release: Path, settings: dict[str, Any]) -> list[str]:
+    """`settings` are the options of `packcall server`, by name."""
+    options = [
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in settings.items()
+    ]
+    return [str(release / "bin" / "packcall"), "server", *options]
+
+
+def with_credentials(root: Path, settings: dict[str, Any], secret: str | None) -> dict[str, Any]:
+    if not secret:
+        return settings
+    name = hashlib.sha256(secret.encode("latin-1")).hexdigest()[:16]
+    return {**settings, "credentials": str(root / "credentials" / f"{name}.pem")}
+
+
+def render(release: Path, settings: dict[str, Any], uid: int, home: Path) -> str:
+    """Return the text of the unit that runs a release's server as a user."""
+    command = " ".join(map(_quote, [*_EXEC, *server_command(release, settings)]))
+    header = _HEADER + json.dumps({"uid": uid, "server": settings})
+    # A setting that lists paths has no escapes, so it cannot name every folder.
+    ssh_keys = f" -{home}/.ssh" if re.fullmatch(r"[\w/.@-]+", str(home), re.ASCII) else ""
+    return _TEMPLATE.format(header=header, uid=uid, command=command, ssh_keys=ssh_keys)
+
+
+def settings_in(unit: str) -> dict[str, Any] | None:
+    """None, unless a deploy by this user wrote it."""
+    try:
+        kept = json.loads(unit.partition("\n")[0].removeprefix(_HEADER))
+        return dict(kept["server"]) if kept["uid"] == os.getuid() else None
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _quote(word: str) -> str:
+    """One argument, as systemd.service(5) reads it: no specifier, variable or escape acts."""
+    special = {"%": "%%", "$": "$$", '"': '\\"', "\\": "\\\\"}
+    characters = (
+        special.get(chr(byte), chr(byte)) if 32 <= byte < 127 else f"\\x{byte:02x}"
+        for byte in os.fsencode(word)
+    )
+    return f'"{"".join(characters)}"'
 
 
 class Root(NamedTuple):
@@ -92,7 +179,7 @@ def is_serving(sudo: Root | None, settings: dict[str, Any]) -> bool:
     except Failure:
         return False
     is_loaded = is_enabled() and state.get("NeedDaemonReload") != "yes"
-    return is_loaded and _listens(state.get("MainPID", "0"), settings["port"])
+    return is_loaded and _listens(sudo, state.get("MainPID", "0"), settings["port"])
 
 
 def load(sudo: Root, path: Path, unit: str) -> None:
@@ -121,7 +208,7 @@ def await_port(sudo: Root, port: int) -> None:
     """Wait until the service's own process listens. Another that has the port does not count."""
     deadline = time.monotonic() + _START_SECS
     first = pid = _state(sudo).get("MainPID", "0")
-    while not _listens(pid, port):
+    while not _listens(sudo, pid, port):
         if pid == "0" or pid != first:
             raise Failure("it exited")
         if time.monotonic() > deadline:
@@ -161,16 +248,21 @@ def _state(sudo: Root | None) -> dict[str, str]:
     return dict(line.partition("=")[::2] for line in shown.splitlines())
 
 
-def _listens(pid: str, port: int) -> bool:
-    sockets = set()
+def _listens(sudo: Root | None, pid: str, port: int) -> bool:
+    """Whether the service's process has the port.
+
+    Only root can list that process's sockets. Without root, a socket of this user's must do.
+    """
+    sockets = []
     for table in "tcp", "tcp6":
         with contextlib.suppress(OSError):
             for row in map(str.split, Path("/proc/net", table).read_text().splitlines()):
-                if row[1].endswith(f":{port:04X}") and row[3] == "0A":  # TCP_LISTEN
-                    sockets.add(f"socket:[{row[9]}]")
-    with contextlib.suppress(OSError):
-        for descriptor in Path("/proc", pid, "fd").iterdir():
-            with contextlib.suppress(OSError):
-                if os.readlink(descriptor) in sockets:
-                    return True
-    return False
+                is_listening = row[1].endswith(f":{port:04X}") and row[3] == "0A"
+                if is_listening and int(row[7]) == os.getuid():
+                    sockets.append(f"socket:[{row[9]}]")
+    if pid == "0" or not sockets:
+        return False
+    if not sudo:
+        return True
+    files = sudo.run("sh", "-c", 'ls -l "/proc/$0/fd" || :', pid)  # A file may close meanwhile.
+    return any(socket in files for socket in sockets)

@@ -73,7 +73,7 @@ def graph(model: ModelBytes, signature: str | None = None, needed: bool = False)
         if needed:
             raise ModelError(str(error)) from None
         return None
-    except ValueError as error:
+    except (ValueError, MemoryError) as error:
         raise ModelError(
             f"{model.name} is damaged: its layers cannot be read ({error}). "
             "Copy or download it again."

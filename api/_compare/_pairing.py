@@ -49,7 +49,7 @@ class _Tensor(NamedTuple):
     info: TensorInfo  # This describes the tensor that is read for it, which may be quantised.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Node:
     """A tensor, with what the graph says of the layer that gives it."""
 

@@ -31,6 +31,7 @@ _RECURRENT = "LSTM", "GRU", "RNN"
 _COUNTED = *_WEIGHTS_AT, *_PRODUCTS, *_RECURRENT
 _PREFIX = re.compile("^(Fused|Nhwc|QLinear|Q(?=Gemm))")  # Of the kernels for a plain operator.
 _LARGEST_SHAPE = 1024  # Inference reads the values of small constants, such as a Reshape's.
+_LONGEST_VECTOR = 1 << 20
 
 
 class OnnxGraph(Graph):
@@ -150,8 +151,17 @@ def _inferred(original: Any) -> Any:
         if len(sizes) > 1 and sizes[0].dim_value < 1:
             sizes[0].dim_value = 1
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        inferred = onnx.shape_inference.infer_shapes(model)
+        if _has_long_vector(inferred.graph):
+            return inferred
         return onnx.shape_inference.infer_shapes(model, data_prop=True)
     return model
+
+
+def _has_long_vector(graph: Any) -> bool:
+    """To follow computed shapes, older releases of onnx take 150 bytes for each vector's item."""
+    shapes = map(_shape, (*graph.input, *graph.value_info))
+    return any(len(shape) == 1 and shape[0] > _LONGEST_VECTOR for shape in shapes)
 
 
 def _shape(value: Any) -> tuple[int, ...]:

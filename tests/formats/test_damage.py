@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import packcall
@@ -90,6 +91,20 @@ def test_each_command_refuses_a_name_that_is_not_utf8(tmp_path, name):
     ]:
         with pytest.raises(ModelError, match=r"m\.onnx .* has a name that is not UTF-8"):
             verb(path, *args)
+
+
+@pytest.mark.slow
+def test_a_vector_that_damage_made_huge_takes_no_memory_to_inspect(tmp_path):
+    models = formats.onnx_models()
+    nodes = [models.node("ConstantOfShape", ["n"], ["z"]), models.node("Add", ["z", "x"], ["y"])]
+    ports = [models.port("x", [1])], [models.port("y", [None])]
+    (tmp_path / "m.onnx").write_bytes(models.model(nodes, *ports, {"n": np.int64([127 << 16])}))
+    code = """
+        import sys, packcall, packcall.runtime._system as system
+        packcall.inspect(sys.argv[1])
+        print(system.peak_rss_bytes())
+    """
+    assert int(formats.python(code, tmp_path / "m.onnx")) < 300 << 20
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ EXTRAS_docs ?= [docs]
 EXTRAS_lint ?= [lint]
 EXTRAS_tvm := [tvm]
 # TVM is a peer in tests and benchmarks, and its tuner crashes with apache-tvm-ffi 0.1.16.
-ALSO_tvm := apache-tvm-ffi==0.1.14.post0 cloudpickle psutil tornado
+ALSO_tvm := apache-tvm-ffi==0.1.14.post0 tornado
 EXTRAS_3.9 := [test,tflite-runtime]
 UV := .venv/build/bin/uv
 # The commits of the last release, and of all releases. A shallow clone may lack them.
@@ -35,7 +35,7 @@ PARALLEL = -n $(WORKERS) --dist worksteal
 
 DEMO_MODEL := build/mobilenet_v2_seeded.tflite
 MODEL ?= $(DEMO_MODEL)
-SOURCES := pyproject.toml setup.py \
+SOURCES := pyproject.toml setup.py tools/wheels \
 	$(shell find api cli ffi rpc runtime -type f ! -name '*.pyc' ! -name '*.so')
 NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '*.[ch]pp')
 
@@ -146,7 +146,7 @@ clean:
 
 # `rm dist/*` leaves the stamp behind.
 .PHONY: missing
-dist/.built: $(SOURCES) tools/wheels $(if $(word 4,$(wildcard dist/packcall-*manylinux*.whl)),,missing)
+dist/.built: $(SOURCES) $(if $(word 4,$(wildcard dist/packcall-*manylinux*.whl)),,missing)
 	rm -f dist/packcall-*manylinux*.whl
 	$(PYTHON) tools/wheels
 	@touch $@

@@ -34,6 +34,7 @@ nav:
       - how-to/lab.md
       - how-to/cpp.md
       - how-to/from-tvm.md
+      - how-to/tune.md
       - how-to/from-pycoral.md
   - Reference:
       - reference/commands.md

@@ -13,7 +13,7 @@ try:
     # NumPy's import, which is a fifth slower for it.
     import numpy as _numpy  # noqa: F401
 
-    from packcall import _released, runtime  # noqa: F401
+    from packcall import runtime
 except ImportError as error:
     # `python -m packcall` comes here before it has a handler, as with a bad PACKCALL_BACKEND.
     if sys.argv[:1] == ["-m"] and "packcall" in getattr(sys, "orig_argv", ["packcall"]):
@@ -58,6 +58,7 @@ __all__ = [
     "Pointer",
     "Tensor",
     "Timings",
+    "TuningRunner",
     "backend",
     "bench",
     "compare_outputs",
@@ -73,6 +74,7 @@ __all__ = [
     "list_global_func_names",
     "load_module",
     "load_results",
+    "recipe",
     "register_func",
     "remove_global_func",
     "results",
@@ -85,15 +87,17 @@ __all__ = [
 
 # These are imported on first use, which keeps `import packcall` quick, and a worker small.
 _LATE = {
-    "Board": "_board",
+    "Board": "_places",
+    "TuningRunner": "_tuning",
     "bench": "_bench",
     "compare_outputs": "_compare._outputs",
     "compare_timings": "_compare._timings",
     "deploy": "_deploy._deployment",
     "doctor": "_doctor",
-    "evaluate": "_evaluate",
+    "evaluate": "_eval._verbs",
     "inspect": "_inspect",
-    "load_results": "results._sweep",
+    "load_results": "_sweep._choose",
+    "recipe": "_eval._verbs",
     "run": "_run",
     "sweep": "_sweep._sweep",
     "write_report": "_report",
@@ -102,17 +106,18 @@ _LATE = {
 if TYPE_CHECKING:
     from packcall import results
     from packcall._bench import bench
-    from packcall._board import Board
     from packcall._compare._outputs import compare_outputs
     from packcall._compare._timings import compare_timings
     from packcall._deploy._deployment import deploy
     from packcall._doctor import doctor
-    from packcall._evaluate import evaluate
+    from packcall._eval._verbs import evaluate, recipe
     from packcall._inspect import inspect as inspect
+    from packcall._places import Board
     from packcall._report import write_report
     from packcall._run import run
+    from packcall._sweep._choose import load_results
     from packcall._sweep._sweep import sweep
-    from packcall.results._sweep import load_results
+    from packcall._tuning import TuningRunner
 else:
 
     def __getattr__(name: str) -> object:

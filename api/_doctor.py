@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from packcall import _board, _self_test
-from packcall._arguments import Progress, StrPath, UsageError, check_keywords, quiet, usage
-from packcall._files import saving, writable
-from packcall._workload import ModelFile
+from packcall import _options, _self_test
+from packcall._arguments import Progress, StrPath, UsageError, quiet
+from packcall._files import saving
+from packcall._model import ModelFile
+from packcall._options._declaring import check_files, parse, takes
+from packcall._places import Local, builds_of, place_of
+from packcall.results._document import Builds
 from packcall.results._setup import Diagnosis, SelfTest
 from packcall.rpc import _credentials, _errors
 from packcall.rpc._client._session import Session
@@ -28,9 +31,12 @@ from packcall.runtime._doctor._finding import (
     skipped,
     warning,
 )
-from packcall.runtime._formats import FIRST_FORMAT
-from packcall.runtime._system import versions
-from packcall.runtime._targets import parse
+from packcall.runtime._targets import parse as parse_target
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from packcall._options.keywords import DoctorKeywords
 
 _UPGRADE = "Install the same packcall on both, as `packcall deploy USER@HOST` does."
 _REMEDIES: dict[type[Exception], str] = {  # For an error whose message has none.
@@ -43,73 +49,86 @@ _REMEDIES: dict[type[Exception], str] = {  # For an error whose message has none
 _REACH = "Check that the board is on and can be reached, and run `packcall doctor` on it."
 
 
+@takes(_options.DOCTOR)
 def doctor(
     model: StrPath | bytes | None = None,
     *,
-    target: str = "cpu",
-    self_test: bool = False,
-    report: StrPath | None = None,
     progress: Progress | None = None,
-    **options: Any,
+    **keywords: Unpack[DoctorKeywords],
 ) -> Diagnosis:
     """Check this machine or a board, and say how to fix each fault. It repairs nothing.
 
     Args:
         model: Any model compiled for the Edge TPU. Only running one shows that libedgetpu and the
             TFLite runtime match.
-        target: With "edge_tpu", a missing TPU is a fault, and the TPU is opened as a test. With
-            "gpu", each runtime's way to the GPU is checked.
-        self_test: Also run small built-in models on each of the board's targets, and check their
-            outputs, threads and timing. An Edge TPU is opened, and runs `model` if it is given.
-        report: Write the self-test's report, which has no personal details, to this file.
-        options: `on`, and the other keywords of `Board`.
     """
-    check_keywords("doctor", options, _board.KEYWORDS)
-    where, progress = _board.place(options), progress or quiet
-    if report is not None and not self_test:
+    options, place = parse(_options.Examining, keywords), place_of(keywords)
+    target, progress = options.target, progress or quiet
+    if options.report and not options.self_test:
         raise UsageError("--report applies only with --self-test")
-    path = None if report is None else writable("--report", report, [model, options])
-    if self_test and model is not None and target == "cpu":
+    if options.self_test and model is not None and target == "cpu":
         target = "edge_tpu"
-    with usage():
-        parsed = parse(target)
-    content = b""
-    if model is not None:
-        if parsed.kind != "edge_tpu":
-            raise UsageError("MODEL is for testing a TPU: give --target edge_tpu")
-        file = ModelFile(model)
-        parsed.check_model(file.source.name, file.info)
-        content = file.source.content
+    if model is not None and parse_target(target).kind != "edge_tpu":
+        raise UsageError("MODEL is for testing a TPU: give --target edge_tpu")
+    file = None if model is None else ModelFile(model)
+    if file:
+        parse_target(target).check_model(file.source.name, file.info)
+    credentials = _credentials.find(getattr(place, "credentials", None))
+    check_files(options, lambda: [*(file.files() if file else ()), *filter(None, [credentials])])
 
-    board = where if isinstance(where, _board.Board) else _board.Board()
-    tested: SelfTest | None = None
-    name, findings = None, [_named("credentials", _check_credentials(board.credentials))]
-    if board._kind in ("server", "key") and findings[0].status == FAULT:
-        findings.append(_named("connection", skipped("Fix first: credentials.")))
+    found = Diagnosis(board=None, target=target, healthy=False, findings=[])
+    found.findings.append(_named("credentials", _check_credentials(credentials)))
+    if hasattr(place, "credentials") and found.findings[0].status == FAULT:
+        found.findings.append(_named("connection", skipped("Fix first: credentials.")))
     else:
         try:
-            with _board.session_on(where, progress) as session:
-                name = session.name
-                progress("Checking", 0, None)
-                if self_test and target == "cpu":  # The checks then open a TPU, if there is one.
-                    kinds = {parse(each).kind for each in _self_test.targets(session)}
-                    target = "edge_tpu" if "edge_tpu" in kinds else target
-                findings.extend(_examine(session, target, content, _board.is_private(where)))
-                if self_test and findings[1].status != FAULT:
-                    tested = _self_test.run(session, content, progress)
-                    findings.extend(_named("models", each) for each in _judge(tested))
+            with place.session(progress) as session:
+                content = file.source.content if file else b""
+                _examine(
+                    found, session, content, options.self_test, isinstance(place, Local), progress
+                )
         except Exception as error:  # The board's own, such as a full disk, arrive as they are.
             failure = _failure(error)
-            findings = [*(each for each in findings if each.check != failure.check), failure]
-    healthy = all(each.status != FAULT for each in findings)
-    found = Diagnosis(
-        board=name, target=target, healthy=healthy, findings=findings, self_test=tested
-    )
-    if path and tested:
-        with saving(found, path), replacing(path) as draft:
+            found.findings = [*(x for x in found.findings if x.check != failure.check), failure]
+    found.healthy = all(each.status != FAULT for each in found.findings)
+    if options.report and found.self_test:
+        with saving(found, options.report), replacing(options.report) as draft:
             draft.write_text(found.report(), "utf-8")
-        tested.file = path
+        found.self_test.file = str(options.report)
     return found
+
+
+def _examine(
+    found: Diagnosis,
+    session: Session,
+    model: bytes,
+    self_test: bool,
+    is_local: bool,
+    progress: Progress,
+) -> None:
+    """Add what the board says of itself to a diagnosis."""
+    found.board, found.builds = session.name, builds_of(session)
+    progress("Checking", 0, None)
+    if self_test and found.target == "cpu":  # The checks then open a TPU, if there is one.
+        kinds = {parse_target(each).kind for each in _self_test.targets(session)}
+        found.target = "edge_tpu" if "edge_tpu" in kinds else "cpu"
+    # Deploy runs this on the board, so a private worker is not said to be on "this machine".
+    found.findings.append(
+        _named("connection", _check_builds(found.builds, None if is_local else session.name))
+    )
+    examined = session.get_function(EXAMINE)(found.target, model)
+    found.findings += msgspec.convert(examined, list[Finding])
+    if self_test:
+        found.self_test = _self_test.run(session, model, progress)
+        found.findings += (_named("models", each) for each in _judge(found.self_test))
+
+
+def _check_builds(builds: Builds, board: str | None) -> Finding:
+    if builds.client != builds.board:
+        both = f"The board has packcall {builds.board}, and this machine {builds.client}."
+        return warning(both, _UPGRADE)
+    where = f" on {board}" if board else ""
+    return ok(f"A worker started{where}. Both ends have packcall {builds.board}.")
 
 
 def _judge(tested: SelfTest) -> Iterator[Finding]:
@@ -137,10 +156,9 @@ def _named(check: str, finding: Finding) -> Finding:
     return msgspec.structs.replace(finding, check=check)
 
 
-def _check_credentials(credentials: StrPath | None) -> Finding:
-    path = _credentials.find(credentials)
+def _check_credentials(path: str | None) -> Finding:
     if path is None:
-        return skipped("None given. A server needs them to listen beyond loopback.")
+        return skipped("None given. A server needs them to admit other users and machines.")
     try:
         _credentials.tls_context(path, server=False)
     except _errors.AuthenticationError as error:
@@ -148,20 +166,3 @@ def _check_credentials(credentials: StrPath | None) -> Finding:
     if os.stat(path).st_mode & stat.S_IWGRP:
         return warning(f"Everyone in its group can replace {path}.", f"Run `chmod g-w {path}`.")
     return ok(path)
-
-
-def _examine(session: Session, target: str, model: bytes, is_private: bool) -> Iterator[Finding]:
-    ours, theirs = versions()["packcall"], session._peer.control.welcome.capabilities.version
-    try:
-        examine = session.get_function(EXAMINE)
-        if parse(target).kind == "gpu":
-            session.get_function(f"packcall.{FIRST_FORMAT}.gpu")
-    except ValueError:
-        summary = f"The board answers, but its packcall ({theirs}) is too old to run the checks."
-        yield _named("connection", fault(summary, _UPGRADE))
-        return
-    mixed = warning(f"The board has packcall {theirs}, and this machine {ours}.", _UPGRADE)
-    # Deploy runs this on the board, so a private worker is not said to be on "this machine".
-    started = ok("A worker started." if is_private else f"A worker started on {session.name}.")
-    yield _named("connection", started if ours == theirs else mixed)
-    yield from msgspec.convert(examine(target, model), list[Finding])

@@ -1,26 +1,168 @@
-"""The files that a verb is given: telling them apart, and checking those that it is to write."""
+"""The files that a verb reads and writes.
+
+One rule covers every output, and `check_outputs` applies it before any work: an input is never
+replaced, and any other existing file only if packcall wrote it, or with --force. Each `Format`
+knows packcall's own files by a mark in their content, so the rule holds after a copy too.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import csv
 import hashlib
+import io
 import os
 import re
+import stat
 import tempfile
+import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from packcall._arguments import StrPath, UsageError
+import numpy as np
+
+from packcall._arguments import StrPath, UsageError, import_optional
 from packcall._text import printable
 from packcall.ffi import Error
 from packcall.runtime._atomic import replacing
 
+MARK = b"packcall"  # It is the comment of a saved array, and the software of a drawing.
+BMP_MARK = b"pkcl"  # A BMP file has room only for this, at byte 6.
+PAGE_START = (
+    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
+)
+RECIPE_START = "# A recipe of packcall's."
+SELF_TEST_START = "packcall self-test:"
+MAX_TEXT_BYTES = 1 << 30
+
 # Where a spreadsheet may start a cell, with whichever separator, and see a formula.
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _VALUE = re.compile(r"\s*(\d+([.,/:-]\d+){0,2}(e[+-]?\d+)?%?|true|false)\s*", re.IGNORECASE)
+
+
+class Format(NamedTuple):
+    """A kind of file that packcall writes."""
+
+    title: str
+    is_ours: Callable[[Path], bool]
+    suffix: str = ""  # The one that its name must have, if any.
+    library: tuple[str, str] | None = None  # What writing it needs, and the extra that has that.
+    is_appended: bool = False
+
+
+class Output(NamedTuple):
+    flag: str
+    path: Path
+    format: Format
+
+
+def _starts_with(*starts: str) -> Callable[[Path], bool]:
+    def is_ours(path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(1024).startswith(tuple(each.encode() for each in starts))
+
+    return is_ours
+
+
+def _is_our_archive(path: Path) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return {each.comment for each in archive.infolist()} == {MARK}
+    return False
+
+
+def _is_our_drawing(path: Path) -> bool:
+    from PIL import ExifTags, Image
+
+    with path.open("rb") as file, contextlib.suppress(Exception):  # A decoder raises many types.
+        if file.read(10)[6:] == BMP_MARK:
+            return True
+        return Image.open(file).getexif().get(ExifTags.Base.Software) == MARK.decode()
+    return False
+
+
+PAGE = Format("a report", _starts_with(PAGE_START), library=("matplotlib", "report"))
+TABLE = Format("a table", _starts_with("\ufeffcell,model,on,board,", "\ufeffinput,differs,a,b\r"))
+ARCHIVE = Format("outputs", _is_our_archive, ".npz")
+DRAWING = Format("a drawing", _is_our_drawing)
+RECIPE = Format("a recipe", _starts_with(RECIPE_START))
+SELF_TEST = Format("a self-test's report", _starts_with(f"# {SELF_TEST_START}"))
+RESULTS = Format("results", lambda path: True, is_appended=True)  # A sweep checks every line.
+
+
+def check_outputs(
+    outputs: Sequence[Output], inputs: Callable[[], Iterable[Any]], force: bool
+) -> None:
+    """Refuse outputs that would destroy a file, or that would fail after the work.
+
+    `inputs` gives the paths that the command reads. It is called only if an output exists.
+    """
+    by_identity: dict[object, Output] = {}
+    for output in outputs:
+        if (other := by_identity.setdefault(_identity(output.path), output)) is not output:
+            raise UsageError(f"{output.flag} would overwrite {output.path}, as {other.flag} has it")
+    existing = [each for each in outputs if each.path.exists()]
+    for path in inputs() if existing else ():
+        if output := by_identity.get(_identity(path)):  # type: ignore[assignment]
+            raise UsageError(
+                f"{output.flag} would overwrite {output.path}, which is one of this command's "
+                "inputs. Give another name."
+            )
+    for flag, path, kind in existing:
+        if not path.is_file():
+            raise UsageError(f"{flag} {str(path)!r} is a folder or a device. Name a file.")
+        with _refusing(flag, path):
+            path.open("ab").close()
+            if not (force or not path.stat().st_size or kind.is_ours(path)):
+                raise UsageError(
+                    f"{flag} would overwrite {path}, which is not {kind.title} that packcall "
+                    "wrote. Give another name, or --force."
+                )
+    _check_folders(x for x in outputs if not (x.format.is_appended and x.path.exists()))
+    for flag, library in {(each.flag, each.format.library) for each in outputs}:
+        if library:
+            _check_installed(flag, *library)
+
+
+def _check_folders(outputs: Iterable[Output]) -> None:
+    """A file is written as a draft beside it. Only the folders of drawings are made as needed."""
+    by_folder = {Path(os.path.realpath(each.path)).parent: each for each in outputs}
+    for folder, (flag, path, kind) in by_folder.items():
+        while kind is DRAWING and not folder.exists():
+            folder = folder.parent
+        if not folder.is_dir():
+            raise UsageError(f"{flag} {str(path)!r}: there is no folder {path.parent}")
+        with _refusing(flag, path):
+            tempfile.TemporaryFile(dir=folder).close()
+
+
+def _check_installed(flag: str, module: str, extra: str) -> None:
+    """Importing it would put its memory and threads beside a local measurement."""
+    from importlib.util import find_spec
+
+    if not find_spec(module):
+        import_optional(module, flag, extra)
+
+
+@contextlib.contextmanager
+def _refusing(flag: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{flag}: cannot write {str(path)!r}: {error.strerror}") from None
+
+
+def _identity(path: StrPath) -> object:
+    """Return what is equal for two names of one file, whether or not it exists yet."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
 
 
 class SaveError(OSError):
@@ -30,7 +172,7 @@ class SaveError(OSError):
 
 
 @contextlib.contextmanager
-def saving(result: object, path: str) -> Iterator[None]:
+def saving(result: object, path: StrPath) -> Iterator[None]:
     try:
         yield
     except (OSError, Error) as error:
@@ -40,42 +182,70 @@ def saving(result: object, path: str) -> Iterator[None]:
         raise failure from error
 
 
-def writable(flag: str, name: StrPath, others: object = (), replaced: bool = True) -> str:
-    """Return the path, or refuse what would fail after the work or destroy one of `others`.
+class Spool:
+    """A temporary file for what would not fit in memory. Threads may read it at once."""
 
-    A file that is to be `replaced`, and not added to, needs room for a draft beside it.
-    """
-    text = os.fspath(name)
-    if not text or text.startswith("-"):
-        raise UsageError(f"{flag} {text!r} is not a file's name")
-    path = os.path.expanduser(text)
-    if any(_is_same(path, other) for other in _paths_in(others)):
-        raise UsageError(f"{flag} would overwrite {text}, which is another of this command's files")
-    target = Path(os.path.realpath(path))
-    if text.endswith(os.sep) or (target.exists() and not target.is_file()):
-        raise UsageError(f"{flag} {text!r} is a folder or a device. Name a file.")
-    if not target.parent.is_dir():
-        raise UsageError(f"{flag} {text!r}: there is no folder {os.path.dirname(path)}")
+    def __init__(self) -> None:
+        with self._naming_folder():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.size = 0
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def put(self, data: bytes | memoryview) -> slice:
+        """Add the data, and return where it is."""
+        start, rest = self.size, memoryview(data)
+        with self._naming_folder():
+            while rest:
+                written = os.pwrite(self._file.fileno(), rest, self.size)
+                self.size, rest = self.size + written, rest[written:]
+        return slice(start, self.size)
+
+    def get(self, span: slice) -> bytes:
+        pieces, start = [], span.start
+        while start < span.stop:  # One read gives at most 2 GiB.
+            pieces.append(os.pread(self._file.fileno(), span.stop - start, start))
+            start += len(pieces[-1])
+        return b"".join(pieces)
+
+    def put_array(self, array: Any) -> slice:
+        np.save(saved := io.BytesIO(), array, allow_pickle=False)
+        return self.put(saved.getbuffer())
+
+    def get_array(self, span: slice) -> Any:
+        return np.load(io.BytesIO(self.get(span)))
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _naming_folder() -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            folder = tempfile.tempdir or os.environ.get("TMPDIR", "")
+            advice = "This is the folder for temporary files: set TMPDIR to one with more room"
+            raise OSError(error.errno, f"{error.strerror}. {advice}.", folder) from None
+
+
+def check_regular(path: StrPath) -> None:
+    """Refuse a pipe or a device that was found among files, as reading it might never end."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise ValueError(f"{os.fspath(path)} is not a regular file")
+
+
+def read_text(path: StrPath, most: int = MAX_TEXT_BYTES) -> str:
+    check_regular(path)
+    if os.path.getsize(path) > most:
+        raise ValueError(f"{os.fspath(path)} is over the limit of {most >> 20} MiB")
     try:
-        if target.exists():
-            target.open("ab").close()
-        if replaced or not target.exists():
-            tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise UsageError(f"{flag}: cannot write {text!r}: {error.strerror}") from None
-    return path
-
-
-def start_of(path: str, size: int) -> bytes:
-    """A file's first bytes, by which it may be known. One that does not exist has none."""
-    if not os.path.isfile(path):
-        return b""
-    with open(path, "rb") as file:
-        return file.read(size)
+        return Path(path).read_text("utf-8-sig")
+    except UnicodeError:
+        raise ValueError(f"{os.fspath(path)} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def sha256_of(*paths: StrPath) -> str:
-    """The digest of these files' contents, one after another."""
+    """Return the digest of these files' contents, one after another."""
     digest = hashlib.sha256()
     for path in paths:
         with open(path, "rb") as file:
@@ -84,25 +254,7 @@ def sha256_of(*paths: StrPath) -> str:
     return digest.hexdigest()
 
 
-def _paths_in(value: object) -> Iterator[str]:
-    """All that might be a path among a verb's arguments, the end of NAME=FILE included."""
-    if isinstance(value, (str, os.PathLike)):
-        text = os.fsdecode(value)
-        yield from filter(None, (text, text.partition("=")[2], text.rpartition("=")[2]))
-    elif isinstance(value, (tuple, list, Mapping)):
-        items: Iterable[object] = value.values() if isinstance(value, Mapping) else value
-        for item in items:
-            yield from _paths_in(item)
-
-
-def _is_same(one: str, other: str) -> bool:
-    try:
-        return os.path.samefile(one, other)
-    except OSError:  # A results file may not be there yet.
-        return os.path.realpath(one) == os.path.realpath(other)
-
-
-def distinct_names(paths: Sequence[str]) -> list[str]:
+def distinct_names(paths: Sequence[StrPath]) -> list[str]:
     """Name each file by as little of the end of its path as tells it from the others."""
     parts = [Path(os.path.abspath(path)).parts for path in paths]
     uses = Counter(each[-length:] for each in set(parts) for length in range(1, len(each) + 1))
@@ -118,19 +270,6 @@ def csv_writer(path: StrPath, titles: Sequence[str]) -> Iterator[Callable[[Seque
         writer = csv.writer(file)
         writer.writerow(titles)
         yield lambda row: writer.writerow(map(_as_text, row))
-
-
-def writable_csv(flag: str, name: StrPath, others: object) -> str:
-    path = writable(flag, name, others)
-    if (start := start_of(path, 8)).startswith(b"{") or b"\0" in start:
-        raise UsageError(f"{flag} would overwrite {path}, which is not a CSV file")
-    return path
-
-
-def writable_archive(flag: str, name: StrPath, others: object) -> str:
-    if Path(name).suffix.lower() != ".npz":
-        raise UsageError(f"{flag} {os.fspath(name)!r}: the name must end in .npz")
-    return writable(flag, name, others)
 
 
 def _as_text(value: object) -> object:

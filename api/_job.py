@@ -1,200 +1,261 @@
-"""`Job`: the one description of a model, how to load it, what to feed it and how to time it."""
+"""A job: a model, its inputs and its options. As a `Workload`, it is on its way to a device."""
 
 from __future__ import annotations
 
-import numbers
+import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from packcall import _arguments
-from packcall._arguments import StrPath, integer, take, usage
-from packcall._board import Place, is_private
-from packcall._data._given import Given
-from packcall._data._preparation import RESIZES, Preparation, raw_type
-from packcall.rpc._arguments import check_seconds
-from packcall.rpc._runner._jobs import SESSION_TIMEOUT, absolute, path_or_bytes
-from packcall.runtime import _formats, _targets
-from packcall.runtime._measure._sustained import MAX_RATE, MAX_SECS, MAX_STREAMS
-from packcall.runtime._measure._timing import Plan
-from packcall.runtime._model import MAX_THREADS, plain_shapes
-from packcall.runtime._model._metadata import Normalization
+from msgspec.structs import replace
 
-#: The keywords of every verb that loads a model, and of those that time it.
-LOADING = (
-    *("target", "delegate", "delegate_option", "threads", "engine", "signature", "shape"),
-    *("mean", "std", "resize", "bgr", "like", "raw", "xnnpack"),
-)
-TIMING = *Plan.__struct_fields__, "duration", "rate", "streams", "beside", "cpus", "tag"
-SCORING = "labels", "label_column", "label_offset", "limit"
-
-DURATION = 10.0  # Of a sustained load that is given only a rate, streams or other models.
-
-_PLAN = Plan()
-_MAX_TAG = 200
-_MAX_CORE = 4095
+from packcall import _heads, runtime
+from packcall._arguments import UsageError, flag
+from packcall._data._arrays import holds_strings
+from packcall._data._given import RAW_SUFFIXES, Givens, files_of, suffix_of, values_of
+from packcall._data._images import layout_of
+from packcall._data._inputs import Feeder, Input, first_picture
+from packcall._data._labels import read_labels
+from packcall._heads._head import Evidence, Head
+from packcall._model import ModelFile
+from packcall._options import Load, Meaning, Preprocess, Scoring, Timing
+from packcall._options._declaring import changed, map_paths, parse, paths_in
+from packcall._places import Place
+from packcall._recipe._sources import Statements, with_stand_in
+from packcall.ffi import Device
+from packcall.results._document import InputFacts, Recipe, plain
+from packcall.runtime import TensorInfo, _formats
+from packcall.runtime._model import Signature, positions
+from packcall.runtime._model._graph import Graph
 
 
 @dataclass(frozen=True)
 class Job:
-    """Making one checks its arguments and opens no file, so a batch is cheap to hold and send."""
+    """Making one opens no file, so a batch of jobs is cheap to hold and to send."""
 
-    model: StrPath | bytes
-    inputs: Sequence[Given] | Mapping[Any, Given] = field(default=(), hash=False)
-    threads: int = 1
-    engine: str = "auto"
-    signature: str | None = None
-    shapes: Mapping[int | str, Sequence[int]] = field(default_factory=dict, hash=False)
-    runs: int = _PLAN.runs
-    warmup: int = _PLAN.warmup
-    max_secs: float = _PLAN.max_secs
-    profile: bool = False
-    session_timeout: float = SESSION_TIMEOUT
-    target: str = "cpu"
-    delegate: StrPath | None = None
-    delegate_options: Mapping[str, object] = field(default_factory=dict, hash=False)
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
-    resize: str | None = None
-    bgr: bool = False
-    like: StrPath | None = None
-    raw: Any = None
-    xnnpack: bool = True
-    duration: float | None = None
-    rate: float | None = None
-    streams: int | None = None
-    beside: Any = ()  # It becomes pairs of another model and its rate.
-    cpus: Sequence[int] | str | None = None
-    tag: str | None = None
-    data: Any = None  # A labelled set to evaluate on as well, with the options below.
-    evaluate: bool = True  # If not, the set gives only an input to time.
-    labels: Any = None
-    label_column: str | int | None = None
-    label_offset: int | None = None
-    limit: int | None = None
+    model: Any  # A path, or the model's bytes.
+    inputs: Any = ()
+    load: Load = field(default_factory=Load)
+    preprocess: Preprocess = field(default_factory=Preprocess)
+    meaning: Meaning = field(default_factory=Meaning)
+    timing: Timing = field(default_factory=Timing)
+    scoring: Scoring = field(default_factory=Scoring)
+
+    @classmethod
+    def of(
+        cls, model: Any, inputs: Any, keywords: Mapping[str, Any], place: Place | None = None
+    ) -> Job:
+        """Make a job from those of a verb's keywords that belong in one."""
+        load = parse(Load, keywords)
+        if place and load.delegate:
+            load = dataclasses.replace(load, delegate=place.library(load.delegate))
+        groups = (parse(each, keywords) for each in (Preprocess, Meaning, Timing, Scoring))
+        return cls(model, inputs, load, *groups)  # type: ignore[arg-type]
 
     def __post_init__(self) -> None:
-        target = self._target()
-        vars(self).update(
-            delegate=target.delegate,
-            delegate_options=dict(self.delegate_options or {}),
-            threads=integer("threads", self.threads, 1, MAX_THREADS),
-            shapes={key: tuple(sizes) for key, sizes in plain_shapes(self.shapes).items()},
-            runs=integer("runs", self.runs),
-            warmup=integer("warmup", self.warmup),
-            max_secs=check_seconds("max_secs", self.max_secs),
-            profile=bool(self.profile),
-            session_timeout=check_seconds("session_timeout", self.session_timeout),
-            mean=None if self.mean is None else _arguments.floats(self.mean),
-            std=None if self.std is None else _arguments.floats(self.std),
-            bgr=_arguments.switch("bgr", self.bgr),
-            like=None if self.like is None else absolute(self.like),
-            xnnpack=_arguments.switch("xnnpack", self.xnnpack),
-            cpus=None if self.cpus is None else _cores(self.cpus),
-        )
-        self._plan()
-        self._check_load()
-        if not (self.tag is None or (isinstance(self.tag, str) and 0 < len(self.tag) <= _MAX_TAG)):
-            raise ValueError(f"tag is 1 to {_MAX_TAG} characters of text, not {self.tag!r}")
-        if self.resize not in (None, *RESIZES):
-            raise ValueError(f"resize must be one of {', '.join(RESIZES)}, not {self.resize!r}")
-        if (self._preparation() != Preparation() or self.like) and not (self.inputs or self.data):
-            raise ValueError("--mean, --std and the like apply only to an image or other INPUT")
-        for name in SCORING:
-            if self.data is None and getattr(self, name) is not None:
-                raise ValueError(f"{_arguments.flag(name)} applies only with --data")
-        if self.engine not in (engines := ("auto", *_formats.ENGINES)):
-            raise ValueError(f"engine must be one of {', '.join(engines)}, not {self.engine!r}")
-        if not (self.signature is None or isinstance(self.signature, str)):
-            raise TypeError(f"signature is a str or None, not {self.signature!r}")
-        if self.profile and self.engine == "interpreter":
-            raise ValueError("a profile needs the native engine, not the interpreter")
-        if self.profile and not target.on_cpu:
-            raise ValueError(
+        _heads.check_name(self.preprocess.head)
+        if self.timing.profile and self.load.engine == "interpreter":
+            raise UsageError("a profile needs the native engine, not the interpreter")
+        if self.timing.profile and not self.load.processor.on_cpu:
+            raise UsageError(
                 "a profile cannot see inside an Edge TPU or another delegate, or a GPU"
             )
-        target.check_engine(self.engine)
 
-    def _check_load(self) -> None:
-        """A job with a `duration` is a sustained load."""
-        rate = None if self.rate is None else _positive("rate", self.rate, MAX_RATE)
-        beside = tuple(_companion(each, rate) for each in _companions(self.beside))
-        if self.duration is None and rate is None and self.streams is None and not beside:
-            return
-        if self.runs != _PLAN.runs:
-            raise ValueError("a sustained load lasts for --duration, so --runs does not apply")
-        duration = DURATION if self.duration is None else self.duration
-        streams = integer("streams", 1 if self.streams is None else self.streams, 1, MAX_STREAMS)
-        if streams + len(beside) > MAX_STREAMS:
-            raise ValueError(f"a load has at most {MAX_STREAMS} streams, over all of its models")
-        vars(self).update(
-            duration=_positive("duration", duration, MAX_SECS),
-            rate=rate,
-            streams=streams,
-            beside=beside,
+    def check_for_timing(self) -> Job:
+        """Refuse options that would have no effect on a job that is timed."""
+        if not (self.inputs or self.scoring.data):
+            for name in changed(self.preprocess):
+                raise UsageError(f"{flag(name)} applies only to an image or other INPUT")
+        for name in () if self.scoring.data else changed(self.meaning, self.scoring):
+            raise UsageError(f"{flag(name)} applies only with --data")
+        return self
+
+    def options(self) -> dict[str, Any]:
+        """Return the options that are not at their default, with any files among the inputs."""
+        groups = self.load, self.preprocess, self.meaning, self.timing, self.scoring
+        are_files = self.inputs and all(isinstance(x, (str, Path)) for x in values_of(self.inputs))
+        return {**changed(*groups), **({"input": self.inputs} if are_files else {})}
+
+    def recorded_options(self) -> dict[str, Any]:
+        """Return the options as a row records them, with each file's name and not its folder."""
+        options = map_paths(self.options(), lambda path: path.name)
+        if self.timing.beside:
+            options["beside"] = [
+                [x if isinstance(x, str) else "bytes", y] for x, y in options["beside"]
+            ]
+        if isinstance(given := options.get("input"), (list, tuple)):
+            options["input"] = list(map(os.path.basename, given))
+        if self.load.delegate_option:
+            options["delegate_option"] = dict(self.load.processor.options)
+        if self.load.shape:
+            options["shape"] = {str(key): sizes for key, sizes in self.load.shape.items()}
+        recorded: dict[str, Any] = plain(options)
+        return recorded
+
+
+class Workload:
+    """A job whose files have been read, and that needs only a device.
+
+    Attributes:
+        ports: The inputs and outputs as the file declares them, with the job's shapes put in.
+        recipes: For each input that could take a picture, all that is stated of its recipe.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.file = job, ModelFile(job.model)
+        ports = self._declared_ports()
+        self._shapes = self._shapes_of(ports.inputs)
+        inputs = (
+            each._replace(shape=self._shapes[i], dynamic_axes=()) if i in self._shapes else each
+            for i, each in enumerate(ports.inputs)
+        )
+        self.ports = Signature(tuple(inputs), ports.outputs)
+        self.statements = Statements(self.file, job.preprocess, self.ports.inputs)
+        self.recipes = self.statements.recipes(self.ports.inputs)
+        given = job.meaning.labels
+        self.labels = self.statements.labels if given is None else read_labels(given)
+        self._pipes: dict[str, bytes] = {}
+        self._last: tuple[object, list[Input]] | None = None
+
+    def _declared_ports(self) -> Signature:
+        key, info = self.job.load.signature, self.file.info
+        if (ports := info if key is None else info.signatures.get(key)) is None:
+            keys = ", ".join(map(repr, info.signatures)) or "none"
+            raise ValueError(f"{self.file.facts.name} has no signature {key!r}. It has {keys}.")
+        return Signature(ports.inputs, ports.outputs)
+
+    def _shapes_of(self, inputs: Sequence[TensorInfo]) -> dict[Any, tuple[int, ...]]:
+        """Return the shapes that --shape gives, by position. It names inputs, or named sizes."""
+        known: dict[Any, int] = {**{i: i for i in range(len(inputs))}, **positions(inputs)}
+        axes = [self.file.info.dimension_names.get(each.name, ()) for each in inputs]
+        names = [*dict.fromkeys(name for each in axes for name in each if name)]
+        shapes, sizes = {}, {}
+        for key, shape in self.job.load.shape.items():
+            if key in known:
+                shapes[known[key]] = shape
+            elif key in names and len(shape) == 1:
+                sizes[key] = shape[0]
+            else:
+                named = f" Its named sizes are {', '.join(names)}." if names else ""
+                listed = ", ".join(map(str, inputs))
+                raise ValueError(f"the model has no input {key!r}. Its inputs are {listed}.{named}")
+        for i, (info, own) in enumerate(zip(inputs, axes)):
+            if i not in shapes and sizes.keys() & {*own}:
+                # A first axis that is not set is a batch.
+                first, *rest = (sizes.get(name, size) for name, size in zip(own, info.shape))
+                for name in (name for name, size in zip(own[1:], rest) if size < 0):
+                    raise ValueError(f"input {info} needs --shape {name or info.name}=SIZE too")
+                shapes[i] = abs(first), *rest
+        return shapes
+
+    def checked(self) -> Workload:
+        """Refuse a model that does not suit its target."""
+        self.job.load.processor.check_model(self.file.source.name, self.file.info)
+        return self
+
+    def check_inputs(self, given: Givens) -> None:
+        """Read a run's inputs, if their sizes are known, before any wait for a board."""
+        infos = self.ports.inputs
+        files_of(given, infos)
+        # A dynamic batch takes its stored size. That is 1 but for a rare model, whose raw files
+        # would be refused here.
+        sized = [
+            info._replace(shape=(*map(abs, info.shape[:1]), *info.shape[1:])) for info in infos
+        ]
+        has_raw = any(suffix_of(each) in RAW_SUFFIXES for each in values_of(given))
+        are_known = all(holds_strings(x) or not isinstance(x.dtype, str) for x in infos)
+        is_sure = are_known and (sized == list(infos) or not has_raw)
+        if given and is_sure and not any(-1 in each.shape for each in sized):
+            self.inputs_for(sized, given)
+
+    def files(self) -> list[Path]:
+        """Return the files that the job reads, but for those of its inputs and its data."""
+        return [*self.file.files(), *self.statements.files, *paths_in(self.job.options())]
+
+    def needs_no_recipe(self) -> Workload:
+        """Fill what is open with a stand-in, for work that does not read the model's answers."""
+        infos = {each.name: each for each in self.ports.inputs}
+        self.recipes = {name: with_stand_in(x, infos[name]) for name, x in self.recipes.items()}
+        return self
+
+    def feeder(self, infos: Sequence[TensorInfo], **more: Any) -> Feeder:
+        usual = {"recipes": self.recipes, "picture_flags": self.statements.picture_flags}
+        return Feeder(infos, raw=self.job.preprocess.raw, **{**usual, **more})
+
+    def inputs_for(self, infos: Sequence[TensorInfo], given: Givens) -> list[Input]:
+        """Return the inputs of a single run, or random ones. What was read last is kept."""
+        feeder, key = self.feeder(infos, pipes=self._pipes), (id(given), [x[1:3] for x in infos])
+        if not given:
+            self.check_named_sizes(list(map(feeder.at_picture_size, infos)))
+            return feeder.random()
+        if not (self._last and self._last[0] == key):
+            self._last = key, feeder.load(given)
+        return self._last[1]
+
+    def check_named_sizes(self, infos: Sequence[TensorInfo]) -> None:
+        """Ask for each named size once, however many inputs lack it."""
+        axes = (zip(self.file.info.dimension_names.get(x.name, ()), x.shape) for x in infos)
+        names = dict.fromkeys(name for each in axes for name, size in each if size < 0)
+        if names and all(names):
+            flags = " ".join(f"--shape {name}=SIZE" for name in names)
+            raise ValueError(
+                f"the model's inputs have no size of their own. Choose it with {flags}."
+            )
+
+    def graph(self, purpose: str) -> Graph:
+        graph = _formats.graph(self.file.source, self.job.load.signature, needed=True)
+        if not graph or self.file.info.edge_tpu:
+            raise ValueError(f"{purpose} cannot see inside {self.file.facts.name}: it is compiled")
+        return graph
+
+    def create(self, dev: Device, extra_outputs: Sequence[str] = ()) -> runtime.Model:
+        """Load the model on a device."""
+        options = dict(vars(self.job.load))
+        options["delegate_options"] = options.pop("delegate_option")
+        del options["shape"]
+        create = functools.partial(runtime.load, shapes=self._shapes, extra_outputs=extra_outputs)
+        return create(self.file.source, dev, **options)
+
+    def evidence(
+        self, outputs: Sequence[TensorInfo], arrays: Sequence[Any], inputs: Sequence[Input]
+    ) -> Evidence:
+        """Gather what may tell the model's head, after a run on `inputs` gave `arrays`."""
+        shapes = (each.shape for each in inputs if each.frame or len(each.shape) == 4)
+        return Evidence(
+            outputs,
+            arrays,
+            picture=next(filter(None, map(layout_of, shapes)), None),
+            metadata=self.file.metadata,
+            packed=self.file.labels,
+            stated=self.statements.properties,
+            makers_labels=self.statements.maker.labels,
+            labels=self.labels,
+            task=self.job.meaning.task,
+            head=self.statements.head[0],
         )
 
-    def _target(self) -> _targets.Target:
-        return _targets.parse(self.target, self.delegate, self.delegate_options)
+    def recipe_of(self, inputs: Sequence[Input], head: Head | None = None) -> Recipe | None:
+        """Return the whole recipe of a run, if it had a picture."""
+        if not ((picture := first_picture(inputs)) and (recipe := picture.recipe)):
+            return None
+        if not head:
+            return recipe
+        source = "trial" if recipe.sources["head"] == "trial" else self.statements.head[1]
+        sources = {**recipe.sources, "head": source}
+        return replace(recipe, head=head.name, classes=head.class_count or None, sources=sources)
 
-    def _plan(self) -> Plan:
-        return Plan(self.runs, self.warmup, self.max_secs, self.profile)
-
-    def _preparation(self) -> Preparation:
-        given = {name: value for name in ("mean", "std") if (value := getattr(self, name))}
-        with usage("--raw"):
-            raw = None if self.raw is None else raw_type(self.raw)
-        return Preparation(Normalization(**given) if given else None, self.resize, self.bgr, raw)
-
-
-def _positive(name: str, value: object, most: int) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not 0 < float(value) <= most:
-        raise ValueError(f"{name} must be above 0, and at most {most:,}, not {value}")
-    return float(value)
+    def warnings(self, inputs: Sequence[Input]) -> list[str]:
+        """Return the reasons, if any, to think that a file is not what the user meant."""
+        found = [*self.file.labels.warnings, *(each.warning for each in inputs)]
+        found += self.statements.warnings if first_picture(inputs) else []
+        return list(dict.fromkeys(filter(None, found)))
 
 
-def _cores(value: Any) -> tuple[int, ...]:
-    with usage("--cpus"):
-        return tuple(sorted(set(_arguments.ranges("a core", value, 0, _MAX_CORE))))
-
-
-def _companions(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], numbers.Real)
-    return [value] if is_pair else _arguments.as_list(value)
-
-
-def _companion(value: Any, usual_rate: float | None) -> tuple[str | bytes, float | None]:
-    """Read a model, "MODEL@FPS", or a pair of a model and its rate."""
-    model, rate = value if isinstance(value, (tuple, list)) else (value, usual_rate)
-    if isinstance(value, str) and "@" in value and not os.path.exists(value):
-        model, _, text = value.rpartition("@")
-        with usage(f"--beside {value!r} is neither a file nor MODEL@FPS"):
-            rate = float(text)
-    model = path_or_bytes("a model beside", model)
-    return model, None if rate is None else _positive("a rate", rate, MAX_RATE)
-
-
-def job_from(model: Any, inputs: Any, where: Place, options: dict[str, Any]) -> Job:
-    """Make a job from a verb's keywords, which are named as the flags are."""
-    given = take(dict(options), options)
-    with usage("--shape"):
-        shapes = _arguments.shapes(given.pop("shape", None))
-    with usage("--delegate-option"):
-        settings = _arguments.settings(given.pop("delegate_option", None))
-    # The private worker has a folder of its own. A bare name may be one for the loader to find.
-    library = os.fspath(given.get("delegate", ""))
-    if is_private(where) and (os.sep in library or os.path.isfile(library)):
-        given["delegate"] = os.path.abspath(library)
-    with usage():
-        return Job(model, inputs, shapes=shapes, delegate_options=settings, **given)
-
-
-def one_run(inputs: Sequence[Any]) -> Any:
-    """A verb takes the inputs of a run one by one, in a list, or in a dict by name."""
-    is_collection = len(inputs) == 1 and isinstance(inputs[0], (list, tuple, Mapping))
-    return inputs[0] if is_collection else inputs
+def input_facts(infos: Sequence[TensorInfo], inputs: Sequence[Input]) -> list[InputFacts]:
+    return [
+        InputFacts(info.name, info.signature_name, each.shape, str(info.dtype), each.source)
+        for info, each in zip(infos, inputs)
+    ]

@@ -2,205 +2,239 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from packcall import _board, _tasks
-from packcall._arguments import Progress, StrPath, UsageError, check_keywords, integer, quiet
+import numpy as np
+
+from packcall import _files, _heads, _options, rpc
+from packcall._arguments import Progress, StrPath, UsageError, flag, is_path, quiet
 from packcall._data._archives import OutputWriter
-from packcall._data._folders import Case, Skipped, find_cases, picture_in
-from packcall._data._given import Inputs, is_path, split_named
-from packcall._data._inputs import Feedback, frame_of
-from packcall._data._labels import Labels, read_labels
-from packcall._files import distinct_names, writable, writable_archive
-from packcall._job import LOADING, job_from, one_run
-from packcall._tasks._outputs import summarize
+from packcall._data._arrays import real_values
+from packcall._data._folders import Case, find_cases, in_windows, name_of
+from packcall._data._given import Inputs, files_of, one_run, split_named, values_of
+from packcall._data._inputs import first_picture, shown
+from packcall._heads._classes import Classes
+from packcall._inference import Inference, Skipped, infer, prepare
+from packcall._job import Job, Workload, input_facts
+from packcall._options import Running
+from packcall._options._declaring import check_files, parse, takes
+from packcall._places import builds_of, place_of
+from packcall._tasks import task_of
 from packcall._tasks._task import Task
-from packcall._workload import Loaded, Workload
-from packcall.results._run import Run, Runs
-from packcall.runtime import Outputs
+from packcall.results._findings import Output, Run, Runs, Saved
+from packcall.runtime import Model, TensorInfo
 from packcall.runtime._atomic import replacing
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from typing_extensions import Unpack
+
+    from packcall._options.keywords import RunKeywords
+
 _PICTURES = ".png", ".jpg", ".jpeg", ".bmp", ".webp"
+_MAX_LISTED_VALUES = 16
+_SOFTWARE = 0x0131  # EXIF's tag.
 
 
+@takes(_options.RUN)
 def run(
     model: StrPath | bytes,
     *inputs: Inputs,
-    labels: StrPath | Sequence[str] | None = None,
-    top: int | None = None,
-    min_score: float | None = None,
-    task: str | None = None,
-    output: StrPath | None = None,
-    draw: StrPath | None = None,
     progress: Progress | None = None,
-    **options: Any,
+    **keywords: Unpack[RunKeywords],
 ) -> Any:
     """Run a model, and return its classes, boxes, mask or keypoints, or a summary of each output.
 
-    The result is a `Run` or, for a folder or several pictures, `Runs`.
+    The result is a `Run`. For a folder, several pictures or a long recording, it is `Runs`.
 
     Args:
         model: A path, or the model's bytes.
         inputs: A file, a NumPy array or a Pillow image for each of the model's inputs: in order,
             or in one dict by name. One .npz file may hold them all. An array is never cast.
             "NAME=zeros" gives an input zeros, and "NAME=output:OTHER" the last frame's output.
-        labels: A file of class names, or the names. By default, those packed in the model.
-        top: Keep only so many. By default, 5 classes, or every detection.
-        min_score: Leave out lower scores. By default, detections below 0.4 and keypoints below 0.3.
-        task: "classification", "detection", "segmentation", "keypoints" or "none". By default, it
-            is told from the outputs.
-        output: An .npz file in which to save the outputs, as the model stored them.
-        draw: A picture's file, or a folder, in which to draw the findings on the original.
-        progress: Is called with a stage in words, the steps done, and the total or None.
-        options: `on`, which is a `Board`, its text or an open session, and the other keywords of
-            `Board`. Also `target`, `delegate`, `delegate_option` (a dict), `threads`, `engine`,
-            `signature`, `shape` (one, or a dict by input), `xnnpack`, `mean`, `std`, `resize`,
-            `bgr`, `like` and `raw`, as for the command.
+        progress: It is called with a stage in words, the steps done, and the total or None.
     """
-    check_keywords("run", options, (*_board.KEYWORDS, *LOADING))
+    options, place, progress = parse(Running, keywords), place_of(keywords), progress or quiet
     if not (given := one_run(inputs)):
         raise UsageError("a run needs an input, such as a file, an array or an image")
-    top = None if top is None else integer("top", top, 1)
-    if not (min_score is None or math.isfinite(min_score)):
-        raise UsageError(f"--min-score: {min_score} is not a finite number")
-    _tasks.check_task(task)
-    output = None if output is None else writable_archive("--output", output, [model, labels])
-    where, progress = _board.place(options), progress or quiet
-    workload = Workload(job_from(model, given, where, options))
-    cases, warnings = _several(workload, given)
-    workload.checked(output, cases[0].given if cases else given, is_sample=bool(cases))
-    names = None if labels is None else read_labels(labels)
-    drawings = _drawings(draw, cases or [Case("", given)], bool(cases))
-
-    runs: dict[int, Run] = {}
-    skipped = Skipped(len(cases))
-    with _board.session_on(where, progress) as session, contextlib.ExitStack() as stack:
-        loaded_model = workload.create(session.cpu(0))
-        feedback = Feedback(loaded_model)
-        writer = stack.enter_context(OutputWriter(loaded_model.outputs, output))
-        for position, case in enumerate(cases or [Case("", given)]):
-            progress("Running", position, len(cases) or None)
-            try:
-                values = workload.inputs_for(loaded_model.inputs, case.given)
-            except (ValueError, OSError) as error:
-                skipped.add(position, error)
-                continue
-            if runs and loaded_model.stateful and not any(each.fed_by for each in values):
-                loaded_model.reset_state()
-            loaded = Loaded(workload.job, workload.file, loaded_model, values)
-            arrays = feedback.run(values)
-            runs[position], found = describe(loaded, arrays, names, top, min_score, task)
-            writer.add(case.name, arrays)
-            if drawings:
-                _draw(drawings[position], case, loaded, arrays, found, min_score)
-            if cases:
-                vars(runs[position]).clear()  # Memory must not grow by every output.
-        saved = [f"Drawn in {os.fspath(draw)}."] if draw else []
-        if output:
-            writer.save(stacked=bool(cases))
-            saved.append(f"Saved in {output} as {', '.join(map(repr, writer.keys))}.")
-
-    result: Run | Runs = (
-        runs[0]
-        if not cases
-        else Runs(
-            names=[cases[position].name for position in runs],
-            runs=list(runs.values()),
-            skipped=skipped.reasons,
-            warnings=[
-                *warnings,
-                *skipped.warnings(),
-                *{x: 0 for each in runs.values() for x in each.warnings},
-            ],
-        )
+    workload = Workload(Job.of(model, given, keywords, place)).checked()
+    infos = workload.ports.inputs
+    cases, left_out, is_single = _cases(given, infos)
+    drawings = _drawings(options.draw, cases, is_single)
+    check_files(
+        options,
+        lambda: [*workload.files(), *(x for case in cases for x in files_of(case.given, infos))],
+        [_files.Output("--draw", each, _files.DRAWING) for each in drawings],
     )
-    vars(result)["_saved"] = saved
+    skipped = Skipped(left_out, is_single)
+    if is_single:
+        workload.check_inputs(given)
+    elif not any(-1 in each.shape for each in infos):
+        next(prepare(cases, lambda x: workload.feeder(infos).load(x.given), skipped, ahead=False))
+
+    names, runs = [], []
+    with place.session(progress) as session:
+        loaded = workload.create(session.cpu(0))
+        describer, feeder = (
+            _Describer(workload, session, loaded, options),
+            workload.feeder(loaded.inputs),
+        )
+        writer = OutputWriter(loaded.outputs) if options.output else None
+
+        def load(case: Case) -> Any:
+            return (
+                workload.inputs_for(loaded.inputs, given) if is_single else feeder.load(case.given)
+            )
+
+        for each in infer(loaded, prepare(cases, load, skipped)):
+            progress("Running", each.position, None if is_single else len(cases))
+            found, prediction = describer.describe(each)
+            if writer:
+                writer.add(each.case.name, each.outputs)
+            if drawings:
+                _draw(drawings[each.position], each, describer.task, prediction, options.min_score)
+            if is_single:
+                found.arrays = each.outputs
+            else:
+                found.classes_by_pixel = found.masks = None
+            names.append(each.case.name)
+            runs.append(found)
+
+    result: Run | Runs = runs[0]
+    if not is_single:
+        warnings = [skipped.summary(len(runs))] if skipped.reasons else []
+        warnings += dict.fromkeys(text for each in runs for text in each.warnings)
+        recipe = next(filter(None, (each.recipe for each in runs)), None)
+        result = Runs(
+            names=names, runs=runs, recipe=recipe, skipped=skipped.reasons, warnings=warnings
+        )
+    if writer and options.output:
+        writer.save(options.output, stacked=not is_single)
+    if options.draw or options.output:
+        drawing, outputs = (str(each) if each else None for each in (options.draw, options.output))
+        result.saved = Saved(drawing, outputs, writer.keys if writer else [])
     return result
 
 
-def describe(
-    loaded: Loaded,
-    arrays: Outputs,
-    labels: Labels | None = None,
-    top: int | None = None,
-    min_score: float | None = None,
-    asked: str | None = None,
-) -> tuple[Run, Task | None]:
-    """Say what the `arrays` of a run mean. Without `labels`, those in the model are used."""
-    _, file, model, inputs = loaded
-    task = _tasks.recognise(file.evidence(model.outputs, arrays, inputs, labels, asked))
-    result = Run(
-        model=file.facts,
-        signature=model.signature_key,
-        engine=model.engine,
-        placement=model.placement,
-        inputs=loaded.input_facts(),
-        outputs=list(map(summarize, model.outputs, arrays)),
-        task=task.name if task else None,
-        warnings=loaded.warnings(),
-    )
-    vars(result)["_arrays"] = arrays
-    given = {"--labels": labels, "--top": top, "--min-score": min_score}
-    if task:
-        task.describe(result, arrays, frame_of(inputs), top, min_score)
-        result.warnings += filter(None, [task.naming.warning if task.naming else None])
-    elif unused := [name for name, value in given.items() if value is not None]:
-        result.warnings.append(
-            f"No output holds class scores or detections, so {' and '.join(unused)} had no effect."
-        )
-    return result, task
-
-
-def _several(workload: Workload, given: Any) -> tuple[list[Case], list[str]]:
-    """Return the cases and warnings of a folder, or of more pictures than the model has inputs."""
-    infos = workload.ports().inputs
+def _cases(given: Any, infos: Sequence[TensorInfo]) -> tuple[list[Case], list[str], bool]:
+    """Return the cases, why any file was left out, and whether what was given is one run."""
+    cases, left_out, is_single = [Case(name_of(given, 0), given)], list[str](), True
     if isinstance(given, (list, tuple)):
         has_folder = any(is_path(each) and os.path.isdir(each) for each in given)
-        named, _ = split_named(given, infos)
-        if has_folder or (len(given) > len(infos) == len(named) + 1):
-            return find_cases(given, infos)
-    return [], []
+        if has_folder or len(given) > len(infos) == len(split_named(given, infos)[0]) + 1:
+            (cases, left_out), is_single = find_cases(given, infos), False
+    files_of(cases[0].given, infos)
+    windows = list(in_windows(cases, infos))
+    return windows, left_out, is_single and len(windows) == 1
 
 
-def _drawings(draw: StrPath | None, cases: Sequence[Case], several: bool) -> list[str]:
-    """Where each case is drawn. No input is ever drawn over."""
-    if draw is None:
+class _Describer:
+    """Says what the outputs of each run mean. The first run settles the head."""
+
+    def __init__(
+        self, workload: Workload, session: rpc.Session, model: Model, options: Running
+    ) -> None:
+        self._workload, self._model, self._options = workload, model, options
+        self._builds, self._is_settled = builds_of(session), False
+        self.task: Task | None = None
+
+    def describe(self, inference: Inference) -> tuple[Run, Any]:
+        """Return a run's result, and its task's prediction."""
+        workload, model, options = self._workload, self._model, self._options
+        _, _, inputs, arrays = inference
+        if not self._is_settled:
+            evidence = workload.evidence(model.outputs, arrays, inputs)
+            head = _heads.only(evidence)
+            if not (head or evidence.task) and options.top:  # Only classes have a top.
+                head = Classes.fit(evidence._replace(task=Classes.task))
+            self.task, self._is_settled = task_of(head) if head else None, True
+        result = Run(
+            model=workload.file.facts,
+            signature=model.signature_key,
+            engine=model.engine,
+            placement=model.placement,
+            builds=self._builds,
+            recipe=workload.recipe_of(inputs, self.task.head if self.task else None),
+            inputs=input_facts(model.inputs, inputs),
+            outputs=list(map(summarize, model.outputs, arrays)),
+            task=self.task.head.task if self.task else None,
+            warnings=workload.warnings(inputs),
+        )
+        if self.task:
+            return result, self.task.describe(
+                result, arrays, inference.frame, options.top, options.min_score
+            )
+        given = {
+            "labels": workload.job.meaning.labels,
+            "top": options.top,
+            "min_score": options.min_score,
+        }
+        if unused := [flag(name) for name, value in given.items() if value is not None]:
+            result.warnings.append(
+                f"No output is known to hold class scores or detections, so {' and '.join(unused)} "
+                "had no effect. If one does, say so with --task."
+            )
+        return result, None
+
+
+def summarize(info: TensorInfo, array: NDArray[Any]) -> Output:
+    output = Output(
+        info.name, info.signature_name, array.shape, str(info.dtype), info.scale, info.zero_point
+    )
+    if array.dtype.hasobject and array.size <= _MAX_LISTED_VALUES:
+        output.values = [each.decode(errors="backslashreplace") for each in array.flat]
+    if array.dtype.kind not in "biuf":
+        return output
+    real = real_values(info, array).ravel()
+    finite = real[np.isfinite(real)]
+    output.not_finite = real.size - finite.size
+    if finite.size:
+        output.min, output.max = finite.min().item(), finite.max().item()
+        output.mean = float(finite.mean(dtype=np.float64))
+    if real.size <= _MAX_LISTED_VALUES:
+        output.values = real.tolist()
+    return output
+
+
+def _drawings(path: Path | None, cases: Sequence[Case], is_single: bool) -> list[Path]:
+    """Return where each case is drawn. No two are drawn in one file."""
+    if path is None:
         return []
-    path = os.path.expanduser(draw)
-    if Path(path).suffix.lower() in _PICTURES and not os.path.isdir(path):
-        if several:
+    if path.suffix.lower() in _PICTURES and not path.is_dir():
+        if not is_single:
             raise UsageError("--draw needs a folder, as there are several pictures")
-        return [writable("--draw", path, [cases[0].given])]
-    if os.path.isfile(path) or (Path(path).suffix and not os.path.isdir(path)):
-        raise UsageError(f"--draw {path!r} is neither a folder nor a name such as out.png")
+        return [path]
+    if path.is_file() or (path.suffix and not path.is_dir()):
+        raise UsageError(f"--draw {str(path)!r} is neither a folder nor a name such as out.png")
     sources = [
-        next((os.fspath(x) for x in _values(case) if is_path(x)), f"{position}")
+        next((os.fspath(x) for x in values_of(case.given) if is_path(x)), f"{position}")
         for position, case in enumerate(cases)
     ]
-    names = (x + ".png" * (not x.lower().endswith(_PICTURES)) for x in distinct_names(sources))
-    targets = [os.path.join(path, name.lstrip(os.sep)) for name in names]
-    if set(map(os.path.realpath, targets)) & set(map(os.path.realpath, sources)):
-        raise UsageError(f"--draw would overwrite an input in {path}. Give another folder.")
-    return targets
-
-
-def _values(case: Case) -> Any:
-    return case.given.values() if isinstance(case.given, dict) else case.given
+    names: dict[str, str] = {}  # Some file systems ignore case.
+    for name in _files.distinct_names(sources):
+        while name.lower() in names or not name.lower().endswith(_PICTURES):
+            name += ".png"
+        names[name.lower()] = name.lstrip(os.sep)
+    return [path / each for each in names.values()]
 
 
 def _draw(
-    path: str, case: Case, loaded: Loaded, arrays: Outputs, task: Task | None, floor: float | None
+    path: Path, run: Inference, task: Task | None, prediction: Any, floor: float | None
 ) -> None:
-    picture = picture_in(loaded.model.inputs, case.given, loaded.inputs)
-    if not (task and picture):
-        missing = "classes, boxes, a mask or keypoints" if picture else "an image as an input"
-        raise ValueError(f"--draw needs {missing}")
-    drawn = task.draw(picture, task.decode(arrays, frame_of(loaded.inputs)), floor)
-    os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
+    from PIL import Image
+
+    if not (picture := first_picture(run.inputs)):
+        raise ValueError("--draw needs an image as an input")
+    if not task:
+        raise ValueError("--draw needs classes, boxes, a mask or keypoints")
+    drawn, exif = task.draw(shown(picture.original), prediction, floor), Image.Exif()
+    exif[_SOFTWARE] = _files.MARK.decode()
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
-        drawn.save(draft, quality=95)
+        drawn.save(draft, quality=95, exif=exif)
+        if path.suffix.lower() == ".bmp":
+            with draft.open("r+b") as file:
+                os.pwrite(file.fileno(), _files.BMP_MARK, 6)

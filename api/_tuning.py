@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from packcall import _board, rpc
-from packcall._arguments import extra
-from packcall._sweep._places import source_of
+from packcall import rpc
+from packcall._arguments import import_optional
+from packcall._places import Board, place_of
 from packcall.ffi import DeviceUnavailableError, Error
 from packcall.ffi._timing import FLUSH_CACHES, Plan
 from packcall.rpc._arguments import check_seconds
@@ -63,7 +63,7 @@ class TuningRunner:
 
     def __init__(
         self,
-        on: str | _board.Board | None = None,
+        on: str | Board | None = None,
         evaluator_config: EvaluatorConfig | None = None,
         *,
         session_timeout: float = 10,
@@ -71,9 +71,9 @@ class TuningRunner:
     ) -> None:
         if isinstance(on, rpc.Session):
             raise TypeError("each trial needs a session of its own, so `on` cannot be an open one")
-        inspect.signature(_board.Board).bind(on, **options)  # This refuses an unknown keyword.
+        inspect.signature(Board).bind(on, **options)  # This refuses an unknown keyword.
         plan, limit = _plan_of(evaluator_config), check_seconds("session_timeout", session_timeout)
-        source = source_of(_board.place({"on": on, **options}), None)
+        source = place_of({"on": on, **options}).source()
         # TVM keeps the function that it is given, so a method of `self` would never be freed.
         self._trials = _Trials(source, plan, limit)
         super().__init__(self._trials.start)  # type: ignore[call-arg]
@@ -174,4 +174,4 @@ def _close(runner: rpc.Runner, boards: Source) -> None:
 
 
 def _tvm_runners() -> Any:
-    return extra("tvm.s_tir.meta_schedule.runner", "TuningRunner", "tvm")
+    return import_optional("tvm.s_tir.meta_schedule.runner", "TuningRunner", "tvm")

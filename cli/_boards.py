@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
 
@@ -12,14 +13,15 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
+from packcall._render._blocks import Block, Line, Table
+from packcall._render._terminal import Terminal
 from packcall._text import count
-from packcall.cli._options import parsed_by
+from packcall.cli._flags import parsed_by
 from packcall.cli._terminal import print_json, print_warnings
 from packcall.results._document import SCHEMA_VERSION, plain
-from packcall.results._screen import Screen
 from packcall.rpc import ConnectionLostError, TrackerSession
 from packcall.rpc._arguments import split_address
-from packcall.rpc._client._waiter import duration
+from packcall.rpc._client._waiter import describe_mismatches, duration
 from packcall.rpc._text import join_address
 from packcall.rpc._wire._lab_messages import NATIVE, BoardSummary, Facts, WaiterSummary
 
@@ -41,6 +43,7 @@ class _Lab(Struct):
     boards: list[BoardSummary]
     waiters: list[WaiterSummary]
     keys: list[_Key]
+    refused: str  # Any hosts that the tracker has lately refused for their version.
 
 
 @click.command()
@@ -108,7 +111,14 @@ def _ask(session: TrackerSession) -> _Lab:
     waiting = Counter(waiter.key for waiter in summary.waiters)
     keys = [_Key(key, total[key], free[key], waiting[key]) for key in sorted(total + waiting)]
     address = join_address(session.host, session.port)
-    return _Lab(SCHEMA_VERSION, address, summary.boards, summary.waiters, keys)
+    return _Lab(
+        SCHEMA_VERSION,
+        address,
+        summary.boards,
+        summary.waiters,
+        keys,
+        describe_mismatches(summary.mismatches).strip(),
+    )
 
 
 def _watch(session: TrackerSession, lab: _Lab | None, as_json: bool) -> NoReturn:
@@ -146,34 +156,33 @@ def _without_clocks(lab: _Lab) -> object:
 
 
 def _show(lab: _Lab) -> None:
-    screen = Screen()
+    Terminal().write(_view(lab))
+    print_warnings(filter(None, [lab.refused]))
+
+
+def _view(lab: _Lab) -> Iterator[Block]:
     free = sum(key.free for key in lab.keys)
-    screen.line(
-        (f"Tracker {lab.tracker}", "bold"),
-        f": {count(len(lab.boards), 'board')}, {free} free, {len(lab.waiters)} waiting",
-    )
+    counts = f": {count(len(lab.boards), 'board')}, {free} free, {len(lab.waiters)} waiting"
+    yield Line((f"Tracker {lab.tracker}", "bold"), counts)
     if lab.boards:
-        screen.heading("Boards")
-        titles = ["name", "key", "state", "holder", ">for", "address", "hardware"]
-        mixed = any(board.facts.protocols != [NATIVE] for board in lab.boards)
-        screen.table(titles + ["clients"] * mixed, (_board_row(each, mixed) for each in lab.boards))
+        titles = "name", "key", "state", "holder", ">for", "address", "hardware", "clients"
+        is_mixed = any(board.facts.protocols != [NATIVE] for board in lab.boards)
+        yield Table(titles, [_board_row(each, is_mixed) for each in lab.boards], "Boards")
     else:
-        screen.line(f"Add one with `packcall server --tracker {lab.tracker} --key KEY`.")
+        yield Line(f"Add one with `packcall server --tracker {lab.tracker} --key KEY`.")
     if lab.keys:
-        screen.heading("Keys")
-        rows = ([key.key, *map(str, (key.boards, key.free, key.waiting))] for key in lab.keys)
-        screen.table(("key", ">boards", ">free", ">waiting"), rows)
+        rows = [[key.key, *map(str, (key.boards, key.free, key.waiting))] for key in lab.keys]
+        yield Table(("key", ">boards", ">free", ">waiting"), rows, "Keys")
     if lab.waiters:
-        screen.heading("Queue")
-        titles_of_queue = "key", ">place", "who", ">priority", "wants", ">waited"
-        screen.table(titles_of_queue, _waiter_rows(lab.waiters))
+        columns = "key", ">place", "who", ">priority", "wants", ">waited"
+        yield Table(columns, _waiter_rows(lab.waiters), "Queue")
 
 
-def _board_row(board: BoardSummary, mixed: bool) -> list[str]:
+def _board_row(board: BoardSummary, is_mixed: bool) -> list[str]:
     held = "" if board.state == "free" else duration(board.held_secs)
     address = join_address(board.host, board.port)
     row = [board.name, board.key, board.state, board.holder, held, address, _hardware(board.facts)]
-    return row + ["+".join(board.facts.protocols)] * mixed
+    return [*row, "+".join(board.facts.protocols) if is_mixed else ""]
 
 
 def _hardware(facts: Facts) -> str:

@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 import packcall
-from packcall.cli import _options
-from packcall.cli._options import given
+from packcall.cli._flags import given, json_flag
 from packcall.cli._terminal import log_notices, present
 
 
@@ -75,7 +74,7 @@ from packcall.cli._terminal import log_notices, present
     is_flag=True,
     help="Serve without credentials. Anyone who can reach the board can then run code on it.",
 )
-@_options.json_option
+@json_flag
 def deploy(destination: str, as_json: bool, **options: Any) -> None:
     """Install or upgrade packcall on a board, through ssh, and run `packcall doctor` there.
 

@@ -1,7 +1,7 @@
 """The command group: it finds commands, and turns failures into a message and an exit status.
 
 A library's warnings, such as Pillow's about a huge image, are shown like our own.
-Command NAME is the function `NAME` in `_NAME.py`, imported only when it is asked for.
+A command is the function of its name, in a module that is imported only when it is asked for.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ _JOBS = {
         "run": "Run a model on your inputs and show what it found.",
         "bench": "Time a model, briefly or under a sustained load.",
         "eval": "Measure a model's accuracy on a labelled set.",
+        "recipe": "Show or find how a model's pictures must be prepared.",
     },
     "Choose between models": {
         "sweep": "Measure many models on many boards, and name the best.",
@@ -48,6 +49,7 @@ _JOBS = {
 }
 _COMMANDS = [name for commands in _JOBS.values() for name in commands]
 _HIDDEN = ["tunnel"]
+_VERBS = *_JOBS["Try a model"], *_JOBS["Choose between models"], "doctor"
 
 
 class _Commands(click.Group):
@@ -57,7 +59,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in (*_COMMANDS, *_HIDDEN):
             return None
-        module = importlib.import_module(f"packcall.cli._{cmd_name}")
+        module = importlib.import_module(
+            f"packcall.cli._{'verbs' if cmd_name in _VERBS else cmd_name}"
+        )
         command: click.Command = getattr(module, cmd_name)
         if ctx and ctx.resilient_parsing:  # A shell is asking for completions.
             importlib.import_module("packcall.cli._completion").offer_files(command)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from packcall.cli._options import parsed_by
+from packcall.cli._flags import parsed_by
 from packcall.cli._serving import (
     check_ports,
     listening_options,

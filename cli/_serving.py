@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from packcall.cli._options import parsed_by, together
+from packcall.cli._flags import parsed_by, together
 from packcall.cli._terminal import print_json
 from packcall.results._document import SCHEMA_VERSION
 from packcall.rpc._text import join_address

@@ -45,20 +45,20 @@ def present(
 
 
 def _show(result: Any, as_json: bool, as_markdown: bool) -> None:
+    from packcall import _render
     from packcall.results import Sweep
-    from packcall.results._screen import Screen
 
     if as_markdown:
         click.echo(result.to_markdown())
     elif not as_json:
-        result._show(Screen())
-    elif isinstance(result, Sweep):  # Its rows may not all fit in memory.
-        for piece in result._json():
+        _render.Terminal().write(_render.view(result))
+    elif isinstance(result, Sweep):
+        for piece in result.json_pieces():
             click.echo(piece, nl=False)
         click.echo()
     else:
         print_json(result.to_dict())
-    for kind, text in result._remarks():
+    for kind, text in _render.remarks(result):
         _remark(kind, text)
 
 

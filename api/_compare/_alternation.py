@@ -1,29 +1,29 @@
 """Timing two models in turns on one board, so that both meet the same noise.
 
-A round is a fresh worker that holds both, and gives each many short turns. Its ratio is the median
-over the quicker half of the pairs of turns, since a disturbance only ever adds time. Where a model
-lands in memory shifts its time for the life of a worker, so only the spread between rounds says how
-sure the ratio is. Rounds go on until the intervals decide every limit, or time runs out.
+A round is a fresh worker that holds both, and gives each many short turns. Its fast ratio is the
+median over the quicker half of the pairs of turns, since a disturbance only ever adds time. Where a
+model lands in memory shifts its time for the life of a worker, so only the spread between rounds
+says how sure the ratio is. Rounds go on until the intervals decide every limit, or time runs out.
 
 The first model that a round loads is also timed alone, for its load time and its memory.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from statistics import fmean, median, variance
 from typing import NamedTuple
 
-from packcall import _board, rpc
+from packcall import rpc
 from packcall._arguments import Progress
-from packcall._bench import benchmark, pinned, set_inputs
+from packcall._bench import Loaded, Timed, benchmark, pinned, placed
 from packcall._compare import _noise
 from packcall._compare._cells import figures_of
-from packcall._workload import Loaded, Workload
+from packcall._places import Place
 from packcall.ffi._timing import measure
 from packcall.results._benchmark import Benchmark
 from packcall.runtime._measure._timing import Latency
@@ -43,33 +43,32 @@ _STUDENT = {1: 63.66, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499
 
 class Alternated(NamedTuple):
     rows: tuple[list[Benchmark], list[Benchmark]]  # Of A and of B, each from half of the rounds.
-    ratios: dict[str, tuple[float, float, float]]  # B over A and its bounds, by a limit's name.
+    ratios: dict[str, tuple[float, float, float]]  # B over A and its bounds, by the figure.
 
 
 def alternate(
-    workloads: Sequence[Workload],
-    where: _board.Place,
+    jobs: Sequence[Timed],
+    place: Place,
     limits: Mapping[str, float],
     max_secs: float,
     progress: Progress,
 ) -> Alternated:
     """`max_secs` leaves out waits for the board, and is overrun only to make two rounds."""
     rows: tuple[list[Benchmark], list[Benchmark]] = [], []
-    logs: list[float] = []
+    logs: list[list[float]] = []  # For each round, one for each statistic.
     spent = 0.0
     while True:
         first = len(logs) % 2
-        with _board.session_on(where, progress) as session:
+        with place.session(progress) as session:
             progress(f"Round {len(logs) + 1}", 0, None)
             began = time.monotonic()
-            row, log = _round(session, workloads[first], workloads[1 - first])
+            row, found = _round(session, jobs[first], jobs[1 - first])
             spent += time.monotonic() - began
-        if isinstance(where, _board.Board) and where._kind == "key":
-            where = where._with(board=session.board_name, wait_for_key=True)
+        place = place.pinned(session.board_name)
         rows[first].append(row)
-        logs.append(-log if first else log)
+        logs.append([-each if first else each for each in found])
         if len(logs) > 1:
-            ratios = {"slower": interval(logs)}
+            ratios = dict(zip(_noise.STATISTICS, map(interval, zip(*logs))))
             for name, spread in _noise.SPREADS.items():
                 a, b = (
                     _noise.of_figures([figures_of(x)[name] for x in side], spread) for side in rows
@@ -82,9 +81,9 @@ def alternate(
 def is_decided(
     ratios: Mapping[str, tuple[float, float, float]], limits: Mapping[str, float]
 ) -> bool:
-    """Whether B fails one limit, or is within them all."""
+    """Return whether B fails one limit, or is within them all. Limits are by figure too."""
     if not limits:
-        _, low, high = ratios["slower"]
+        _, low, high = ratios["fast"]
         return high / low < (1 + _PRECISE) ** 2
     fails = any(ratios[name][1] > 1 + limit for name, limit in limits.items())
     return fails or all(ratios[name][2] <= 1 + limit for name, limit in limits.items())
@@ -98,28 +97,32 @@ def interval(logs: Sequence[float]) -> tuple[float, float, float]:
     return math.exp(centre), math.exp(centre - margin), math.exp(centre + margin)
 
 
-def _round(session: rpc.Session, first: Workload, second: Workload) -> tuple[Benchmark, float]:
-    """Return the first model's result, and the logarithm of the second's time over the first's."""
-    with pinned(session, first.job) as cores:
+def _round(session: rpc.Session, first: Timed, second: Timed) -> tuple[Benchmark, list[float]]:
+    """Return the first model's result, and the log of the second's times over the first's."""
+    timing = first.workload.job.timing
+    with pinned(session, timing.cpus) as cores:
         one = first.load(session.cpu(0))
-        row = benchmark(one._replace(job=replace(first.job, runs=1)), session.board_name)
+        row = placed(benchmark(one, dataclasses.replace(timing, runs=1)), session, cores)
         other = second.load(session.cpu(0))
-        set_inputs(other)
-        _turn(other, warmup=1 + second.job.warmup)
-        samples: list[float] = []
+        other.set_inputs()
+        _turn(other, warmup=1 + timing.warmup)
+        samples: tuple[list[float], list[float]] = [], []
         pairs: list[list[float]] = []
         deadline = time.monotonic() + _ROUND_SECS
         for pair in itertools.count():
             if pair >= _LEAST_PAIRS and time.monotonic() >= deadline:
                 break
             turn = -1 if pair % 2 else 1  # Neither always runs first.
-            ours, theirs = [_turn(each) for each in (one, other)[::turn]][::turn]
-            samples += ours
-            pairs.append([math.log(max(min(each), 1e-6)) for each in (ours, theirs)])
-    row.samples_ms, row.latency_ms, row.pinned = samples, Latency.of(samples), cores
-    row.warnings = one.warnings()  # Those of the timing are about noise, which the turns cancel.
+            turns = [_turn(each) for each in (one, other)[::turn]][::turn]
+            for kept, new in zip(samples, turns):
+                kept += new
+            pairs.append([math.log(max(min(each), 1e-6)) for each in turns])
+    row.samples_ms, row.latency_ms = samples[0], Latency.of(samples[0])
+    # The warnings of the timing are about noise, which the turns cancel.
+    row.warnings = one.workload.warnings(one.inputs)
     quickest = sorted(pairs, key=sum)[: len(pairs) // 2]
-    return row, median(theirs - ours for ours, theirs in quickest)
+    _, *others = _noise.statistics(samples[1]) - _noise.statistics(samples[0])
+    return row, [median(theirs - ours for ours, theirs in quickest), *map(float, others)]
 
 
 def _turn(loaded: Loaded, warmup: int = 1) -> list[float]:

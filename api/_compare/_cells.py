@@ -8,10 +8,14 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from packcall._compare._noise import Estimate, estimate
-from packcall._text import count
+from packcall._compare._noise import Estimate, estimates
+from packcall._text import count, shapes
 from packcall.results._benchmark import Benchmark, Failure, Row
-from packcall.results._sweep import settings_of, telling_apart
+from packcall.results._sweep import RowName
+from packcall.runtime._measure._timing import Plan
+
+# Results of `bench` that differ only in these are repeats.
+_REPEATABLE = *Plan.__struct_fields__, "input"
 
 
 @dataclass(eq=False)
@@ -24,9 +28,9 @@ class Series:
     target: str
     threads: int
     cell_id: str | None = None
-    variant: tuple[str, ...] = ()  # Signature and shapes, which a failure does not record.
-    engine: str = ""  # With the delegate and its options.
-    settings: dict[str, str] = field(default_factory=dict)
+    variant: tuple[str, ...] = ()  # What only a row that ran records, such as shapes.
+    engine: str = ""
+    settings: frozenset[tuple[str, str]] = frozenset()  # Its recorded options, but for the tag.
     telling: str = ""  # The settings that tell it from the others of its name in the file.
     boards: set[str] = field(default_factory=set)  # Every name that its board goes by.
     tag: str | None = None
@@ -35,7 +39,7 @@ class Series:
     is_superseded: bool = False  # The file has a newer model of its name.
     error: str | None = None
     marks: set[Hashable] = field(default_factory=set)  # One for each measurement.
-    repeats: list[Estimate] = field(default_factory=list)
+    repeats: list[dict[str, Estimate]] = field(default_factory=list)
     medians_ms: list[float] = field(default_factory=list)
     figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     conditions: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -52,7 +56,14 @@ def gather(rows: Iterable[Row], name: str) -> list[Series]:
     newest = ""
     for position, row in enumerate(rows):
         new = _series(row)
-        identity = new.cell_id or (str(new), new.sha256, new.tag, new.variant, new.engine)
+        identity = new.cell_id or (
+            str(new),
+            new.sha256,
+            new.tag,
+            new.settings,
+            new.variant,
+            new.engine,
+        )
         series = cells.setdefault(identity, new)
         series.boards |= new.boards
         if isinstance(row, Failure):
@@ -71,10 +82,17 @@ def gather(rows: Iterable[Row], name: str) -> list[Series]:
         raise ValueError(f"{name} has no results")
     found = list(cells.values())
     _mark_superseded(found)
-    described = [((str(each), each.is_superseded), each.settings) for each in found]
-    for series, telling in zip(found, telling_apart(described)):
-        older = f"older version {series.tag or series.sha256[:8]}" * series.is_superseded
-        series.telling = ", ".join(filter(None, (telling, older)))
+    alike: dict[Hashable, list[Series]] = defaultdict(list)
+    for series in found:
+        alike[str(series), series.is_superseded].append(series)
+    for group in alike.values():
+        traits = [{*(text for _, text in x.settings), *x.variant, x.engine} for x in group]
+        for series, own in zip(group, traits):
+            parts = sorted(own - set.intersection(*traits))
+            parts += (
+                [f"older version {series.tag or series.sha256[:8]}"] if series.is_superseded else []
+            )
+            series.telling = ", ".join(filter(None, parts))
     return found
 
 
@@ -99,31 +117,33 @@ def _series(row: Row) -> Series:
         place, threads = row.board.name, row.threads
         target = row.placement.target.partition(":")[0] if row.placement else "cpu"
     series = Series(row.model.name, row.model.sha256, place, target, threads)
-    series.cell_id, series.settings = row.cell.id if row.cell else None, settings_of(row)
+    # A tag tells versions apart, and so must not keep two from pairing.
+    unwanted = ["tag"] if row.cell else ["tag", *_REPEATABLE]
+    series.settings = frozenset(x for x in RowName.of(row).settings if x[0] not in unwanted)
+    series.cell_id = row.cell.id if row.cell else None
     series.boards = {place}
     if isinstance(row, Benchmark):
         if not (row.cell and row.cell.on and ":" not in place and "/" not in place):
             series.boards.add(row.board.name)  # A key's cells go to any of its boards.
         series.host_name = row.board.host_name
         series.tag = row.tag
-        del series.settings[
-            "tag"
-        ]  # It tells versions apart, and so must not keep two from pairing.
-        series.variant = row.signature or "", *(str(each.shape) for each in row.inputs)
-        series.variant += tuple(series.settings[key] for key in ("load", "cpus", "xnnpack"))
+        delegate = row.placement.options if row.placement else {}
+        series.variant = (
+            row.signature or "",
+            shapes(each.shape for each in row.inputs),
+            *sorted(f"{key}={value}" for key, value in delegate.items()),
+        )
         series.engine = row.engine
-        if placed := row.placement:
-            series.engine += f" {placed.library} {sorted(placed.options.items())}"
     return series
 
 
 def figures_of(result: Benchmark) -> dict[str, float]:
-    """What can be limited besides its time, by the end of the limit's flag."""
+    """Return what can be limited besides its time, by the end of the limit's flag."""
     return {"memory": result.peak_rss_mb, "size": result.model.size_bytes, "load": result.load_ms}
 
 
 def _add(series: Series, result: Benchmark) -> None:
-    series.repeats.append(estimate(result.samples_ms))
+    series.repeats.append(estimates(result.samples_ms))
     series.medians_ms.append(result.latency_ms.median)
     for name, figure in figures_of(result).items():
         series.figures[name].append(figure)
@@ -147,7 +167,7 @@ def _conditions(result: Benchmark) -> dict[str, object]:
         "packcall version": board.versions.get("packcall"),
         "target": placement.target if placement else "cpu",
         "signature": result.signature,
-        **{name: settings_of(result)[name] for name in ("load", "cpus", "xnnpack")},
+        "set of options": ", ".join(sorted(text for _, text in _series(result).settings)) or "none",
         "input shape": " ".join(str(list(each.shape)) for each in result.inputs),
     }
     if placement:
@@ -184,13 +204,14 @@ def _pair(a: Sequence[Series], b: Sequence[Series], by_name: bool) -> dict[Serie
     """
     one_model = by_name and all(len({each.model for each in side}) == 1 for side in (a, b))
     models: list[Callable[[Series], Hashable]] = [lambda s: (s.model, s.sha256, s.tag)]
-    models += [lambda s: (s.model, s.sha256), lambda s: s.model] * by_name
+    if by_name:
+        models += lambda s: (s.model, s.sha256), lambda s: s.model
     models.append(lambda s: one_model or (s.sha256, by_name or s.tag))
     details: list[Callable[[Series], Hashable]] = [
         lambda s: s.cell_id or s,
-        lambda s: tuple(s.settings.items()),
-        lambda s: tuple(item for item in s.settings.items() if item[0] != "engine"),
-        lambda s: (s.variant, s.engine),
+        lambda s: (s.settings, s.variant, s.engine),
+        lambda s: (s.settings, s.variant),
+        lambda s: s.settings,
         lambda s: s.variant,
         lambda s: None,
     ]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packcall._arguments import Tolerance
-from packcall._compare._cases import aligned, alike
-from packcall._data._preparation import Frame
-from packcall._tasks._outputs import class_scores, real_values
+from packcall._compare._sides import aligned, alike
+from packcall._data._arrays import real_values
+from packcall._heads._classes import are_probabilities, row_of
+from packcall._inference import Inference
+from packcall._options import OutputLimits as Limits
 from packcall._tasks._task import Task
 from packcall.results._comparison import CaseDifference, Difference, TaskAgreement
 from packcall.runtime import TensorInfo
@@ -26,18 +28,17 @@ _FLOAT_SHARE, _QUANTISED_SHARE = 0.01, 0.05
 _STEPS = 2.01  # Two steps, and what dequantising rounds.
 
 
-class Limits(NamedTuple):
-    """With none of them, a default tolerance applies."""
-
-    tolerance: Tolerance | None = None
-    min_cosine: float | None = None
-    min_top1: float | None = None
-    min_agreement: float | None = None
-
-
 class Tally:
+    """The differences in one output.
+
+    Attributes:
+        may_hold_boxes: Whether the output may be a table of boxes and scores, in an unknown layout.
+    """
+
     def __init__(self, a: TensorInfo, b: TensorInfo, two_classes: bool) -> None:
         self._a, self._b, self._two_classes = a, b, two_classes
+        self.may_hold_boxes = False
+        self._score_gap = 0.0
         self.class_count = 0
         self._name = a.signature_name or a.name
         self._worst: list[CaseDifference] = []
@@ -50,7 +51,7 @@ class Tally:
     def add(self, case: str, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
         found = self._measure(case, ours, theirs)
         self._faults += bool(found.fault)
-        if (scores := class_scores(self._a, ours, self._two_classes)) is not None:
+        if (scores := self._scores(ours)) is not None:
             self.class_count = scores.size
             self._agreements.append(found.top1 is not None and found.top1[0] == found.top1[1])
         if found.top1:
@@ -69,8 +70,12 @@ class Tally:
         finite = np.isfinite(a) & np.isfinite(b)
         if (a != b)[~finite].any():
             return CaseDifference(case, math.inf, fault="infinity on one side")
+        if self.may_hold_boxes and ours.ndim in (2, 3) and finite.all():
+            self._score_gap = max(
+                self._score_gap, _score_gap(a.reshape(ours.shape), b.reshape(ours.shape))
+            )
         top1 = None
-        if (scores := class_scores(self._a, ours, self._two_classes)) is not None:
+        if (scores := self._scores(ours)) is not None:
             top1 = int(scores.argmax()), int(b.argmax() if b.size > 1 else b[0] > 0.5)
         a, b = a[finite], b[finite]
         gaps = np.abs(a - b)
@@ -81,6 +86,22 @@ class Tally:
         self._size += gaps.size
         self._cosines.append(_cosine(a, b))
         return CaseDifference(case, largest, self._cosines[-1], top1)
+
+    def _scores(self, array: NDArray[Any]) -> NDArray[np.float64] | None:
+        """Return A's output as class scores, if it can be read so."""
+        if (row := row_of(self._a, array)) is None or row.size > 1:
+            return row
+        return np.append(1 - row, row) if self._two_classes and are_probabilities(row) else None
+
+    def failure_among_scores(self, limits: Limits, quantised: bool) -> str | None:
+        """A share of the largest coordinate would let any score pass, so scores have their own."""
+        allowed = max(_share(quantised), *(_STEPS * each.scale for each in (self._a, self._b)))
+        if limits != Limits() or self._score_gap <= allowed:
+            return None
+        return (
+            f"Output {self._name!r} has columns of scores beside larger numbers. They differ by up "
+            f"to {self._score_gap:.4g}, and the default --tolerance allows {allowed:.4g}."
+        )
 
     def result(self, limits: Limits, quantised: bool) -> Difference:
         cosines, agreements = self._cosines, self._agreements
@@ -97,7 +118,7 @@ class Tally:
         )
 
     def warning(self, limits: Limits) -> str | None:
-        """Why meeting --min-top1 may say little of this output."""
+        """Say why meeting --min-top1 may say little of this output."""
         if limits.min_top1 is None:
             return None
         if len(self._classes) == 1 and len(self._agreements) > 1:
@@ -105,7 +126,7 @@ class Tally:
                 f"A's best class in output {self._name!r} is {min(self._classes)} for every input, "
                 "so --min-top1 tests little. Use inputs of several classes, or add --tolerance."
             )
-        if not self._agreements and limits._replace(min_top1=None) == Limits():
+        if not self._agreements and dataclasses.replace(limits, min_top1=None) == Limits():
             return (
                 f"No limit applies to output {self._name!r}, as it is not a row of class scores. "
                 "Add --tolerance or --min-cosine."
@@ -120,8 +141,19 @@ class Tally:
         infos = self._a, self._b
         if all(info.dtype.kind != "f" and not info.scale for info in infos):
             return 0.0  # Indices and counts.
-        share = _QUANTISED_SHARE if quantised else _FLOAT_SHARE
-        return max(share * self._peak, *(_STEPS * info.scale for info in infos))
+        return max(_share(quantised) * self._peak, *(_STEPS * info.scale for info in infos))
+
+
+def _share(quantised: bool) -> float:
+    return _QUANTISED_SHARE if quantised else _FLOAT_SHARE
+
+
+def _score_gap(a: NDArray[Any], b: NDArray[Any]) -> float:
+    """Return the largest difference in the columns that lie from 0 to 1, if others hold pixels."""
+    a, b = (x.reshape(-1, *x.shape[-2:])[0] for x in (a, b))
+    a, b = (x if x.shape[0] >= x.shape[1] else x.T for x in (a, b))
+    is_score = ((a >= 0) & (a <= 1)).all(axis=0)
+    return float(np.abs(a - b)[:, is_score].max(initial=0)) if a.max(initial=0) > 2 else 0
 
 
 def _cosine(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
@@ -137,7 +169,7 @@ def failures(found: Difference, limits: Limits) -> Iterator[str]:
     name = f"Output {found.name!r}"
     if found.faults:
         first = found.worst[0]
-        more = f", and faults for {found.faults - 1} more" * (found.faults > 1)
+        more = f", and faults for {found.faults - 1} more" if found.faults > 1 else ""
         yield f"{name} has {first.fault} for {first.input}{more}."
     if found.tolerance is not None and (found.max_diff or 0) > found.tolerance:
         limit = "--tolerance" if limits.tolerance else "the default --tolerance"
@@ -175,21 +207,26 @@ class TaskTally:
         self._count = 0
         self._first: list[tuple[str, str, str, str]] = []
 
-    def add(self, case: str, arrays: Sequence[Any], frames: Sequence[Frame | None]) -> None:
-        ours, theirs = self.task.decode(arrays[0], frames[0]), self._b.decode(arrays[1], frames[1])
+    def add(self, a: Inference, b: Inference) -> None:
+        ours, theirs = self.task.predict(a.outputs, a.frame), self._b.predict(b.outputs, b.frame)
         found = self.task.compare(ours, theirs)
         self._same, self._total = self._same + found.same, self._total + found.total
         for each in found.disagreements:
             self._count += 1
-            self._write(row := (case, *each))
+            self._write(row := (a.case.name, *each))
             self._first += [row][: 2 * _WORST - len(self._first)]
 
-    def result(self, limits: Limits) -> tuple[TaskAgreement, list[str], list[str]]:
-        """Return the agreement, any failure, and any warning."""
+    def result(self, limits: Limits) -> tuple[TaskAgreement, str | None, bool]:
+        """Return the agreement, any failure, and whether there was nothing to hold to its limit."""
         share = self._same / self._total if self._total else 1.0
         least = MIN_AGREEMENT if limits == Limits() else limits.min_agreement
-        found = TaskAgreement(self.task.name, share, self.task.measure, self._count, self._first)
+        found = TaskAgreement(
+            self.task.head.task, share, self.task.measure, self._count, self._first
+        )
         limit = "--min-agreement" if limits.min_agreement else "the default --min-agreement"
-        failed = f"{_percent(share)} {found.measure}, and {limit} is {_percent(least)}."
-        idle = "Neither model found anything in these inputs, so their agreement says little."
-        return found, [failed] * _below(share, least), [idle] * (not self._total)
+        failure = f"{_percent(share)} {found.measure}, and {limit} is {_percent(least)}."
+        return (
+            found,
+            failure if _below(share, least) else None,
+            least is not None and not self._total,
+        )

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packcall._compare._cases import aligned, alike
 from packcall._compare._pairing import pair_tensors
-from packcall._tasks._outputs import real_values
-from packcall._workload import Workload
+from packcall._compare._sides import aligned, alike
+from packcall._data._arrays import real_values
+from packcall._job import Workload
 from packcall.results._comparison import LayerDifference
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ class LayerTally:
         """Where each of those tensors is among the outputs of a model that exposes them."""
         graph, names = self._graphs[side], self.names(side)
         outputs = [*(each.name for each in graph.outputs), *graph.extra(names)]
-        return list(map(outputs.index, names))
+        positions = {name: at for at, name in reversed(list(enumerate(outputs)))}
+        return [positions[name] for name in names]
 
     def add(self, position: int, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
         a, b = (each.info for each in self._pairs[position])

@@ -4,8 +4,9 @@ Runs within a result are not independent, so they are resampled in blocks. A res
 next by more than its own runs show, so some spread is assumed until repeats measure it. Repeats
 made together share the machine's drift, so a part of that spread never shrinks.
 
-The statistic is the 10th percentile: other programs only ever add time, and they move the median
-about twice as much. All sums are on logarithms. bench/test_compare.py measures the error rates.
+There are three statistics. Other programs only ever add time, so the 10th percentile is the surest.
+But it is blind to a slowdown in only some of the runs, so the median and the mean are held to the
+same limit. All sums are on logarithms. bench/test_compare.py measures the error rates.
 """
 
 from __future__ import annotations
@@ -13,12 +14,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 CONFIDENCE = 0.95
-PERCENTILE = 10
+STATISTICS = "fast", "median", "mean"
 #: The least that is assumed of how much each of a result's other figures differs from the next's.
 SPREADS = {"memory": 0.01, "size": 0.0, "load": 0.2}
 
@@ -38,20 +39,30 @@ class Estimate(NamedTuple):
     variance: float
 
 
-def estimate(samples_ms: Sequence[float]) -> Estimate:
-    """One result's figure, and its variance by a circular block bootstrap."""
-    logs = np.log(np.maximum(samples_ms, _TICK_MS))
-    kept = logs[:: math.ceil(logs.size / _MOST_SAMPLES)]
+def statistics(samples_ms: Any) -> Any:
+    """Return the logarithm of each of `STATISTICS`, along the last axis.
+
+    The mean counts no run as longer than the 99th percentile, since one stall proves nothing.
+    """
+    samples = np.maximum(samples_ms, _TICK_MS)
+    fast, median = np.percentile(samples, [10, 50], axis=-1)
+    longest = np.percentile(samples, 99, axis=-1, keepdims=True, method="lower")
+    return np.log([fast, median, np.minimum(samples, longest).mean(axis=-1)])
+
+
+def estimates(samples_ms: Sequence[float]) -> dict[str, Estimate]:
+    """Return one result's statistics, with their variances by a circular block bootstrap."""
+    samples, rng = np.asarray(samples_ms), np.random.default_rng(0)
+    kept = samples[np.sort(rng.permutation(samples.size)[:_MOST_SAMPLES])]
     length = math.ceil(kept.size / _BLOCKS)
-    shape = _RESAMPLES, math.ceil(kept.size / length), 1
-    starts = np.random.default_rng(0).integers(kept.size, size=shape)
+    starts = rng.integers(kept.size, size=(_RESAMPLES, math.ceil(kept.size / length), 1))
     resampled = kept[(starts + np.arange(length)) % kept.size].reshape(_RESAMPLES, -1)
-    variance = float(np.percentile(resampled, PERCENTILE, axis=1).var())
-    return Estimate(float(np.percentile(logs, PERCENTILE)), max(variance, _ONE_RUN**2 / logs.size))
+    variances = np.maximum(statistics(resampled).var(axis=1), _ONE_RUN**2 / samples.size)
+    return dict(zip(STATISTICS, map(Estimate, statistics(samples).tolist(), variances.tolist())))
 
 
 def combine(repeats: Sequence[Estimate]) -> Estimate:
-    """A trimmed mean with Yuen's variance, so that one disturbed result in five does no harm."""
+    """Return a trimmed mean with Yuen's variance, which withstands one bad result in five."""
     count = len(repeats)
     cut = int(count * _TRIMMED)
     ordered = np.sort([each.log_ms for each in repeats])
@@ -65,7 +76,7 @@ def combine(repeats: Sequence[Estimate]) -> Estimate:
 
 
 def of_figures(values: Sequence[float], spread: float) -> Estimate:
-    """A figure of which each result has one, such as its load time."""
+    """Estimate a figure of which each result has one, such as its load time."""
     logs = np.log(np.maximum(values, _TICK_MS))
     seen = float(logs.var(ddof=1)) if logs.size > 1 and spread else 0
     return Estimate(float(np.median(logs)), max(seen, spread**2) / logs.size)
@@ -74,7 +85,7 @@ def of_figures(values: Sequence[float], spread: float) -> Estimate:
 def ratio(
     a: Estimate, b: Estimate, cells: int, confidence: float = CONFIDENCE
 ) -> tuple[float, float, float]:
-    """B over A, and its bounds. These hold for all the `cells` at once (Bonferroni)."""
+    """Return B over A, and its bounds. These hold for all the `cells` at once (Bonferroni)."""
     z = NormalDist().inv_cdf(1 - (1 - confidence) / (2 * cells))
     centre, margin = b.log_ms - a.log_ms, z * math.sqrt(a.variance + b.variance)
     return math.exp(centre), math.exp(centre - margin), math.exp(centre + margin)

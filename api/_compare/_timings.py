@@ -5,91 +5,96 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from packcall import _arguments, rpc
-from packcall._arguments import Progress, StrPath, UsageError, flag, quiet, take, usage
+from packcall import _options
+from packcall._arguments import Progress, UsageError, flag, is_path, quiet
+from packcall._bench import Timed
 from packcall._compare import _alternation, _noise
 from packcall._compare._alternation import Alternated, alternate
-from packcall._compare._cases import KEYWORDS, two_sides
 from packcall._compare._cells import Series, gather, match
-from packcall._data._given import Inputs
+from packcall._compare._sides import own_keywords, two_sides
+from packcall._data._given import Inputs, one_run
 from packcall._files import distinct_names
-from packcall._job import one_run
-from packcall._report import check_report, save_report
+from packcall._options import ComparingTimings, Proof, Reporting, TimingLimits
+from packcall._options._declaring import (
+    TWIN,
+    changed,
+    check_files,
+    given_in,
+    options_of,
+    parse,
+    takes,
+)
+from packcall._places import OpenSession
+from packcall._report import save_report
+from packcall._sweep._choose import Results, load_results
+from packcall._text import and_more
 from packcall.results._comparison import CellComparison, Change, Timing, TimingComparison
-from packcall.results._sweep import Results, load_results
 
-#: How each limit is exceeded, by the end of its flag.
-_MORE = {
-    "slower": "B is {} slower",
-    "memory": "B needs {} more memory",
-    "size": "B's file is {} larger",
-    "load": "B takes {} longer to load",
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from packcall._options.keywords import CompareTimingsKeywords
+
+#: For each figure, the keyword that limits it, and how to say that B has more.
+_FIGURES = {
+    "fast": ("fail_slower", "B is {} slower"),
+    "median": ("fail_slower", "B's median run is {} slower"),
+    "mean": ("fail_slower", "B is {} slower on average"),
+    "memory": ("fail_memory", "B needs {} more memory"),
+    "size": ("fail_size", "B's file is {} larger"),
+    "load": ("fail_load", "B takes {} longer to load"),
 }
+_FOR_RESULTS = {*options_of(TimingLimits, Proof, Reporting), "allow_unmatched"}
 _REPEAT = "add repeated results to both files, or compare the models themselves"
 _WARMER_C = 15
-_UNEVEN = 1.15  # The ratio of the medians, over that of the fast runs.
 
 
+@takes(_options.COMPARE_TIMINGS)
 def compare_timings(
     a: Results | bytes,
     b: Results | bytes,
     *inputs: Inputs,
-    fail_slower: float | str | None = None,
-    fail_memory: float | str | None = None,
-    fail_size: float | str | None = None,
-    fail_load: float | str | None = None,
-    allow_unmatched: bool = False,
-    report: StrPath | None = None,
     progress: Progress | None = None,
-    **options: Any,
+    **keywords: Unpack[CompareTimingsKeywords],
 ) -> TimingComparison:
-    """Give the ratio of B's time to A's. The result is true unless B is shown to fail a limit.
-
-    Its `outcome` tells "passed" from "undecided", where the noise hides the answer.
+    """Give the ratio of B's time to A's. The result is true if B is shown to meet any limits.
 
     Args:
         a, b: Two models, which are timed in turns on one board: that is by far the surer way. Or
             two sets of results, each a file, a list of rows, or what `bench`, `sweep` or
             `load_results` returned. Several results for one cell are repeats.
         inputs: For models, as for `run`. Without any, the values are random.
-        fail_slower: Fail if B is slower by more than this, as 0.05 or "5%", beyond the noise.
-        fail_memory, fail_size, fail_load: The same, for its peak memory, file and load time. With
-            any limit, a failed or unmatched cell fails too.
-        allow_unmatched: Only warn of a cell that one side lacks, or that failed in A.
-        report: An HTML page to write as well.
-        options: For models, `max_secs` (60), `cpus`, and the keywords of `compare_outputs` that
-            choose one board, and load and feed each model.
     """
-    _arguments.check_keywords("compare_timings", options, (*KEYWORDS, "max_secs", "cpus"))
-    limits = {}
-    for name, value in zip(_MORE, (fail_slower, fail_memory, fail_size, fail_load)):
-        if value is not None:
-            with usage(f"--fail-{name}"):
-                limits[name] = _arguments.share(value)
-    if allow_unmatched and not limits:
+    options, limits = parse(ComparingTimings, keywords), parse(TimingLimits, keywords)
+    if options.allow_unmatched and not changed(limits):
         raise UsageError("--allow-unmatched applies only with a limit, such as --fail-slower")
-    report = check_report(report, [a, b, inputs, options])
-    names = [os.fspath(each) if isinstance(each, (str, os.PathLike)) else "" for each in (a, b)]
     sides: Any = a, b
-    alternated = None
-    if not are_results(a, b):
-        alternated = _time_models(sides, inputs, limits, progress or quiet, options)
+    names, alternated = [os.fspath(each) if is_path(each) else "" for each in sides], None
+    if are_results(a, b):
+        for name in (
+            *(["INPUT"] if inputs else []),
+            *map(flag, given_in(keywords).keys() - _FOR_RESULTS),
+        ):
+            raise UsageError(f"{name} applies only to two models")
+        check_files(options, lambda: filter(None, names))
+    else:
+        alternated = _time_models(sides, one_run(inputs), keywords, progress or quiet)
         sides = alternated.rows
-    elif unused := ["INPUT"] * bool(inputs) + list(map(flag, take(dict(options), options))):
-        raise UsageError(f"{unused[0]} applies only to two models")
     rows = list(map(load_results, sides))
     before, after = (gather(each, name or side) for each, name, side in zip(rows, names, "AB"))
-    result = _compare(before, after, limits, allow_unmatched, alternated)
-    result._sides.extend(zip(names, rows))
-    return save_report(result, report)
+    result = _compare(
+        before, after, limits, options.allow_unmatched, parse(Proof, keywords), alternated
+    )
+    result.sides = list(zip(names, rows))
+    return save_report(result, options)
 
 
 def are_results(a: object, b: object) -> bool:
-    """Whether the two sides are results, and not models."""
+    """Return whether the two sides are results, and not models."""
     kinds = [_is_results(each) for each in (a, b)]
     if set(kinds) == {True, False}:
         results, other = (a, b) if kinds[0] else (b, a)
@@ -101,7 +106,7 @@ def are_results(a: object, b: object) -> bool:
 
 
 def _is_results(side: object) -> bool | None:
-    """None for a pipe, which a look would use up."""
+    """Return None for a pipe, which a look would use up."""
     if not isinstance(side, (str, os.PathLike)):
         return not isinstance(side, (bytes, bytearray, memoryview))
     if os.path.exists(side) and not (os.path.isfile(side) or os.path.isdir(side)):
@@ -113,31 +118,39 @@ def _is_results(side: object) -> bool | None:
     return start[4:8] != b"TFL3" and (is_json or is_named_so)
 
 
+def _by_figure(limits: TimingLimits) -> dict[str, float]:
+    given = changed(limits)
+    return {figure: given[name] for figure, (name, _) in _FIGURES.items() if name in given}
+
+
 def _time_models(
-    models: Sequence[Any],
-    inputs: Sequence[Any],
-    limits: dict[str, float],
-    progress: Progress,
-    options: dict[str, Any],
+    models: Sequence[Any], inputs: Any, keywords: Mapping[str, Any], progress: Progress
 ) -> Alternated:
-    for name in take(dict(options), ["on_b", "board_b"]):
-        raise UsageError(f"two models are timed in turns on one board, so leave out {flag(name)}")
-    (where, _), workloads = two_sides(models[0], models[1], one_run(inputs), options)
-    if "memory" in limits and isinstance(where, rpc.Session):
+    options, limits = parse(ComparingTimings, keywords), parse(TimingLimits, keywords)
+    for name in own_keywords(keywords).keys() & {"on", "board"}:
+        raise UsageError(
+            f"two models are timed in turns on one board, so leave out {flag(name + TWIN)}"
+        )
+    (place, _), workloads = two_sides(models, inputs, keywords)
+    if limits.fail_memory is not None and isinstance(place, OpenSession):
         raise UsageError("an open session has one peak of memory for both models: give its Board")
     for workload, name in zip(workloads, distinct_names([x.file.source.name for x in workloads])):
-        workload.checked().file.facts.name = name
-    return alternate(workloads, where, limits, workloads[0].job.max_secs, progress)
+        workload.job.check_for_timing()
+        workload.file.facts.name = name
+    jobs = list(map(Timed.of, workloads))
+    check_files(options, lambda: [file for each in jobs for file in each.files()])
+    return alternate(jobs, place, _by_figure(limits), options.max_secs, progress)
 
 
 def _compare(
     a: Sequence[Series],
     b: Sequence[Series],
-    limits: dict[str, float],
+    limits: TimingLimits,
     allow_unmatched: bool,
+    proof: Proof,
     alternated: Alternated | None,
 ) -> TimingComparison:
-    matched = match(a, b)
+    matched, by_figure = match(a, b), _by_figure(limits)
     taken = set(matched.values())
     older = [x for x in (*a, *b) if x.is_superseded and x not in matched and x not in taken]
     pairs: list[tuple[Series | None, Series | None]]
@@ -145,88 +158,109 @@ def _compare(
     pairs += [(None, y) for y in b if y not in taken and not y.is_superseded]
     timed = sum(bool(x.repeats and y.repeats) for x, y in matched.items())
 
-    cells, exceeded, gaps, undecided = [], [], [], False
+    cells = []
+    shortfalls: dict[str, list[str]] = {"failed": [], "incomplete": [], "undecided": []}
     notes: dict[str, list[str]] = defaultdict(list)
     for x, y in pairs:
         cell = CellComparison("", _timing(x) if x else None, _timing(y) if y else None)
         cells.append(cell)
-        if not (x and y and x.repeats and y.repeats):
-            cell.verdict, cause = _gap(x, y)
-            broke = x and y and x.repeats
-            if limits and (broke or not allow_unmatched):
-                hint = "" if broke else " To pass without it, give --allow-unmatched."
-                gaps.append(f"{cell.name}: {cause}{hint}")
-            else:
-                notes[cause].append(cell.name)
+        if x and y and x.repeats and y.repeats:
+            for outcome, text in _beyond(_fill_in(cell, x, y, timed, alternated), by_figure):
+                shortfalls[outcome].append(f"{cell.name}: {text}")
+            for text in _warnings(x, y, bool(alternated)):
+                notes[text].append(cell.name)
             continue
-        ratios = _fill_in(cell, x, y, timed, alternated)
-        for name, limit in limits.items():
-            ratio, low, high = ratios[name]
-            span = f" ({low - 1:.1%} to {high - 1:.1%})" * (low < high)
-            if low > 1 + limit:
-                found = _MORE[name].format(f"{ratio - 1:.1%}")
-                exceeded.append(
-                    f"{cell.name}: {found}{span}, and --fail-{name} allows {limit * 100:g}%."
-                )
-            elif high > 1 + limit:
-                undecided = True
-                if ratio > 1 + limit:
-                    how = "give a longer --max-secs" if alternated else _REPEAT
-                    found = _MORE[name].format(f"{ratio - 1:.1%}")
-                    notes[f"{found}, but that is within the noise. To tell, {how}."].append(
-                        cell.name
-                    )
-        for text in _warnings(x, y, ratios["slower"][0], bool(alternated)):
-            notes[text].append(cell.name)
+        cell.verdict, cause = _gap(x, y)
+        if by_figure and x and y and x.repeats:
+            shortfalls["incomplete"].append(f"{cell.name}: {cause}")
+        elif by_figure and not allow_unmatched:
+            shortfalls["incomplete"].append(
+                f"{cell.name}: {cause} To pass without it, give --allow-unmatched."
+            )
+        else:
+            notes[cause].append(cell.name)
     if not timed:
-        gaps.append("No cell has a result in both files, so nothing was compared.")
-    warnings = [text + _where(names, len(cells)) for text, names in notes.items()]
-    if older:
-        warnings.append(
-            "Where a file has several versions of a model, the newest is compared. Left out: "
-            f"{older[0]}{f'; and {len(older) - 1} more' * (len(older) > 1)}."
+        shortfalls["incomplete"].append(
+            "No cell has a result in both files, so nothing was compared."
         )
-    outcome = "undecided" if undecided else "passed"
+
+    warnings = [x if len(cells) == 1 else f"{x} ({and_more(names)})" for x, names in notes.items()]
+    if older:
+        newest = "Where a file has several versions of a model, the newest is compared."
+        warnings.append(f"{newest} Left out: {and_more(older)}.")
+    failures = shortfalls["failed"] + shortfalls["incomplete"]
+    if undecided := shortfalls["undecided"]:
+        advice = f"For a decision, {'give a longer --max-secs' if alternated else _REPEAT}."
+        if proof.allow_undecided or failures:
+            warnings += *undecided, advice
+        else:
+            failures += *undecided, f"{advice} To pass without one, give --allow-undecided."
     return TimingComparison(
-        passed=not (exceeded or gaps),
-        outcome="failed" if exceeded else "incomplete" if gaps else outcome,
+        passed=not failures,
+        outcome=next((outcome for outcome, texts in shortfalls.items() if texts), "passed"),
         confidence=_alternation.CONFIDENCE if alternated else _noise.CONFIDENCE,
         rounds=sum(map(len, alternated.rows)) if alternated else None,
-        **{f"fail_{name}": limits.get(name) for name in _MORE},  # type: ignore[arg-type]
+        **vars(limits),
         cells=cells,
-        failures=exceeded + gaps,
+        failures=failures,
         warnings=warnings,
     )
+
+
+def _beyond(
+    ratios: Mapping[str, tuple[float, float, float]], limits: Mapping[str, float]
+) -> Iterator[tuple[str, str]]:
+    """Yield the outcome of each limit that B is not shown to meet, and a sentence about it."""
+    for name in dict.fromkeys(_FIGURES[each][0] for each in limits):
+        figures = [each for each in limits if _FIGURES[each][0] == name]
+        failed = [each for each in figures if ratios[each][1] > 1 + limits[each]]
+        undecided = [each for each in figures if ratios[each][2] > 1 + limits[each]]
+        for figure in (failed or undecided)[:1]:
+            ratio, low, high = (each - 1 for each in ratios[figure])
+            found = _FIGURES[figure][1].format(f"{ratio:.1%}")
+            span = f" ({low:.1%} to {high:.1%})" if low < high else ""
+            allowed = f"{flag(name)} allows {limits[figure] * 100:g}%"
+            if failed:
+                yield "failed", f"{found}{span}, and {allowed}."
+            else:
+                yield "undecided", f"{found}{span}, and {allowed}, which is within the noise."
 
 
 def _fill_in(
     cell: CellComparison, a: Series, b: Series, cells: int, alternated: Alternated | None
 ) -> dict[str, tuple[float, float, float]]:
-    """Set a cell's ratios, and return each with its bounds, by the name of its limit."""
-    ratios = {"slower": _noise.ratio(_noise.combine(a.repeats), _noise.combine(b.repeats), cells)}
+    """Set a cell's ratios, and return each with its bounds, by its figure."""
+    estimates = {x: (_combined(a, x), _combined(b, x)) for x in _noise.STATISTICS}
+    values = {x: [math.exp(each.log_ms) for each in both] for x, both in estimates.items()}
     for name, spread in _noise.SPREADS.items():
         ours, theirs = (_noise.of_figures(each.figures[name], spread) for each in (a, b))
-        ratios[name] = _noise.ratio(ours, theirs, cells)
-    if alternated:
-        ratios = alternated.ratios
-    cell.ratio, cell.ratio_low, cell.ratio_high = _, low, high = ratios["slower"]
-    cell.verdict = "slower" if low > 1 else "faster" if high < 1 else "within noise"
-    for name in _noise.SPREADS:
-        setattr(cell, name, Change(median(a.figures[name]), median(b.figures[name]), *ratios[name]))
+        estimates[name], values[name] = (ours, theirs), [median(x.figures[name]) for x in (a, b)]
+    ratios = (
+        alternated.ratios
+        if alternated
+        else {x: _noise.ratio(*y, cells) for x, y in estimates.items()}
+    )
+    cell.ratio, cell.ratio_low, cell.ratio_high = ratios["fast"]
+    is_slower = any(ratios[each][1] > 1 for each in _noise.STATISTICS)
+    cell.verdict = "slower" if is_slower else "faster" if ratios["fast"][2] < 1 else "within noise"
+    for name in ratios.keys() - {"fast"}:
+        setattr(cell, name, Change(values[name][0], values[name][1], *ratios[name]))
     return ratios
+
+
+def _combined(series: Series, statistic: str) -> _noise.Estimate:
+    return _noise.combine([each[statistic] for each in series.repeats])
 
 
 def _timing(series: Series) -> Timing:
     if not series.repeats:
         return Timing(str(series), series.sha256, 0, None, None, series.error)
-    fast = math.exp(_noise.combine(series.repeats).log_ms)
-    return Timing(
-        str(series), series.sha256, len(series.repeats), fast, median(series.medians_ms), None
-    )
+    fast, middle = math.exp(_combined(series, "fast").log_ms), median(series.medians_ms)
+    return Timing(str(series), series.sha256, len(series.repeats), fast, middle, None)
 
 
 def _gap(a: Series | None, b: Series | None) -> tuple[str, str]:
-    """The verdict on a cell that has no ratio, and a sentence about it."""
+    """Return the verdict on a cell that has no ratio, and a sentence about it."""
     for side, series in ("B", b), ("A", a):
         if series and not series.repeats:
             verdict = f"failed in {'both' if a and b and not (a.repeats or b.repeats) else side}"
@@ -248,7 +282,7 @@ def _differences(a: Series, b: Series, alternated: bool) -> Iterator[str]:
             yield f"The temperature differs: {old_c:.0f} C in A, {new_c:.0f} C in B."
 
 
-def _warnings(a: Series, b: Series, ratio: float, alternated: bool) -> Iterator[str]:
+def _warnings(a: Series, b: Series, alternated: bool) -> Iterator[str]:
     yield from _differences(a, b, alternated)
     if a.marks & b.marks:
         yield (
@@ -258,16 +292,4 @@ def _warnings(a: Series, b: Series, ratio: float, alternated: bool) -> Iterator[
     for side, series in ("A", a), ("B", b):
         if series.warnings:
             first, *others = series.warnings
-            yield f"In {side}: {first}" + f" The file has {len(others)} more." * bool(others)
-    old, new = median(a.medians_ms), median(b.medians_ms)
-    if new > _UNEVEN * max(ratio, 1) * old and not alternated:
-        yield (
-            "B's median rose by more than its fast runs, which the ratio is of. Its board was "
-            "busier or throttled, or only some runs are slower."
-        )
-
-
-def _where(names: Sequence[str], total: int) -> str:
-    if total == 1:
-        return ""
-    return f" ({names[0]}{f'; and {len(names) - 1} more' * (len(names) > 1)})"
+            yield f"In {side}: {first}" + (f" The file has {len(others)} more." if others else "")

@@ -7,83 +7,67 @@ runs' names as `samples`. Each output's scale and zero point are in the archive'
 from __future__ import annotations
 
 import contextlib
-import functools
-import io
 import json
 import math
-import shutil
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from packcall._data._arrays import read_header
+from packcall._data._arrays import read_header, read_npy
+from packcall._files import MARK, Spool, check_regular
 from packcall.runtime import TensorInfo
 from packcall.runtime._atomic import replacing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-DAMAGED = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError
+_DAMAGED = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, KeyError
 
 
-class OutputWriter(contextlib.ExitStack):
-    """Keeps outputs in temporary files until `save`. Without a `path`, it keeps nothing."""
+class OutputWriter:
+    """Keeps the outputs of runs in a temporary file until `save`."""
 
-    def __init__(self, infos: Sequence[TensorInfo], path: str | None) -> None:
-        super().__init__()
-        self._infos, self._path = infos, path
+    def __init__(self, infos: Sequence[TensorInfo]) -> None:
+        self._infos, self._spool = infos, Spool()
         self.keys = [info.name for info in infos]
         if len(set(filter(None, self.keys))) != len(infos):
             self.keys = [f"arr_{position}" for position in range(len(infos))]
-        spool = functools.partial(tempfile.TemporaryFile, "w+b", 0)
-        self._spools: list[Any] = [self.enter_context(spool()) for _ in infos if path]
+        self._spans: list[list[slice]] = [[] for _ in infos]
         self._forms: list[set[tuple[tuple[int, ...], np.dtype[Any]]]] = [set() for _ in infos]
         self._names: list[str] = []
 
     def add(self, name: str, arrays: Sequence[NDArray[Any]]) -> None:
-        self._names += [name] * bool(self._path)
-        for spool, forms, array in zip(self._spools, self._forms, arrays):
+        self._names.append(name)
+        for spans, forms, array in zip(self._spans, self._forms, arrays):
             stored = array.astype(bytes) if array.dtype.hasobject else array
             forms.add((stored.shape, stored.dtype))
-            np.save(saved := io.BytesIO(), stored)  # Saving to a file would hide why it failed.
-            rest = saved.getbuffer()
-            try:
-                while rest:
-                    rest = rest[spool.write(rest) :]
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, self._path) from None
+            spans.append(self._spool.put_array(stored))
 
-    def save(self, stacked: bool) -> None:
-        """An output whose shape varies is stored for each run, as NAME/0, NAME/1 and so on."""
-        if not self._path:
-            return
+    def save(self, path: Path, stacked: bool) -> None:
+        """Write the archive. An output whose shape varies is stored as NAME/0, NAME/1 and so on."""
         # numpy.savez takes names as keyword arguments, so it cannot save an output called "file".
-        with replacing(self._path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
 
             def member(key: str) -> IO[bytes]:
-                return archive.open(f"{key}.npy", "w", force_zip64=True)
+                entry = zipfile.ZipInfo(f"{key}.npy")
+                entry.comment = MARK
+                return archive.open(entry, "w", force_zip64=True)
 
-            for key, spool, ((shape, dtype), *others) in zip(self.keys, self._spools, self._forms):
-                spool.seek(0)
-                if others:
-                    for position in range(len(self._names)):
-                        with member(f"{key}/{position}") as stream:
-                            np.save(stream, np.load(spool))
+            for key, spans, ((shape, dtype), *others) in zip(self.keys, self._spans, self._forms):
+                if others or not stacked:
+                    for position, span in enumerate(spans):
+                        with member(f"{key}/{position}" if others else key) as stream:
+                            stream.write(self._spool.get(span))
                     continue
                 with member(key) as stream:
-                    if not stacked:
-                        shutil.copyfileobj(spool, stream)
-                        continue
                     header = {"descr": dtype.str, "fortran_order": False}
-                    npy.write_array_header_1_0(
-                        stream, {**header, "shape": (len(self._names), *shape)}
-                    )
-                    stream.writelines(np.load(spool).tobytes() for _ in self._names)
+                    npy.write_array_header_1_0(stream, {**header, "shape": (len(spans), *shape)})
+                    stream.writelines(self._spool.get_array(span).tobytes() for span in spans)
             if stacked and "samples" not in self.keys:
                 with member("samples") as stream:
                     np.save(stream, np.array(self._names))
@@ -95,16 +79,24 @@ class Archive:
     """An .npz file, of which only the arrays' headers are held."""
 
     def __init__(self, path: str) -> None:
+        check_regular(path)
         self.path = path
         self.arrays: dict[str, TensorInfo] = {}
         with self._opened() as archive:
             scales = {}
-            with contextlib.suppress(ValueError):
-                scales = dict(json.loads(archive.comment))
-            for key in (name.removesuffix(".npy") for name in archive.namelist()):
-                with archive.open(f"{key}.npy") as stream:
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                written = dict(json.loads(archive.comment)).items()
+                scales = {key: (float(scale), int(zero)) for key, (scale, zero) in written}
+            for name in (each for each in archive.namelist() if each.endswith(".npy")):
+                with archive.open(name) as stream:
                     shape, _, dtype = read_header(stream)
+                key = name.removesuffix(".npy")
                 self.arrays[key] = TensorInfo(key, shape, dtype, *scales.get(key, (0.0, 0)))
+
+    def read(self, key: str, info: TensorInfo) -> NDArray[Any]:
+        """Return an array that must fit an input."""
+        with self._opened(f"array {key!r}: ") as archive, archive.open(f"{key}.npy") as stream:
+            return read_npy(stream, info)
 
     def rows(self, key: str, count: int) -> Iterator[NDArray[Any]]:
         """Yield an array in `count` equal parts, each in the shape that follows its first axis."""
@@ -122,11 +114,13 @@ class Archive:
                 yield np.frombuffer(data, dtype).reshape(shape[1:])
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipFile]:
+    def _opened(self, subject: str = "") -> Iterator[zipfile.ZipFile]:
         try:
             with zipfile.ZipFile(self.path) as archive:
                 yield archive
-        except (*DAMAGED, KeyError) as error:
-            raise ValueError(f"{self.path} is not an archive of numpy.savez ({error})") from error
+        except _DAMAGED as error:
+            raise ValueError(
+                f"{self.path} is not an archive written by numpy.savez ({error})"
+            ) from error
         except ValueError as error:
-            raise ValueError(f"{self.path}: {error}") from error
+            raise ValueError(f"{self.path}: {subject}{error}") from error

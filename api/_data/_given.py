@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
+from packcall._arguments import is_path
 from packcall.runtime import TensorInfo
 
 if TYPE_CHECKING:
@@ -25,26 +26,35 @@ RAW_SUFFIXES = (".raw", ".bin")
 FED_BACK = "output:"
 
 
-def is_path(value: object) -> bool:
-    return isinstance(value, (str, os.PathLike))
+class Window(NamedTuple):
+    """One part of a recording that is longer than a model's input."""
+
+    path: str
+    start: int  # In samples.
+    share: float  # How much of the input it fills. Only the last window is padded.
 
 
-def any_raw(given: Givens) -> bool:
-    values = given.values() if isinstance(given, Mapping) else given
-    return any(suffix_of(each) in RAW_SUFFIXES for each in values)
+def one_run(inputs: Sequence[Any]) -> Any:
+    """Return the values of a run, which a verb takes one by one, in a list, or in a dict."""
+    is_collection = len(inputs) == 1 and isinstance(inputs[0], (list, tuple, Mapping))
+    return inputs[0] if is_collection else inputs
 
 
-def check_files(infos: Sequence[TensorInfo], given: Givens, output: str | None = None) -> None:
-    """Refuse files that are missing, wrongly named, or would be replaced by the `output` file."""
-    values: Any = given if holds_all(given, infos) else assign(given, infos)
-    for path in (each for each in values if is_path(each) and not is_made(each)):
-        status = os.stat(path)
-        if output and os.path.exists(output) and os.path.samestat(status, os.stat(output)):
-            raise ValueError(f"{output} is an input. Save the outputs under another name.")
+def values_of(given: Givens) -> list[Any]:
+    return list(given.values() if isinstance(given, Mapping) else given)
+
+
+def files_of(given: Givens, infos: Sequence[TensorInfo]) -> list[str]:
+    """Return the files of a run. One that is missing, or is wrongly named, is refused."""
+    values = [path] if (path := holds_all(given, infos)) else assign(given, infos) if given else []
+    files = [os.fspath(x) for x in values if is_path(x) and not is_generated_input(x)]
+    for each in files:
+        os.stat(each)
+    return files
 
 
 def names_of(info: TensorInfo) -> list[str]:
-    """What a user may call an input, the better name first."""
+    """Return what a user may call an input, the better name first."""
     return [name for name in (info.signature_name, info.name) if name] or [""]
 
 
@@ -65,7 +75,7 @@ def suffix_of(value: Any) -> str:
 
 
 def holds_all(given: Givens, infos: Sequence[TensorInfo]) -> str | None:
-    """The path of the one archive that has every input, if that is what was given."""
+    """Return the path of the one archive that has every input, if that is what was given."""
     if isinstance(given, Mapping) or len(given) != 1 or suffix_of(given[0]) != ".npz":
         return None
     position, path = _split_name(os.fspath(given[0]), infos)  # type: ignore[arg-type]
@@ -104,8 +114,8 @@ def position_of(key: object, infos: Sequence[TensorInfo], noun: str = "input") -
     raise ValueError(f"the model has no {noun} {key!r}. The {noun}s are {names}.")
 
 
-def is_made(value: object) -> bool:
-    """Whether the value is `zeros` or `output:NAME`, and not a file that is called so."""
+def is_generated_input(value: object) -> bool:
+    """Return whether the value is `zeros` or `output:NAME`, and not a file that is called so."""
     is_word = isinstance(value, str) and (value == "zeros" or value.startswith(FED_BACK))
     return is_word and not os.path.exists(str(value))
 

@@ -1,37 +1,38 @@
-"""Turning a picture into the input that a model expects.
+"""Turning a picture into a model's input, by a `Recipe`.
 
 The picture is turned upright, laid over white where it is transparent, and brought to the input's
-size with the Lanczos filter. Its pixels run from 0 to 255, and a `Normalization` says what number
-each becomes. Only an input of plain wide integers takes 16-bit pixels as they are. Pillow is
-imported at first use.
+size. That gives pixels from 0 to 255, and an `Encoding` says what number each becomes. Only an
+input of plain wide integers takes 16-bit pixels as they are. Pillow is imported at first use.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import sys
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from packcall._data._preparation import Frame, Preparation
-from packcall.runtime import TensorInfo
+from packcall._arguments import AmbiguityError
+from packcall._data._arrays import NOTABLY_CLIPPED, clipped_share, real_range
+from packcall.results._document import Recipe
+from packcall.runtime import TensorInfo, _steps
 from packcall.runtime._model._metadata import Normalization, listed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
-NOTABLY_CLIPPED = 0.05
-
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _WIDENED = ("I", "PNG"), ("I", "PPM")  # Pillow gives their 16 bits as 32.
 _NEARLY_BLACK = 16  # The brightest pixel of a 12-bit sensor, once 16 bits are scaled to 8.
 _RESIZED = {"stretch": "resized", "crop": "centre-cropped", "letterbox": "letterboxed"}
 _BARS = 114  # The grey of a letterbox, as YOLO's models were trained with.
-_LEVELS = np.arange(256).reshape(-1, 1, 1)
-
-_frame = functools.lru_cache(64)(Frame.of)
+_ORIENTATION = 0x0112  # EXIF's tag.
+_UNCHANGED = "pixels unchanged", "as pixel - 128"
+_LEVELS = np.arange(256)
 
 
 class NotAnImageError(ValueError):
@@ -45,16 +46,85 @@ class Layout(NamedTuple):
     channels_first: bool = False
 
 
-class Picture(NamedTuple):
-    array: NDArray[Any]
+class Frame(NamedTuple):
+    """An upright original's size, and the part of it that the input shows, in its pixels.
+
+    A letterbox shows more than the original, and a crop less.
+    """
+
+    width: int
+    height: int
+    left: float
+    top: float
+    right: float
+    bottom: float
+    orientation: int = 1  # The EXIF tag by which the stored pixels were turned upright.
+
+    @classmethod
+    def whole(cls, size: tuple[int, int]) -> Frame:
+        return cls(*size, 0, 0, *size)
+
+    @classmethod
+    def of(cls, size: tuple[int, int], wanted: tuple[int, int], resize: str, crop: float) -> Frame:
+        """Resize to whole pixels, and then crop or pad by whole pixels, as training does."""
+        if resize == "stretch":
+            return cls.whole(size)
+        if resize == "crop":
+            scale = max(math.floor(to / crop + 1e-6) / side for to, side in zip(wanted, size))
+            resized = [math.floor(side * scale + 1e-6) for side in size]
+            starts = [round((side - to) / 2) for side, to in zip(resized, wanted)]
+        else:
+            scale = min(to / side for to, side in zip(wanted, size))
+            resized = [max(round(side * scale), 1) for side in size]
+            starts = [-((to - side) // 2) for side, to in zip(resized, wanted)]
+        ends = [start + to for start, to in zip(starts, wanted)]
+        edges = (x * side / new for x, side, new in zip(starts + ends, size * 2, resized * 2))
+        return cls(*size, *edges)  # type: ignore[arg-type]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    @property
+    def window(self) -> tuple[float, float, float, float]:
+        return self.left, self.top, self.right, self.bottom
+
+    def to_original(self, points: NDArray[Any]) -> NDArray[Any]:
+        """Turn pairs of x and y, in fractions of the input, into pixels of the original."""
+        start, end = np.array(self.window[:2]), np.array(self.window[2:])
+        return np.asarray(start + points * (end - start))
+
+
+class Pixels(NamedTuple):
+    """A picture at an input's size, as height x width x channels."""
+
+    values: NDArray[Any]
     frame: Frame
+    was_deep: bool  # Whether the file had 16 bits a channel.
+
+
+class Encoding(NamedTuple):
+    """The arguments of `_steps.encode` that turn pixels into one input."""
+
+    table: NDArray[Any]
+    channels_first: bool
+    shape: tuple[int, ...]
+
+
+class Picture(NamedTuple):
+    values: NDArray[Any]  # They are the input itself, unless there is an encoding.
+    encoding: Encoding | None
     note: str  # What was done to it.
     warning: str | None
 
 
 def is_image(value: object) -> bool:
     """Nobody holds an image unless Pillow has been imported."""
-    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+    if "PIL.Image" not in sys.modules:
+        return False
+    from PIL.Image import Image  # This waits for any other thread that is still importing it.
+
+    return isinstance(value, Image)
 
 
 def open_image(source: IO[bytes] | str) -> Image:
@@ -70,175 +140,247 @@ def open_image(source: IO[bytes] | str) -> Image:
         raise ValueError(f"the image cannot be decoded: {error}") from error
 
 
+def upright(image: Image) -> tuple[Image, int]:
+    """Decode a picture and turn it as a viewer would. Return it with its EXIF orientation."""
+    from PIL import ImageOps
+
+    try:
+        image.load()
+        orientation = image.getexif().get(_ORIENTATION, 1)
+        return image if orientation == 1 else ImageOps.exif_transpose(image) or image, orientation
+    except Exception as error:  # Pillow's decoders raise many types for damaged data.
+        raise ValueError(f"the image cannot be decoded: {error}") from error
+
+
 def as_shown(image: Image) -> Image:
-    """A copy of the picture as a viewer shows it, to draw on."""
-    return _flattened(_to_8_bits(upright(image), _is_deep(image)), 3).copy()
+    """Return a copy of the picture as a viewer shows it, to draw on."""
+    return _flattened(_to_8_bits(upright(image)[0], _is_deep(image)), 3).copy()
 
 
-def from_image(
-    image: Image,
-    info: TensorInfo,
-    asked: Preparation | None = None,
-    stated: Preparation | None = None,
-) -> Picture:
-    """Make the input `info` from an image, as the user `asked` or else as the model `stated`."""
-    asked, stated = asked or Preparation(), stated or Preparation()
-    ours, theirs = asked.normalization, stated.normalization
-    deep = _is_deep(image)
-    narrowed = not deep and ";16" in str(getattr(image, "tile", ""))[:300] and image.format != "BMP"
-    image, layout = upright(image), layout_of(info)
-    size, resize = (layout.width, layout.height), asked.resize or stated.resize or "stretch"
-    frame = _frame(image.size, size, resize)
-    note, warning = f"{image.width}x{image.height} image", None
-    if image.size != size:
-        note += f" {_RESIZED[resize]} to {layout.width}x{layout.height}"
-    if (asked.bgr or stated.bgr) and layout.channels < 3:
-        raise ValueError(f"input {info} is grey, so --bgr does not apply")
-    if (deep or narrowed) and not ours and _takes_16_bits(info):
-        if narrowed:
-            raise ValueError("Pillow reads only 8 of a colour image's 16 bits. Give a .npy file.")
-        grey = _resized(_from_array(np.asarray(image, np.float32)), frame, size, 0)
-        pixels = np.rint(grey).clip(0, 0xFFFF).repeat(layout.channels, axis=2)
-        values, formula = pixels.astype(info.dtype), "pixels unchanged"
-    else:
-        pixels = _resized(_flattened(_to_8_bits(image, deep), layout.channels), frame, size, _BARS)
-        if asked.bgr or stated.bgr:
-            pixels, note = pixels[..., [2, 1, 0, 3][: layout.channels]], f"{note}, in BGR order"
-        values, formula = _encode(pixels, info, ours, theirs)
-        if deep or narrowed:
-            formula = f"16 bits scaled to 8, then {formula}"
-            if pixels.max() <= _NEARLY_BLACK:
-                warning = (
-                    f"Scaled from 16 bits to 8, the image is nearly black: its brightest pixel is "
-                    f"{pixels.max()} of 255. If it uses fewer bits, scale it yourself, or give a "
-                    ".npy file."
-                )
-        warning = warning or _warning(pixels, info, ours, theirs)
+def as_image(array: NDArray[Any]) -> Image | None:
+    """Return an array as an image, if it is uint8 and has a picture's shape."""
+    from PIL import Image
+
+    layout = layout_of(array.shape) if array.dtype == np.uint8 else None
+    if not layout or array.size != math.prod(layout[:3]):
+        return None
     if layout.channels_first:
-        values = values.transpose(2, 0, 1)
-    array = np.ascontiguousarray(values).reshape(info.shape)
-    return Picture(array, frame, f"{note}, {formula}", warning)
+        array = array.reshape(layout.channels, layout.height, -1).transpose(1, 2, 0)
+    pixels = array.reshape(layout[:3] if layout.channels > 1 else layout[:2])
+    return Image.fromarray(np.ascontiguousarray(pixels))
 
 
-def _is_deep(image: Image) -> bool:
-    return image.mode.startswith("I;16") or (image.mode, image.format) in _WIDENED
+def layout_of(shape: tuple[int, ...]) -> Layout | None:
+    """Return how a tensor of this shape holds a picture, or a batch of them, if it can."""
+    is_batched = len(shape) == 4 or (len(shape) == 3 and abs(shape[0]) == 1)
+    shape = shape[1:] if is_batched else shape
+    if len(shape) == 3 and shape[2] in _MODES:
+        return Layout(shape[0], shape[1], shape[2])
+    if len(shape) == 3 and shape[0] in _MODES:
+        return Layout(shape[1], shape[2], shape[0], channels_first=True)
+    return Layout(shape[0], shape[1], 1) if len(shape) == 2 and min(shape) > 1 else None
 
 
-def _from_array(pixels: NDArray[Any]) -> Image:
+def checked_layout(info: TensorInfo) -> Layout:
+    if not (layout := layout_of(info.shape)):
+        raise ValueError(
+            f"it is an image, but input {info.name!r} has shape {list(info.shape)}, which is not "
+            "that of one image. Give a .npy file."
+        )
+    return layout
+
+
+def resized(image: Image, info: TensorInfo, recipe: Recipe) -> Pixels:
+    """Decode a picture, and bring it to the input's size and number of channels."""
     from PIL import Image
 
-    return Image.fromarray(pixels)
+    is_deep, layout = _is_deep(image), checked_layout(info)
+    is_narrowed = not is_deep and ";16" in str(getattr(image, "tile", ""))[:300]
+    is_narrowed &= image.format != "BMP"
+    image, orientation = upright(image)
+    size = layout.width, layout.height
+    frame = Frame.of(image.size, size, recipe.resize, recipe.crop)._replace(orientation=orientation)
+    if (is_deep or is_narrowed) and takes_16_bits(info):
+        if is_narrowed:
+            raise ValueError("Pillow reads only 8 of a colour image's 16 bits. Give a .npy file.")
+        grey = _fitted(Image.fromarray(np.asarray(image, np.float32)), frame, size, recipe, 0)
+        values = np.rint(grey).clip(0, 0xFFFF).repeat(layout.channels, axis=2).astype(np.uint16)
+    else:
+        flat = _flattened(_to_8_bits(image, is_deep), layout.channels)
+        values = _fitted(flat, frame, size, recipe, _BARS)
+    return Pixels(values, frame, is_deep or is_narrowed)
 
 
-def _resized(image: Image, frame: Frame, size: tuple[int, int], bars: int) -> NDArray[Any]:
-    """The frame's part of the picture, as height x width x channels."""
-    from PIL import Image
-
-    (width, height), lanczos = size, Image.Resampling.LANCZOS
+def _fitted(
+    image: Image, frame: Frame, size: tuple[int, int], recipe: Recipe, bars: int
+) -> NDArray[Any]:
+    (width, height), window = size, frame.window
     across, down = width / (frame.right - frame.left), height / (frame.bottom - frame.top)
     inner = round(frame.width * across), round(frame.height * down)
     if inner[0] >= width and inner[1] >= height:
-        box = frame.left, frame.top, min(frame.right, image.width), min(frame.bottom, image.height)
-        return np.asarray(image.resize(size, lanczos, box)).reshape(height, width, -1)
-    pixels = np.asarray(image.resize(inner, lanczos)).reshape(inner[1], inner[0], -1)
+        box = frame.left, frame.top, min(window[2], image.width), min(window[3], image.height)
+        return _scaled(image, size, box, recipe.filter)
     left, top = round(-frame.left * across), round(-frame.top * down)
-    margins = (top, height - inner[1] - top), (left, width - inner[0] - left), (0, 0)
-    return np.pad(pixels, margins, constant_values=bars)
+    pixels = _scaled(image, inner, (0, 0, *image.size), recipe.filter)
+    padded = np.full((height, width, pixels.shape[2]), bars, pixels.dtype)
+    padded[top : top + inner[1], left : left + inner[0]] = pixels
+    return padded
 
 
-def _warning(
-    pixels: NDArray[np.uint8],
-    info: TensorInfo,
-    asked: Normalization | None,
-    stated: Normalization | None,
-) -> str | None:
-    """Why the mean and std look wrong, if they do."""
-    if not asked:
-        if stated and _is_8_bit(info) and _cannot_hold(info, stated):
-            return (
-                f"The model's metadata asks for {stated}, which input {info} cannot hold, so it "
-                "was set aside. To choose, give --mean and --std."
+def _scaled(
+    image: Image, size: tuple[int, int], box: tuple[float, float, float, float], name: str
+) -> NDArray[Any]:
+    """Pillow's filters widen as they shrink a picture. `linear` reads only the nearest four."""
+    from PIL import Image
+
+    if image.size == size and box == (0, 0, *size):
+        scaled = image
+    elif name == "linear" and (box[2] - box[0] > size[0] or box[3] - box[1] > size[1]):
+        scaled = image.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
+    else:
+        scaled = image.resize(
+            size, Image.Resampling["BILINEAR" if name == "linear" else name.upper()], box
+        )
+    return np.asarray(scaled).reshape(size[1], size[0], -1)
+
+
+def encoded(pixels: Pixels, info: TensorInfo, recipe: Recipe) -> Picture:
+    """Put pixels in the input's order of channels, and find what they become in its type."""
+    values, frame, was_deep = pixels
+    layout, note, warning = checked_layout(info), f"{frame.width}x{frame.height} image", None
+    if frame != Frame.whole((layout.width, layout.height))._replace(orientation=frame.orientation):
+        note += f" {_RESIZED[recipe.resize]} to {layout.width}x{layout.height}"
+    if recipe.bgr:
+        if layout.channels < 3:
+            raise ValueError(f"input {info} is grey, so --bgr does not apply")
+        values = np.ascontiguousarray(values[..., [2, 1, 0, 3][: layout.channels]])
+        note += ", in BGR order"
+    shape = (1, *info.shape[1:]) if len(info.shape) == 4 else info.shape
+    if values.dtype == np.uint16:
+        values = values.transpose(2, 0, 1) if layout.channels_first else values
+        array = np.ascontiguousarray(values, info.dtype).reshape(shape)
+        return Picture(array, None, f"{note}, pixels unchanged", None)
+    if was_deep:
+        note += ", 16 bits scaled to 8"
+        if values.max() <= _NEARLY_BLACK:
+            warning = (
+                f"Scaled from 16 bits to 8, the image is nearly black: its brightest pixel is "
+                f"{values.max()} of 255. If it uses fewer bits, scale it yourself, or give a "
+                ".npy file."
             )
+    if not (recipe.mean and recipe.std):
+        raise AmbiguityError(_what_is_needed(info))
+    normalization, is_asked = (
+        Normalization(recipe.mean, recipe.std),
+        recipe.sources["mean"] == "flag",
+    )
+    encoding, formula = _encoding(info, shape, normalization, is_asked)
+    if is_asked:
+        warning = warning or _doubt(values, info, normalization)
+    if formula == "pixels unchanged" and info.dtype == np.uint8 and not layout.channels_first:
+        return Picture(values.reshape(shape), None, f"{note}, {formula}", warning)
+    return Picture(values, encoding, f"{note}, {formula}", warning)
+
+
+def _what_is_needed(info: TensorInfo) -> str:
+    return (
+        f"nothing says what numbers the model wants for the pixels of input {info}. Give --preset "
+        "imagenet, signed (-1 to 1), unit (0 to 1), raw (0 to 255) or caffe, or give --mean and "
+        "--std. With labelled data, `packcall recipe MODEL --data DATA` finds out."
+    )
+
+
+@functools.lru_cache(64)
+def _encoding(
+    info: TensorInfo, shape: tuple[int, ...], normalization: Normalization, is_asked: bool
+) -> tuple[Encoding, str]:
+    """Make the table for an input, and put it in words."""
+    layout = checked_layout(info)
+    real = normalization.apply(_LEVELS[:, None].repeat(layout.channels, axis=1)).T
+    formula = f"as {shortest(normalization)}"
+    if info.scale:
+        low, high = real_range(info)
+        table, formula = info.quantize(real.clip(low, high)), f"{formula}, quantised"
+    elif info.dtype.kind not in "iuf":
+        raise ValueError(f"input {info} cannot hold pixels. Give a .npy file.")
+    else:
+        with np.errstate(invalid="ignore"):
+            table = real.astype(info.dtype)
+        if info.dtype.kind != "f" and (table != real).any():
+            raise ValueError(f"input {info} is not quantised, so a mean and std do not apply")
+    if info.dtype.kind != "f":
+        # An 8-bit input is usually quantised over the range of its pixels, so that the two cancel
+        # but for rounding. Its makers then give it the pixels as they are.
+        shift = 128 if info.dtype == np.int8 else 0
+        if np.abs(table.astype(np.int64) + shift - _LEVELS).max() <= (0 if is_asked else 2):
+            table = np.tile(_LEVELS - shift, (layout.channels, 1)).astype(info.dtype)
+            formula = _UNCHANGED[bool(shift)]
+    return Encoding(np.ascontiguousarray(table), layout.channels_first, shape), formula
+
+
+def implied_normalization(info: TensorInfo) -> Normalization:
+    """Return what pixels stand for if they are spread over all of a quantised input's range."""
+    low, high = real_range(info)
+    return Normalization((0 - low * 255 / (high - low),), (255 / (high - low),))
+
+
+def fed_normalization(info: TensorInfo, recipe: Recipe) -> Normalization | None:
+    """Return the real numbers that an input gets, which may be rounded to whole pixels."""
+    if not (recipe.mean and recipe.std):
         return None
+    normalization = Normalization(recipe.mean, recipe.std)
+    _, formula = _encoding(info, (), normalization, recipe.sources["mean"] == "flag")
+    return implied_normalization(info) if info.scale and formula in _UNCHANGED else normalization
+
+
+def shortest(normalization: Normalization) -> Normalization:
+    """Write a mean or a std once, if every channel has the same."""
+    both = normalization.mean, normalization.std
+    return Normalization(*(each[:1] if len(set(each)) == 1 else each for each in both))
+
+
+def to_input(values: NDArray[Any], encoding: Encoding | None) -> NDArray[Any]:
+    return _steps.encode(values, *encoding) if encoding else values
+
+
+def _doubt(pixels: NDArray[np.uint8], info: TensorInfo, asked: Normalization) -> str | None:
+    """Say why the user's mean and std look wrong, if they do."""
     # In torchvision's recipes, pixels run from 0 to 1.
     if max(asked.std) < 1 or 0 < max(asked.mean) < 1:
+        asked = shortest(asked)
         mean = listed(value * 255 for value in asked.mean)
         std = listed(value * 255 if value <= 1 else value for value in asked.std)
         return (
             "--mean and --std are for pixels from 0 to 255. If yours are for pixels from 0 to 1, "
             f"give --mean {mean} --std {std}."
         )
-    if info.dtype.kind not in "iu":
-        return None
-    if (clipped := clipped_share(asked.apply(pixels), info)) < NOTABLY_CLIPPED:
+    if not info.scale or holds(info, asked):
         return None
     (low, high), real = real_range(info), asked.apply(pixels)
+    if (clipped := clipped_share(real, info)) < NOTABLY_CLIPPED:
+        return None
     return (
         f"{clipped:.0%} of the image was clipped: input {info} holds {low:.3g} to {high:.3g}, and "
-        f"{asked} gives {real.min():.3g} to {real.max():.3g}. Check --mean and --std."
+        f"{shortest(asked)} gives {real.min():.3g} to {real.max():.3g}. Check --mean and --std."
     )
 
 
-def implied_normalization(info: TensorInfo) -> Normalization:
-    """What pixels stand for in a quantised 8-bit input that takes them as they are."""
-    return Normalization((0 - real_range(info)[0] / info.scale,), (1 / info.scale,))
+@functools.lru_cache(64)
+def holds(info: TensorInfo, normalization: Normalization) -> bool:
+    """Return whether a quantised input has room for nearly all that pixels can become."""
+    channels = max(len(normalization.mean), len(normalization.std))
+    with contextlib.suppress(ValueError):
+        real = normalization.apply(_LEVELS[:, None].repeat(channels, axis=1))
+        return clipped_share(real, info) < NOTABLY_CLIPPED
+    return False
 
 
-def real_range(info: TensorInfo) -> list[float]:
-    """The least and the greatest number that a quantised tensor can stand for."""
-    limits = np.iinfo(info.dtype)
-    return [(end - info.zero_point) * info.scale for end in (limits.min, limits.max)]
-
-
-def clipped_share(real: NDArray[Any], info: TensorInfo) -> float:
-    low, high = real_range(info)
-    return float(np.mean((real < low - info.scale) | (real > high + info.scale)))
-
-
-@functools.lru_cache(16)
-def _cannot_hold(info: TensorInfo, normalization: Normalization) -> bool:
-    return clipped_share(_normalized(_LEVELS, normalization), info) >= NOTABLY_CLIPPED
-
-
-def _normalized(pixels: NDArray[Any], normalization: Normalization) -> NDArray[np.float64]:
-    """`_LEVELS` has one channel, which stands for as many as the normalisation has."""
-    if pixels is _LEVELS:
-        pixels = pixels.repeat(max(len(normalization.mean), len(normalization.std)), axis=2)
-    return normalization.apply(pixels)
-
-
-def _is_8_bit(info: TensorInfo) -> bool:
-    return bool(info.scale) and info.dtype in (np.uint8, np.int8)
-
-
-def _takes_16_bits(info: TensorInfo) -> bool:
+def takes_16_bits(info: TensorInfo) -> bool:
     return info.dtype.kind in "iu" and not info.scale and np.iinfo(info.dtype).max >= 0xFFFF
 
 
-def upright(image: Image) -> Image:
-    from PIL import ExifTags, ImageOps
-
-    try:
-        image.load()
-        turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
-        return (ImageOps.exif_transpose(image) or image) if turned else image
-    except Exception as error:  # Pillow's decoders raise many types for damaged data.
-        raise ValueError(f"the image cannot be decoded: {error}") from error
-
-
-def layout_of(info: TensorInfo) -> Layout:
-    batched = len(info.shape) > 2 and info.shape[0] == 1
-    shape = info.shape[1:] if batched else info.shape
-    if len(shape) == 3 and shape[2] in _MODES:
-        return Layout(shape[0], shape[1], shape[2])
-    if len(shape) == 3 and shape[0] in _MODES:
-        return Layout(shape[1], shape[2], shape[0], channels_first=True)
-    if len(shape) == 2 and min(shape) > 1:
-        return Layout(shape[0], shape[1], 1)
-    raise ValueError(
-        f"it is an image, but input {info.name!r} has shape {list(info.shape)}, which is not "
-        "that of one image. Give a .npy file."
-    )
+def _is_deep(image: Image) -> bool:
+    return image.mode.startswith("I;16") or (image.mode, image.format) in _WIDENED
 
 
 def _flattened(picture: Image, channels: int) -> Image:
@@ -250,14 +392,14 @@ def _flattened(picture: Image, channels: int) -> Image:
     return picture if picture.mode == _MODES[channels] else picture.convert(_MODES[channels])
 
 
-def _to_8_bits(picture: Image, deep: bool) -> Image:
+def _to_8_bits(picture: Image, is_deep: bool) -> Image:
     """Scale 16-bit grey, which Pillow's own conversion would clip to white."""
     from PIL import Image
 
     if not (picture.mode == "F" or picture.mode.startswith("I")):
         return picture
     grey = np.asarray(picture)
-    if not deep:
+    if not is_deep:
         raise ValueError(
             f"its {grey.dtype.name} pixels have no agreed range. "
             "Save it with 8 or 16 bits a channel, or as a .npy file."
@@ -266,44 +408,3 @@ def _to_8_bits(picture: Image, deep: bool) -> Image:
     if "transparency" in picture.info:
         scaled.putalpha(Image.fromarray(grey != picture.info["transparency"]))
     return scaled
-
-
-def _encode(
-    pixels: NDArray[np.uint8],
-    info: TensorInfo,
-    asked: Normalization | None,
-    stated: Normalization | None,
-) -> tuple[NDArray[Any], str]:
-    """The pixels in the input's type, and the formula that made them."""
-    if asked is None and info.dtype in (np.uint8, np.int8) and not _overrules(stated, info):
-        formula = "pixels unchanged" if info.dtype == np.uint8 else "as pixel - 128"
-        return pixels if info.dtype == np.uint8 else (pixels ^ 128).view(np.int8), formula
-
-    normalization = asked or stated or Normalization()
-    origin = "" if asked else " by the model's metadata" if stated else " by default"
-    if info.dtype.kind == "f":
-        return normalization.apply(pixels).astype(info.dtype), f"as {normalization}{origin}"
-    if info.scale:
-        real = normalization.apply(pixels)
-        if asked:  # `_warning` speaks of clipping, and `quantize` would again for every picture.
-            low, high = real_range(info)
-            real = real.clip(low, high)
-        return info.quantize(real), f"as {normalization}{origin}, quantised"
-    if asked:
-        raise ValueError(f"input {info} is not quantised, so a mean and std do not apply")
-    if info.dtype.kind not in "iu":
-        raise ValueError(f"input {info} cannot hold pixels. Give a .npy file.")
-    return pixels.astype(info.dtype), "pixels unchanged"
-
-
-@functools.lru_cache(16)
-def _overrules(stated: Normalization | None, info: TensorInfo) -> bool:
-    """Whether the metadata asks an 8-bit input for more than the pixels as they are.
-
-    Such an input is usually quantised over the range of its pixels, so the two cancel out. A
-    symmetric one is not.
-    """
-    if not (stated and info.scale) or _cannot_hold(info, stated):
-        return False
-    steps = (_normalized(_LEVELS, stated) - real_range(info)[0]) / info.scale
-    return bool(np.abs(steps - _LEVELS).max() > 1.5)

@@ -1,113 +1,305 @@
 """A model's inputs, from files, arrays and images, or from a seeded generator.
 
-Every array returned has its input's type and a shape that the input takes.
+Every array has its input's type and a shape that the input takes, or is one row of its batch.
 """
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
-import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
-from packcall._data._archives import DAMAGED
-from packcall._data._arrays import (
-    fitted,
-    from_real,
-    holds_strings,
-    read_npy,
-    read_raw,
-    read_wav,
-    size_in_bytes,
-)
+from packcall._arguments import AmbiguityError, is_path
+from packcall._data import _arrays, _images
+from packcall._data._archives import Archive
+from packcall._data._arrays import fitted, holds_strings
 from packcall._data._given import (
     FED_BACK,
     RAW_SUFFIXES,
     Givens,
+    Window,
     assign,
     holds_all,
-    is_made,
-    is_path,
+    is_generated_input,
     names_of,
-    position_of,
     suffix_of,
 )
-from packcall._data._images import NotAnImageError, from_image, is_image, open_image
-from packcall._data._preparation import Frame, Preparation
-from packcall.runtime import Model, Outputs, TensorInfo
+from packcall._data._images import Encoding, Frame, Pixels
+from packcall._files import Spool, check_regular
+from packcall._options._kinds import RawType
+from packcall.results._document import Recipe
+from packcall.runtime import TensorInfo
 from packcall.runtime._measure._timing import random_array
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from PIL.Image import Image
 
 _MAX_PIPED_BYTES = 1 << 30
+_MAX_CACHED_BYTES = 2 << 30
 _MOST_CHANNELS = 8
 
 
 class Input(NamedTuple):
     """The value for one of a model's inputs, and in words where it came from."""
 
-    array: NDArray[Any]
+    values: NDArray[Any]  # They are still pixels if there is an `encoding`.
     source: str
-    frame: Frame | None = None  # Only an image has one.
     warning: str | None = None
+    note: str | None = None  # What was assumed of a data set's array.
     fed_by: str | None = None  # The output that gives it its value after the first frame.
+    # Only a picture has the rest.
+    encoding: Encoding | None = None
+    frame: Frame | None = None
+    recipe: Recipe | None = None
+    original: Any = None  # Its file or image, to draw on.
+
+    @property
+    def array(self) -> NDArray[Any]:
+        return _images.to_input(self.values, self.encoding)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.encoding.shape if self.encoding else self.values.shape
+
+    def is_row_of(self, info: TensorInfo) -> bool:
+        """Return whether this is one sample for an input that has a fixed batch of several."""
+        is_fixed = bool(info.shape) and info.shape[0] > 1 and 0 not in info.dynamic_axes
+        return is_fixed and self.shape[:1] == (1,)
+
+
+def first_picture(inputs: Sequence[Input]) -> Input | None:
+    """Return the picture in whose frame a run's findings are given."""
+    return next((each for each in inputs if each.frame), None)
+
+
+def frame_of(inputs: Sequence[Input]) -> Frame | None:
+    return picture.frame if (picture := first_picture(inputs)) else None
+
+
+def shown(original: Any) -> Image:
+    """Return a copy of an input's original, to draw on."""
+    with (
+        _images.open_image(original) if is_path(original) else contextlib.nullcontext(original) as x
+    ):
+        return _images.as_shown(x)
+
+
+class PixelCache:
+    """Resized pictures in a temporary file, so that several models or recipes decode each once.
+
+    It stops growing at a limit, or when the disk is full.
+    """
+
+    def __init__(self) -> None:
+        self._spool: Spool | None = None
+        self._entries: dict[Hashable, tuple[slice, tuple[int, ...], Frame]] = {}
+        self._lock, self._is_full = threading.Lock(), False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PixelCache, ()
+
+    def stop_growing(self) -> None:
+        self._is_full = True
+
+    def resized(self, path: str, stream: IO[bytes], info: TensorInfo, recipe: Recipe) -> Pixels:
+        status, layout = os.stat(path), _images.checked_layout(info)
+        file = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+        key = file, layout[:3], recipe.resize, recipe.crop, recipe.filter
+        if self._spool and (entry := self._entries.get(key)):
+            span, shape, frame = entry
+            return Pixels(
+                np.frombuffer(self._spool.get(span), np.uint8).reshape(shape), frame, False
+            )
+        pixels = _images.resized(_images.open_image(stream), info, recipe)
+        with self._lock:
+            if not (self._is_full or pixels.was_deep):
+                self._keep(key, pixels)
+        return pixels
+
+    def _keep(self, key: Hashable, pixels: Pixels) -> None:
+        try:
+            self._spool = self._spool or Spool()
+            span = self._spool.put(pixels.values.tobytes())
+        except OSError:
+            self._is_full = True
+        else:
+            self._entries[key] = span, pixels.values.shape, pixels.frame
+            self._is_full = self._spool.size > _MAX_CACHED_BYTES
 
 
 class _UnsizedError(Exception):
     """An input has a dynamic size, and its value does not bring one."""
 
 
-def load_inputs(
-    infos: Sequence[TensorInfo],
-    given: Givens,
-    asked: Preparation | None = None,
-    stated: Mapping[str, Preparation] | None = None,
-) -> list[Input]:
-    """Make a value for each of `infos`, from one .npz archive or from a value for each.
+@dataclass(frozen=True)
+class Feeder:
+    """Makes the inputs of a run from what was given for it. Threads may share one."""
 
-    Images are prepared as the user `asked`, or else as the model `stated` for that input.
-    """
-    if path := holds_all(given, infos):
-        with _blame(path):
-            inputs = _read_npz(path, infos)
-    else:
-        inputs, unsized = [], []
-        for info, value in zip(infos, assign(given, infos)):
-            preparations = asked, (stated or {}).get(info.name)
-            with _blame(value if is_path(value) else f"the {type(value).__name__}"):
+    infos: Sequence[TensorInfo]
+    recipes: Mapping[str, Recipe] = field(default_factory=dict)  # By the name of an input.
+    raw: RawType | None = None
+    picture_flags: Sequence[str] = ()  # Those that were given, and so need a picture.
+    is_data: bool = False  # A data set's arrays are suited to the model. Others must fit it.
+    cache: PixelCache | None = None
+    #: What each pipe gave, as it can be read only once. Without this, a pipe is refused.
+    pipes: dict[str, bytes] | None = None
+
+    def load(self, given: Givens) -> list[Input]:
+        """Make a value for each input, from one .npz archive or from a value for each."""
+        if path := holds_all(given, self.infos):
+            inputs = self._from_archive(path, self.infos)
+        else:
+            inputs, unsized = [], []
+            for info, value in zip(self.infos, assign(given, self.infos)):
                 try:
-                    inputs.append(_load(value, info, infos, *preparations))
+                    inputs.append(self._load(value, info))
                 except _UnsizedError:
                     unsized.append(info)
-        _require_sizes(unsized)
-    if asked and asked.is_for_images and not any(each.frame for each in inputs):
-        raise ValueError(
-            "--mean, --std, --resize and --bgr apply only to images, and no input is one"
+            _require_sizes(unsized)
+        if self.picture_flags and not first_picture(inputs):
+            raise ValueError(f"{self.picture_flags[0]} applies only to images, and no input is one")
+        return inputs
+
+    def random(self, seed: int = 0) -> list[Input]:
+        return random_inputs(list(map(self.at_picture_size, self.infos)), seed)
+
+    def at_picture_size(self, info: TensorInfo) -> TensorInfo:
+        """Give an input whose height and width are dynamic those of its recipe, if it has any."""
+        recipe = self.recipes.get(info.name)
+        if not (recipe and recipe.size and len(info.shape) > 2 and -1 in info.shape[-3:]):
+            return info
+        (width, height), (first, _, last) = recipe.size, info.shape[-3:]
+        sizes = (first, height, width) if recipe.layout == "NCHW" else (height, width, last)
+        return info._replace(shape=(*map(abs, info.shape[:-3]), *sizes))
+
+    def _load(self, value: Any, info: TensorInfo) -> Input:
+        if is_generated_input(value):
+            return _generated(value, info)
+        if suffix_of(value) == ".npz":
+            return self._from_archive(value, [info])[0]
+        if isinstance(value, Window):
+            with _blaming(value.path), open(value.path, "rb") as file:
+                array, note = _arrays.read_wav(file, info, value.start)
+            return Input(array, f"{value.path}, {note}")
+        if not is_path(value):
+            with _blaming(f"the {type(value).__name__}"):
+                return self._from_memory(value, info)
+        if self.pipes is None:
+            check_regular(value)
+        with _blaming(value):
+            return self._from_file(value, info)
+
+    def _from_memory(self, value: Any, info: TensorInfo, source: str = "an array") -> Input:
+        if _images.is_image(value) and not holds_strings(info):
+            _check_sized(info := self.at_picture_size(info))
+            return self._picture(_images.resized(value, info, self._recipe(info)), info, value, "")
+        if self.is_data:
+            return self._from_data(np.asarray(value), info, source)
+        if not hasattr(value, "__array__"):
+            raise TypeError(f"an input is a path, an array or an image, not {type(value).__name__}")
+        return Input(fitted(np.asarray(value), info), source)
+
+    def _from_data(self, array: NDArray[Any], info: TensorInfo, source: str) -> Input:
+        if info.name in self.recipes and (image := _images.as_image(array)):
+            note = None if info.dtype == np.uint8 else "The uint8 arrays are pixels."
+            return self._from_memory(image, info)._replace(note=note)
+        array, note, warning = _arrays.convert_to_input_type(array, info, self.raw)
+        is_row = array.shape == (1, *info.shape[1:])
+        return Input(
+            fitted(array, info._replace(shape=array.shape) if is_row else info),
+            source,
+            warning,
+            note,
         )
-    return inputs
 
+    def _from_file(self, path: str, info: TensorInfo) -> Input:
+        suffix = suffix_of(path)
+        if suffix in (".tflite", ".onnx", ".so"):
+            raise ValueError(
+                "it is a model, where an input belongs. For several models, see `packcall sweep` "
+                "and `packcall compare`."
+            )
+        if suffix == ".npy" and self.is_data:
+            return self._from_memory(_arrays.map_npy(path), info, path)
+        with self._opened(path) as stream:
+            if not (start := stream.read(len(npy.MAGIC_PREFIX))):
+                raise ValueError("the file is empty")
+            stream.seek(0)
+            if suffix == ".npy" or start == npy.MAGIC_PREFIX:
+                return Input(_arrays.read_npy(stream, info), path)
+            if holds_strings(info):  # The model parses it, whether it is text or an encoded image.
+                whole = np.array(_read_all(stream), object).reshape([1] * len(info.shape))
+                return Input(fitted(whole, info), f"{path}, as one string")
+            if suffix == ".wav":
+                array, note = _arrays.read_wav(stream, info)
+                return Input(array, f"{path}, {note}")
+            _check_sized(info := self.at_picture_size(info))
+            if suffix in RAW_SUFFIXES:
+                array, note = _arrays.read_raw(stream, info, self.raw)
+                return Input(array, f"{path}, {note}")
+            return self._from_picture_file(path, stream, info)
 
-def _load(
-    value: Any, info: TensorInfo, infos: Sequence[TensorInfo], *preparations: Preparation | None
-) -> Input:
-    if is_made(value):
-        return _made(value, info)
-    if not is_path(value):
-        return _from_memory(value, info, *preparations)
-    if suffix_of(value) == ".npz":
-        return _read_npz(value, [info], [each for each in infos if each is not info])[0]
-    return _read_file(value, info, *preparations)
+    def _from_picture_file(self, path: str, stream: IO[bytes], info: TensorInfo) -> Input:
+        try:
+            if self.cache and info.name in self.recipes:
+                pixels = self.cache.resized(path, stream, info, self._recipe(info))
+            else:
+                pixels = _images.resized(_images.open_image(stream), info, self._recipe(info))
+        except _images.NotAnImageError:
+            if stream.seek(0, os.SEEK_END) != (size := _arrays.size_in_bytes(info)):
+                raise ValueError(
+                    "it is not an image in a format that Pillow opens, a .npy or .npz file, or "
+                    f"the {size} raw bytes of input {info}"
+                ) from None
+            stream.seek(0)
+            warning = f"{path} was taken for raw bytes by its size alone. If it is, name it .raw."
+            return Input(_arrays.read_raw(stream, info)[0], f"{path}, raw bytes", warning)
+        piped = (self.pipes or {}).get(path)
+        original = _images.open_image(io.BytesIO(piped)) if piped else path
+        return self._picture(pixels, info, original, f"{path}, ")
+
+    def _picture(self, pixels: Pixels, info: TensorInfo, original: Any, prefix: str) -> Input:
+        recipe = self._recipe(info)
+        values, encoding, note, warning = _images.encoded(pixels, info, recipe)
+        return Input(
+            values,
+            prefix + note,
+            warning,
+            encoding=encoding,
+            frame=pixels.frame,
+            recipe=recipe,
+            original=original,
+        )
+
+    def _recipe(self, info: TensorInfo) -> Recipe:
+        _images.checked_layout(info)
+        return self.recipes[info.name]
+
+    def _opened(self, path: str) -> IO[bytes]:
+        if self.pipes is None or os.path.isfile(path):
+            return open(path, "rb")
+        if path not in self.pipes:
+            with open(path, "rb") as pipe:
+                self.pipes[path] = _read_all(pipe)
+        return io.BytesIO(self.pipes[path])
+
+    def _from_archive(self, path: str, infos: Sequence[TensorInfo]) -> list[Input]:
+        archive, others = Archive(path), [each for each in self.infos if each not in infos]
+        with _blaming(path):
+            keys = _choose_keys(list(archive.arrays), infos, others)
+        return [Input(archive.read(key, x), f"{path}, array {key}") for x, key in zip(infos, keys)]
 
 
 def random_inputs(infos: Sequence[TensorInfo], seed: int = 0) -> list[Input]:
-    """Repeatable random values for each of `infos`."""
+    """Make repeatable random values for each of `infos`."""
     rng = np.random.default_rng(seed)
     inputs = []
     _require_sizes(infos)
@@ -117,13 +309,13 @@ def random_inputs(infos: Sequence[TensorInfo], seed: int = 0) -> list[Input]:
             inputs.append(Input(fitted(words[..., 0], info), f"random words, seed {seed}"))
             continue
         array = random_array(rng, info.shape, info.dtype, bool(info.scale))
-        note = ", at the stored size of its dynamic first axis" * bool(info.dynamic_axes)
+        note = ", at the stored size of its dynamic first axis" if info.dynamic_axes else ""
         inputs.append(Input(array, f"random, seed {seed}{note}", warning=_idle_warning(info)))
     return inputs
 
 
 def _idle_warning(info: TensorInfo) -> str | None:
-    """Why a random value for this input may time little or no work."""
+    """Say why a random value for this input may time little or no work."""
     name = names_of(info)[0]
     # A first axis that comes before a picture, or before many features, is a batch.
     if info.dynamic_axes and np.prod(info.shape[1:]) <= _MOST_CHANNELS:
@@ -143,7 +335,7 @@ def _template(info: TensorInfo, *axes: int) -> str:
     return ",".join("SIZE" if axis in axes else str(size) for axis, size in enumerate(info.shape))
 
 
-def _made(word: str, info: TensorInfo) -> Input:
+def _generated(word: str, info: TensorInfo) -> Input:
     _check_sized(info)
     zeros = np.full(info.shape, b"" if holds_strings(info) else info.zero_point, object)
     fed_by = word.removeprefix(FED_BACK) if word != "zeros" else None
@@ -151,46 +343,13 @@ def _made(word: str, info: TensorInfo) -> Input:
     return Input(zeros if holds_strings(info) else zeros.astype(info.dtype), source, fed_by=fed_by)
 
 
-class Feedback:
-    """Carries outputs to the inputs that are fed by them, from each frame to the next."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._last: Outputs | None = None
-
-    def run(self, inputs: Sequence[Input]) -> Outputs:
-        self._last = self._model(*map(self._value, inputs, self._model.inputs))
-        return self._last
-
-    def _value(self, given: Input, info: TensorInfo) -> NDArray[Any]:
-        if given.fed_by is None:
-            return given.array
-        position = position_of(given.fed_by, self._model.outputs, "output")
-        if self._last is None:
-            return given.array
-        source, array = self._model.outputs[position], self._last[position]
-        if source[2:5] == info[2:5]:  # They have one type, scale and zero point.
-            return array  # type: ignore[no-any-return]
-        return from_real(source.dequantize(array) if source.scale else array, info)
-
-
-def _from_memory(
-    value: Any, info: TensorInfo, asked: Preparation | None, stated: Preparation | None
-) -> Input:
-    if is_image(value) and not holds_strings(info):
-        _check_sized(info)
-        picture = from_image(value, info, asked, stated)
-        return Input(picture.array, picture.note, picture.frame, picture.warning)
-    if not hasattr(value, "__array__"):
-        raise TypeError(f"an input is a path, an array or an image, not {type(value).__name__}")
-    return Input(fitted(np.asarray(value), info), "an array")
-
-
-@contextmanager
-def _blame(path: str) -> Iterator[None]:
+@contextlib.contextmanager
+def _blaming(path: str) -> Iterator[None]:
     """Put the file's name on whatever is wrong with its content."""
     try:
         yield
+    except AmbiguityError:
+        raise
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 
@@ -218,66 +377,11 @@ def _require_sizes(infos: Sequence[TensorInfo]) -> None:
         )
 
 
-def _read_file(
-    path: str, info: TensorInfo, asked: Preparation | None, stated: Preparation | None
-) -> Input:
-    suffix = Path(path).suffix.lower()
-    if suffix in (".tflite", ".onnx", ".so"):
-        raise ValueError(
-            "it is a model, where an input belongs. For several models, see `packcall sweep` and "
-            "`packcall compare`."
-        )
-    with open(path, "rb") as file:
-        if not (start := file.peek()):
-            raise ValueError("the file is empty")
-        stream = file if file.seekable() else _drain(file)
-        if suffix == ".npy" or start.startswith(npy.MAGIC_PREFIX):
-            return Input(read_npy(stream, info), path)
-        if holds_strings(info):  # The model parses it, whether it is text or an encoded image.
-            whole = np.array(_drain(stream).read(), object).reshape([1] * len(info.shape))
-            return Input(fitted(whole, info), f"{path}, as one string")
-        if suffix == ".wav":
-            array, note = read_wav(stream, info)
-            return Input(array, f"{path}, {note}")
-        _check_sized(info)
-        if suffix in RAW_SUFFIXES:
-            array, note = read_raw(stream, info, asked.raw if asked else None)
-            return Input(array, f"{path}, {note}")
-        try:
-            picture = from_image(open_image(stream), info, asked, stated)
-        except NotAnImageError:
-            if stream.seek(0, os.SEEK_END) != size_in_bytes(info):
-                raise ValueError(
-                    "it is not an image in a format that Pillow opens, a .npy or .npz file, or "
-                    f"the {size_in_bytes(info)} raw bytes of input {info}"
-                ) from None
-            stream.seek(0)
-            warning = f"{path} was taken for raw bytes by its size alone. If it is, name it .raw."
-            return Input(read_raw(stream, info)[0], f"{path}, raw bytes", warning=warning)
-        return Input(picture.array, f"{path}, {picture.note}", picture.frame, picture.warning)
-
-
-def _drain(pipe: IO[bytes]) -> IO[bytes]:
-    data = pipe.read(_MAX_PIPED_BYTES + 1)
+def _read_all(stream: IO[bytes]) -> bytes:
+    data = stream.read(_MAX_PIPED_BYTES + 1)
     if len(data) > _MAX_PIPED_BYTES:
         raise ValueError(f"a pipe may hold at most {_MAX_PIPED_BYTES >> 30} GiB. Give a file.")
-    return io.BytesIO(data)
-
-
-def _read_npz(
-    path: str, infos: Sequence[TensorInfo], others: Sequence[TensorInfo] = ()
-) -> list[Input]:
-    """`others` are the inputs that other files are for."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            inputs = []
-            for info, key in zip(infos, _choose_keys(list(members), infos, others)):
-                with archive.open(members[key]) as stream, _blame(f"array {key!r}"):
-                    inputs.append(Input(read_npy(stream, info), f"{path}, array {key}"))
-            return inputs
-    except DAMAGED as error:
-        raise ValueError(f"it is not an archive written by numpy.savez ({error})") from error
+    return data
 
 
 def _choose_keys(
@@ -301,8 +405,3 @@ def _choose_keys(
         f"it holds the arrays {keys}, but the inputs are {by_name}. "
         "Save them under those names, or without names in that order."
     )
-
-
-def frame_of(inputs: Sequence[Input]) -> Frame | None:
-    """That of the first picture, in which a run's findings are given."""
-    return next((each.frame for each in inputs if each.frame), None)

@@ -18,10 +18,11 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import dropwhile, product
 from typing import IO, Any, NamedTuple
 
+from packcall._data._documents import parse_document
 from packcall.runtime._model._metadata import MAX_TEXT_BYTES, Metadata
 
 #: The ids of COCO's 80 classes, among the 91 that its annotations count to.
@@ -29,7 +30,7 @@ COCO_IDS = [i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69,
 
 _INDEXED = re.compile(r'\{?"?([0-9]{1,9})(?:\.0)?"?(?: ?[:,;] ?| )(.*)')
 _QUOTED = re.compile(r"""(["'])(.*)\1\}?""")
-_BACKGROUND = re.compile(r"\?+|_*(background|unlabell?ed)_*", re.IGNORECASE)
+BACKGROUND = re.compile(r"\?+|_*(background|unlabell?ed)_*", re.IGNORECASE)
 _INDEX_HEADINGS = "index", "id", "class_id"
 _LABEL_HEADINGS = "display_name", "name", "class_name", "label"
 _MAX_TITLE_LINES = 20
@@ -40,16 +41,14 @@ _NAMES_KEYS = (
 _STRUCTURED = re.compile(rf"\A\s*[\[{{]|^(?:{'|'.join(_NAMES_KEYS)}) ?:", re.MULTILINE)
 _LABEL_MAP_ITEM = re.compile(r"^\s*item\s*:?\s*\{([^{}]*)", re.MULTILINE)
 _LABEL_MAP_FIELD = re.compile(r"""(\w+)\s*:\s*(?:"([^"]*)"|'([^']*)'|(\d+))""")
-_ULTRALYTICS_TASK = re.compile(rb"""task["']?: *["']?(detect|segment|classify|pose|obb)\b""")
-_MAX_YAML = 2 << 20  # Its parser takes seconds for each MiB.
 
 
 class Naming(NamedTuple):
-    """Labels by class index, where they came from, and any reason to doubt them."""
+    """Labels by class index, and where they came from."""
 
     names: dict[int, str]
     source: str
-    warning: str | None = None
+    ids: Mapping[int, str] = {}  # Another name of each class, such as its WordNet id.
 
 
 class _Line(NamedTuple):
@@ -80,7 +79,11 @@ class Labels:
     def __init__(self, source: str, stream: IO[bytes]) -> None:
         self.source = source
         text = _decode(source, stream)
-        texts = _structured(source, text) or _two_columns(text.rstrip().split("\n"))
+        named = _structured(source, text)
+        texts = ['{} "{}"'.format(index, name.replace('"', '""')) for index, name, _ in named]
+        texts = texts or _two_columns(text.rstrip().split("\n"))
+        self._is_structured = bool(named)
+        self._ids = {index: id_ for index, _, id_ in named if id_}
         self._lines = [_Line.parse(number, text) for number, text in enumerate(texts, 1)]
         self._filled = [line for line in self._lines if line.text]
         if not self._filled:
@@ -91,46 +94,51 @@ class Labels:
         return len(self._indexed or self._filled)
 
     def by_own_index(self) -> dict[int, str]:
-        """The labels where no model says how many classes there are."""
+        """Return the labels where no model says how many classes there are."""
         return self._indexed or _in_order(self._filled)
 
     def first(self, count: int) -> list[str]:
         return (list(self._indexed.values()) or [line.text for line in self._filled])[:count]
 
-    def for_classes(self, count: int) -> Naming:
-        """Read the lines as labels for `count` classes. If no reading fits, `warning` says why."""
+    def for_classes(self, count: int) -> Naming | None:
+        """Read the lines as labels for `count` classes, if any reading fits."""
         indexed = self._indexed
         # Indices may have gaps, as COCO's do. The numbers in "2 fingers, 3 fingers" are names.
         distinct = len(set(indexed.values()))
-        plausible = 2 * len(indexed) >= count and 3 * distinct > 2 * len(indexed)
+        are_indices = self._is_structured or 3 * distinct > 2 * len(indexed)
+        plausible = 2 * len(indexed) >= count and are_indices
         if plausible and max(indexed) == count - 1:
-            return Naming(indexed, self.source)
-        if plausible and max(indexed) == count and _BACKGROUND.fullmatch(indexed.get(0, "?")):
+            return Naming(indexed, self.source, self._ids)
+        if plausible and max(indexed) == count and BACKGROUND.fullmatch(indexed.get(0, "?")):
             shifted = {position - 1: label for position, label in indexed.items() if position}
             return Naming(shifted, f"{self.source}, which counts from 1")
         for lines, remark in self._readings():
             if len(lines) == count:
                 return Naming(_in_order(lines), self.source + remark)
+        return None
 
+    def misfit(self, count: int) -> str:
+        """Say how the labels fail to fit `count` classes."""
+        indexed = self._indexed
         has = f"{len(self)} labels" + (f", with indices up to {max(indexed)}," if indexed else "")
-        warning = f"{self.source} has {has} for {count} classes, so the names may be wrong."
+        text = f"{self.source} has {has} for {count} classes, so the names would be wrong."
         if not indexed and len(self) == count - 1:
-            warning += " If class 0 is the background, add a first line for it."
-        elif indexed and max(indexed) == count - 2:
-            warning += " If class 0 is the background, add one to each index."
-        return Naming(indexed or _in_order(self._filled), self.source, warning)
+            return f"{text} If class 0 is the background, add a first line for it."
+        if indexed and max(indexed) == count - 2:
+            return f"{text} If class 0 is the background, add one to each index."
+        return f"{text} Give the labels that the model was trained with."
 
     def _readings(self) -> Iterator[tuple[list[_Line], str]]:
-        """Each choice of lines that may be the classes in order, and what to say of it."""
+        """Yield each choice of lines that may be the classes in order, and what to say of it."""
         yield self._filled, ""
         yield [line for line in self._filled if not line.is_comment], ""
         yield self._lines, ""
         first, *rest = self._filled
-        if _BACKGROUND.fullmatch(first.text) or first.text.lower() in _LABEL_HEADINGS:
+        if BACKGROUND.fullmatch(first.text) or first.text.lower() in _LABEL_HEADINGS:
             yield rest, f", without its first line ({first.text})"
 
     def _by_index(self) -> dict[int, str]:
-        """The labels by their indices, or nothing if the file is not of that kind."""
+        """Return the labels by their indices, or nothing if the file is not of that kind."""
         rows = [line for line in self._filled if line.text.strip(",;{} ") and not line.is_comment]
         positions = [line.position for line in rows if line.position is not None]
         all_indexed = len(set(positions)) == len(rows)
@@ -159,9 +167,6 @@ class PackedLabels:
         for name, content in metadata.texts.items():
             with contextlib.suppress(ValueError):
                 self.files[name] = Labels(f"{name} in the model", io.BytesIO(content))
-        tasks = (_ULTRALYTICS_TASK.search(each[:4096]) for each in metadata.texts.values())
-        #: Such as "detect" or "pose", if Ultralytics exported the model.
-        self.ultralytics_task = next((each[1].decode() for each in tasks if each), None)
         self.warnings = [
             f"The model's metadata names the labels {name}, which are missing or unreadable. "
             "The file may be cut short."
@@ -170,54 +175,46 @@ class PackedLabels:
         ]
 
     def for_output(self, output: str) -> list[Labels]:
-        """The file that the author tied to an output or, if none is tied to any, all of them."""
+        """Return the file that is tied to an output or, if none is tied to any, all of them."""
         wanted = [self._tied.get(output)] if self._tied else self.files
         return [labels for name, labels in self.files.items() if name in wanted]
 
 
-def read_labels(source: str | os.PathLike[str] | Sequence[str] | Mapping[Any, Any]) -> Labels:
-    """Read a file, or the names themselves."""
+def read_labels(source: Any, called: str = "the given names") -> Labels:
+    """Read a file, or the names themselves: a sequence, or a mapping by index."""
     if isinstance(source, (str, os.PathLike)):
         with open(source, "rb") as stream:
             return Labels(os.fspath(source), stream)
-    names = dict(source) if isinstance(source, Mapping) else list(map(str, source))
-    return Labels("the given names", io.BytesIO(json.dumps(names).encode()))
+    return Labels(called, io.BytesIO(json.dumps(source).encode()))
 
 
-def _structured(source: str, text: str) -> list[str]:
-    """The class names of JSON, YAML or a TensorFlow label map, as indexed lines, if it is one."""
+def _structured(source: str, text: str) -> list[tuple[int, str, str]]:
+    """Return the classes of JSON, YAML or a TensorFlow label map, if the text is one of those.
+
+    Each is an index, a name, and any id.
+    """
+    is_named_so = source.lower().endswith((".json", ".yaml", ".yml"))
+    document: Any = None
     if items := _LABEL_MAP_ITEM.findall(text):
         fields = (_LABEL_MAP_FIELD.findall(item) for item in items)
-        document: Any = [{key: "".join(value) for key, *value in each} for each in fields]
-    elif source.lower().endswith((".json", ".yaml", ".yml")) or _STRUCTURED.search(text):
-        document = parse_yaml(text)
-    else:
-        return []
+        document = [{key: "".join(value) for key, *value in each} for each in fields]
+    elif is_named_so:
+        document = parse_document(text, source)
+    elif _STRUCTURED.search(text):
+        with contextlib.suppress(ValueError):  # It is a list whose first name has a bracket.
+            document = parse_document(text, source)
     if isinstance(document, dict):
         document = next((document[key] for key in _NAMES_KEYS if key in document), document)
-    if names := _names_in(document):
-        return ['{} "{}"'.format(index, name.replace('"', '""')) for index, name in names]
-    if isinstance(document, (dict, list)) or source.lower().endswith((".json", ".yaml", ".yml")):
+    names = _names_in(document)
+    if not names and (is_named_so or isinstance(document, (dict, list))):
         raise ValueError(
             f"{source}: found no class names in it. They should be a list, or a table by index, "
             "alone or under `names`."
         )
-    return []
+    return names
 
 
-def parse_yaml(text: str) -> Any:
-    """Return None for what is neither JSON nor YAML. A printed dict or list is YAML."""
-    import yaml
-
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with contextlib.suppress(yaml.YAMLError, RecursionError):
-        # This loader leaves every scalar as text. Others would take the class `no` for False.
-        return yaml.load(text, yaml.BaseLoader) if len(text) <= _MAX_YAML else None
-    return None
-
-
-def _names_in(document: Any) -> list[tuple[int, str]]:
+def _names_in(document: Any) -> list[tuple[int, str, str]]:
     if isinstance(document, list):
         pairs = [_named_item(position, item) for position, item in enumerate(document)]
     elif isinstance(document, dict):
@@ -226,12 +223,11 @@ def _names_in(document: Any) -> list[tuple[int, str]]:
     else:
         return []
     # ImageNet's index gives each class as its WordNet id and its name.
-    pairs = [(key, name[-1] if name and isinstance(name, list) else name) for key, name in pairs]
-    sound = all(
-        isinstance(key, (str, int)) and str(key).isdecimal() and isinstance(name, (str, int))
-        for key, name in pairs
-    )
-    return sorted((int(key), str(name)) for key, name in pairs) if sound else []
+    found = [(key, x[-1], x[0]) if x and isinstance(x, list) else (key, x, "") for key, x in pairs]
+    are_plain = all(isinstance(part, (str, int)) for each in found for part in each)
+    if not (are_plain and all(str(key).isdecimal() for key, _, _ in found)):
+        return []
+    return sorted((int(key), str(name), str(id_)) for key, name, id_ in found)
 
 
 def _named_item(position: int, item: Any) -> tuple[Any, Any]:

@@ -1,101 +1,124 @@
-"""A data set's stored arrays, made to suit a model. One set serves a float model and its int8 twin.
-
-`run` gives an array to the model as it is, or not at all. Here pixels are prepared as an image is,
-and real numbers are quantised, with a note that says so.
-"""
+"""What every reader of a labelled set gives."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+import itertools
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
-from packcall._data._arrays import from_real, holds_strings
-from packcall._data._given import Givens, assign, is_path
-from packcall._data._images import NOTABLY_CLIPPED, clipped_share, is_image, layout_of, real_range
-from packcall._data._preparation import Preparation
-from packcall.runtime import TensorInfo
+from packcall._data._labels import read_labels
+
+CLASSES, OBJECTS, MASKS = "classification", "detection", "segmentation"
+SPLITS = "val", "valid", "validation", "test"
+_MOST_KEPT = 100
+
+Label = Union[int, str]
 
 
-def adapted(
-    value: Any, fixed: Sequence[str], infos: Sequence[TensorInfo], asked: Preparation
-) -> tuple[Givens, str | None, str | None]:
-    """Return a run's values (the sample and `fixed`), what was assumed, and any warning."""
-    if isinstance(value, (tuple, Mapping)):
-        return value, None, None
-    if is_path(value) and str(value).lower().endswith(".npy"):
-        try:
-            value = np.load(value, mmap_mode="r")
-        except (ValueError, EOFError):
-            raise ValueError("it is not a whole array written by numpy.save") from None
-    if is_path(value) or is_image(value):
-        return [value, *fixed], None, None
-    info = infos[assign([None, *fixed], infos).index(None)] if len(infos) > 1 else infos[0]  # type: ignore[list-item]
-    value, warning = _clipped(np.asarray(value), info)
-    value, note = _suited(value, info, asked)
-    return [value, *fixed], note, warning
+class Sample(NamedTuple):
+    """A label is a class's name or id, a mask, or `Annotations`.
+
+    One that must be read, or that is at fault, is a function, which gives it or raises.
+    """
+
+    name: str
+    value: Any
+    label: Any
 
 
-def _clipped(array: Any, info: TensorInfo) -> tuple[Any, str | None]:
-    """The warning is the same for every sample, so that a set gives it once."""
-    if not (info.scale and array.dtype.kind == "f" and array.size):
-        return array, None
-    warning = None
-    low, high = real_range(info)
-    if clipped_share(array, info) >= NOTABLY_CLIPPED:
-        warning = (
-            f"Samples were clipped: input {info} holds {low:.3g} to {high:.3g}, and their arrays "
-            "go beyond that. Scale them as in the model's training, or save pixels as uint8."
-        )
-    return array.clip(low, high), warning
+def read_label(label: Any) -> Any:
+    return label() if callable(label) else label
 
 
-def _suited(array: Any, info: TensorInfo, asked: Preparation) -> tuple[Any, str | None]:
-    if holds_strings(info):
-        return array, None
-    fits = array.size == math.prod(info.shape) and _sizes(array.shape) == _sizes(info.shape)
-    if array.dtype == np.uint8 and (picture := _as_picture(array, info)):
-        return picture, None if fits and info.dtype == np.uint8 else "The uint8 arrays are pixels."
-    array = array.reshape(info.shape) if fits else array
-    if array.dtype == info.dtype and not asked.raw:
-        return array, None
-    if asked.raw and asked.raw.scale and array.dtype == asked.raw.dtype:
-        return from_real(asked.raw.dequantize(array), info), "The arrays have the scale of --raw."
-    if (
-        array.dtype.kind != "f"
-        and (info.scale or info.dtype.kind == "f")
-        and array.dtype != info.dtype
-    ):
-        raise ValueError(
-            f"it holds {array.dtype}, and input {info} another type. Say what its numbers stand "
-            f"for, as with --raw {array.dtype},SCALE,ZERO_POINT."
-        )
-    if array.dtype == info.dtype:
-        return array, None
-    return from_real(array, info), f"The {array.dtype} arrays are real numbers, made {info.dtype}."
+class Dataset(NamedTuple):
+    name: str
+    task: str
+    samples: Iterable[Sample]
+    size: int | None  # If it is None, the samples are a `Stream`.
+    classes: Mapping[Label, str | None] = {}  # Each label that the set declares, and its name.
+    uses: Mapping[Label, int] = {}  # How many samples or objects have each, if that is known.
+    shapes: frozenset[str] = frozenset()  # What its objects have: masks, corners or keypoints.
+    files: Sequence[str] = ()  # The files that describe it.
+    has_files: bool = False  # Whether its samples may be files too, and are quick to list.
+    left_out: Sequence[str] = ()  # Why each file that might be a sample is not.
+    notes: Sequence[str] = ()
+    is_subset: bool = False
 
 
-def _sizes(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
+class Stream:
+    """Samples that can be read only once. Until `last_pass`, those that are read are kept."""
+
+    def __init__(self, samples: Iterator[Sample]) -> None:
+        self._rest = samples
+        self._kept: deque[Sample] = deque()
+
+    def __iter__(self) -> Iterator[Sample]:
+        yield from list(self._kept)
+        for sample in itertools.islice(self._rest, _MOST_KEPT - len(self._kept)):
+            self._kept.append(sample)
+            yield sample
+
+    def last_pass(self) -> Iterator[Sample]:
+        while self._kept:
+            yield self._kept.popleft()
+        yield from self._rest
 
 
-def _as_picture(array: Any, info: TensorInfo) -> Any:
-    """The array as an image, if it has a picture's shape and the model takes one."""
-    from PIL import Image
+def of_files(path: Path, task: str, samples: list[Sample], **more: Any) -> Dataset:
+    if not samples:
+        raise ValueError(f"{path} has no samples")
+    if task == CLASSES:
+        more["uses"] = Counter(each.label for each in samples if not callable(each.label))
+        more.setdefault("classes", dict.fromkeys(more["uses"]))
+    return Dataset(str(path), task, samples, len(samples), has_files=True, **more)
 
-    with contextlib.suppress(ValueError):
-        layout_of(info)
-        stored = layout_of(info._replace(shape=array.shape))
-        pixels = (
-            array.reshape(stored.channels, stored.height, -1).transpose(1, 2, 0)
-            if stored.channels_first
-            else array
-        )
-        pixels = pixels.reshape(stored.height, stored.width, -1)
-        return Image.fromarray(
-            np.ascontiguousarray(pixels[..., 0] if stored.channels == 1 else pixels)
-        )
-    return None
+
+def faulty(why: str) -> Callable[[], Any]:
+    """Return the label of a sample that cannot be scored."""
+    return functools.partial(_refuse, why)
+
+
+def _refuse(why: str) -> None:
+    raise ValueError(why)
+
+
+def class_of(label: Any) -> Label:
+    """Read a label that is a name, a whole number of any type, or a one-hot row."""
+    if isinstance(label, (str, int)):
+        return int(label) if isinstance(label, bool) else label
+    array = np.asarray(label)
+    if array.dtype.kind in "SU":
+        return str(array.astype(str).item())
+    if array.size > 1 and (array == array.max()).sum() != 1:
+        raise ValueError("its label is a row that marks no one class")
+    if not np.isfinite(value := array.argmax() if array.size > 1 else array.item()):
+        raise ValueError(f"its label is {value}")
+    return int(value) if float(value).is_integer() else str(value)
+
+
+def one_split(top: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Keep the files of `val`, or else of `test`, if there is such a folder. Also return a note."""
+    folders = [os.path.relpath(each, top).lower().split(os.sep)[:-1] for each in files]
+    for split in SPLITS:
+        kept = [each for each, parts in zip(files, folders) if split in parts]
+        if kept and len(kept) < len(files):
+            return kept, [f"Only the pictures in the folders called {split} were used."]
+    return list(files), []
+
+
+def names_near(folder: Path, patterns: Sequence[str]) -> tuple[dict[int, str], list[str]]:
+    """Find the file of a set's class names, in its folder or just above. Return them, and it."""
+    folder = Path(os.path.abspath(folder))
+    # From images/val, or from valid/images, the set's own folder is two steps up.
+    steps = 2 if "images" in (folder.name, folder.parent.name) else 1
+    for place in folder, *list(folder.parents)[:steps]:
+        for pattern in patterns:
+            if len(found := list(place.glob(pattern))) == 1:
+                return read_labels(found[0]).by_own_index(), [str(found[0])]
+    return {}, []

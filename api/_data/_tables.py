@@ -4,63 +4,158 @@ from __future__ import annotations
 
 import contextlib
 import csv
-from collections.abc import Sequence
+import io
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from packcall._data._folders import input_suffixes
+from packcall._arguments import AmbiguityError
+from packcall._data._folders import is_sample, locate
+from packcall._data._samples import CLASSES, Dataset, Sample, faulty, of_files
+from packcall._files import read_text
 
 _MAX_TITLE_ROWS = 20
+_SEPARATORS = ",;\t "
 _LABEL_HEADINGS = "label", "labels", "class", "category", "target"
+_BOX_HEADING = re.compile(r"[xy][_ ]?(min|max|[12]|cent(er|re))|bbox.*|region_shape.*")
+_MISSING = "", "nan", "na", "n/a", "#n/a", "<na>", "null"
+
+Row = tuple[int, list[str]]  # The number of its first line, and its cells.
 
 
-class Table(NamedTuple):
-    rows: list[tuple[int, str, str]]  # Each is a line's number, its file and its label.
-    notes: list[str]
-
-
-def read_table(path: Path, asked: str | int | None) -> Table:
-    """Whatever comes before the first row that names a sample's file is its heading."""
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    for separator in ",;\t ":
-        tried = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
-        stripped = ([cell.strip() for cell in row] for row in tried)
-        rows = [(tried.line_num, x) for x in stripped if any(x) and not x[0].startswith("#")]
-        starts = (
-            (start, position)
-            for start, (_, row) in enumerate(rows[:_MAX_TITLE_ROWS])
-            for position, cell in enumerate(row)
-            if len(row) > 1 and Path(cell).suffix.lower() in input_suffixes()
+def read_table(path: Path, asked: str | None) -> Dataset:
+    """Read a table. Whatever comes before the first row that names a sample is its heading."""
+    rows, start, files = _rows_and_files(path)
+    headings, rows = [row for _, row in rows[:start]], rows[start:]
+    width = max(i for _, row in rows for i, cell in enumerate(row) if cell) + 1
+    rows = [(number, row + [""] * width) for number, row in rows]
+    if not (others := [i for i in range(width) if i != files]):
+        raise ValueError(f"{path} has files, and no labels")
+    titles = {i: row[i] for row in headings for i in others if i < len(row) and row[i]}
+    if any(_BOX_HEADING.fullmatch(each.lower()) for each in titles.values()) and asked is None:
+        raise ValueError(
+            f"{path} is a table of boxes. Give them as COCO's JSON, a YOLO set or Pascal VOC's XML."
         )
-        if found := next(starts, None):
-            break
+
+    notes: list[str] = []
+    by_title = {title.lower(): i for i, title in titles.items()}
+    if asked is None and not by_title.keys() & {*_LABEL_HEADINGS} and _is_one_hot(rows, others):
+        names = [titles.get(column, position) for position, column in enumerate(others)]
+        labels = [_marked(path, number, [row[i] for i in others], names) for number, row in rows]
+        notes.append(f"Each of the table's {len(others)} columns of 0 and 1 is a class.")
     else:
-        raise ValueError(f"{path} has no rows with a sample's file and its label")
-    start, files = found
-    headings = [[cell.lower() for cell in row] for _, row in rows[:start]]
-    width = max(i for _, row in rows[start:] for i, cell in enumerate(row) if cell) + 1
-    labels = _label_column(path, asked, headings, [i for i in range(width) if i != files])
-    padded = ((number, row + [""] * width) for number, row in rows[start:])
-    notes = [f"Labels are in column {labels + 1} of {width}."] * (width > 2 and asked is None)
-    return Table([(number, row[files], _plain(row[labels])) for number, row in padded], notes)
+        column = _label_column(path, asked, by_title, rows, others)
+        labels = _labels(path, [(number, row[column]) for number, row in rows])
+        if width > 2 and asked is None:
+            notes.append(f"Labels are in column {column + 1} of {width}.")
+    _check_one_label_each(path, [row[files] for _, row in rows], labels)
+    located = locate(path, [row[files] for _, row in rows])
+    samples = list(map(Sample, located, located, labels))
+    return of_files(path, CLASSES, samples, files=[str(path)], notes=notes)
+
+
+def _rows_and_files(path: Path) -> tuple[list[Row], int, int]:
+    """Return the rows, the position of the first sample's, and the column of files."""
+    text = read_text(path)
+
+    def is_beside(cell: str) -> bool:
+        return bool(cell) and any(map(is_sample, locate(path, [cell], must_find=False)))
+
+    for names_a_file in is_sample, is_beside:
+        for separator in _SEPARATORS:
+            head = _rows(path, text, separator, _MAX_TITLE_ROWS)
+            for start, (_, row) in enumerate(head):
+                files = [i for i, cell in enumerate(row) if len(row) > 1 and names_a_file(cell)]
+                if files:
+                    return _rows(path, text, separator), start, files[0]
+    raise ValueError(f"{path} has no rows with a sample's file and its label")
+
+
+def _rows(path: Path, text: str, separator: str, most: int | None = None) -> list[Row]:
+    """A quoted cell may have several lines. One that swallows other rows has a stray quote."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t")
+    rows: list[Row] = []
+    while len(rows) != most:
+        number = reader.line_num + 1
+        try:
+            cells = next(reader)
+            has_stray_quote = any(_holds_rows(cell, separator) for cell in cells if "\n" in cell)
+        except StopIteration:
+            break
+        except csv.Error:
+            cells, has_stray_quote = [], True
+        if has_stray_quote:
+            raise ValueError(
+                f"{path} has a quote in line {number} that is not closed there, and would hide "
+                "the rows after it. Remove the quote, or double it inside a quoted cell."
+            )
+        cells = [cell.strip() for cell in cells]
+        if any(cells) and not cells[0].startswith("#"):
+            rows.append((number, cells))
+    return rows
+
+
+def _holds_rows(cell: str, separator: str) -> bool:
+    """Return whether a cell's later lines name samples, or all have the separator, as rows do."""
+    later = [line for line in cell.split("\n")[1:] if line.strip()]
+    has_file = any(is_sample(part.strip()) for line in later for part in line.split(separator))
+    is_unspaced = re.compile(rf"\S{re.escape(separator)}\S").search
+    return has_file or (separator != " " and bool(later) and all(map(is_unspaced, later)))
 
 
 def _label_column(
-    path: Path, asked: str | int | None, headings: Sequence[list[str]], others: Sequence[int]
+    path: Path, asked: str | None, by_title: dict[str, int], rows: list[Row], others: list[int]
 ) -> int:
-    """The one asked for, or else one with a usual heading, or else the last."""
-    if not others:
-        raise ValueError(f"{path} has files, and no labels")
-    by_name = {row[i]: i for row in headings for i in others if i < len(row) and row[i]}
-    if asked is None:
-        return next((by_name[each] for each in _LABEL_HEADINGS if each in by_name), others[-1])
-    known = {**{str(i + 1): i for i in others}, **by_name}
-    if (name := str(asked).lower()) not in known:
-        raise ValueError(f"{path} has no column {asked!r}. Give one of {', '.join(known)}.")
-    return known[name]
+    """Return the one asked for, or else one with a usual heading, or else the last."""
+    if asked is not None:
+        known = {**{str(i + 1): i for i in others}, **by_title}
+        if asked.lower() not in known:
+            raise ValueError(f"{path} has no column {asked!r}. Give one of {', '.join(known)}.")
+        return known[asked.lower()]
+    usual = [by_title[each] for each in _LABEL_HEADINGS if each in by_title]
+    # A column of fractions is a confidence or a weight, and no class.
+    whole = [
+        i for i in others if not any(re.fullmatch(r"0?[.,]\d*[1-9]\d*", x[i]) for _, x in rows)
+    ]
+    return usual[0] if usual else (whole or others)[-1]
+
+
+def _is_one_hot(rows: list[Row], columns: list[int]) -> bool:
+    values = [[_plain(row[i]) for i in columns] for _, row in rows]
+    is_binary = all(cell in ("0", "1") for row in values for cell in row)
+    return is_binary and len(columns) > 1 and 2 * sum(x.count("1") == 1 for x in values) > len(rows)
+
+
+def _marked(
+    path: Path, number: int, cells: list[str], names: Sequence[str | int]
+) -> str | int | Callable[[], None]:
+    marked = [name for name, cell in zip(names, cells) if _plain(cell) == "1"]
+    return (
+        marked[0]
+        if len(marked) == 1
+        else faulty(f"line {number} of {path} marks {len(marked)} classes")
+    )
+
+
+def _labels(path: Path, cells: list[tuple[int, str]]) -> list[str | int | Callable[[], None]]:
+    """Among numbers, a word such as NaN is a missing label. Among names, it may be a class."""
+    texts = [_plain(cell) for _, cell in cells]
+    are_numbers = all(re.fullmatch(r"-?\d+", x) or x.lower() in _MISSING for x in texts)
+    missing = _MISSING if are_numbers else [""]
+    return [
+        faulty(f"line {number} of {path} gives it no label") if text.lower() in missing else text
+        for (number, _), text in zip(cells, texts)
+    ]
+
+
+def _check_one_label_each(path: Path, files: list[str], labels: Sequence[object]) -> None:
+    seen: dict[str, object] = {}
+    for file, label in zip(files, labels):
+        if not callable(label) and seen.setdefault(file, label) != label:
+            raise AmbiguityError(
+                f"{path} gives {file} two labels, {seen[file]} and {label}. Give the column of "
+                "classes with --label-column, or give boxes as COCO's JSON or a YOLO set."
+            )
 
 
 def _plain(label: str) -> str:

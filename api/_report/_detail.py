@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from packcall._render._blocks import Table
+from packcall._render._html import Html, bar, join, left_out, note, table, tag
+from packcall._render._timings import facts, load_table, slowest_operators
 from packcall._report import _plots
 from packcall._report._digest import Plotted
 from packcall._text import count, milliseconds, size
-from packcall.results._benchmark import Profile, facts, load_table, operator_table
-from packcall.results._markup import Html, bar, join, left_out, note, table, tag
+from packcall.results._benchmark import Profile
 from packcall.runtime._measure._sustained import Sustained
 
 _MAX_TYPES = 30
@@ -31,7 +33,7 @@ def detail(plotted: Plotted, heading: str, *, alone: bool) -> Iterator[Html]:
         yield join(tag("p", text, class_="warning") for text in result.warnings[:_MAX_FACTS])
     if load := result.sustained:
         yield tag("p", tag("b", load.verdict))
-        yield table(*load_table(load))
+        yield table(load_table(load))
         yield note(load.scope)
     yield tag("div", *(_timelines(load) if load else _figures(plotted)), class_="pair")
     parts = [("Details", _facts(plotted))]
@@ -60,10 +62,9 @@ def _figures(plotted: Plotted) -> Iterator[Html]:
             caption += f" Runs off the scale: {beyond:,}, up to {milliseconds(entry.latency.max)}."
         return tag("figure", tag("h4", title), plot, tag("figcaption", caption))
 
-    runs = f"{entry.runs:,} run{'s' * (entry.runs != 1)}"
     yield figure(
         "Latency distribution",
-        f"{runs}. The line is the median, {milliseconds(entry.median_ms)}.",
+        f"{count(entry.runs, 'run')}. The line is the median, {milliseconds(entry.median_ms)}.",
         distribution.beyond,
         _plots.histogram(distribution, quantiles[2]),
     )
@@ -97,8 +98,9 @@ def _profile(profile: Profile) -> Iterator[Html]:
         for t in profile.types[:_MAX_TYPES]
     ]
     yield tag("h4", "By type")
-    yield table(("type", ">share", "", ">ms", ">count"), types)
+    yield table(Table(("type", ">share", "", ">ms", ">count"), types))
     yield left_out(len(profile.types) - _MAX_TYPES, "types")
-    slowest = sorted(profile.operators, key=lambda each: -each.mean_ms)[:_MAX_OPERATORS]
-    yield tag("h4", f"The slowest {len(slowest)} of {count(len(profile.operators), 'operator')}")
-    yield table(*operator_table(slowest))
+    slowest = slowest_operators(profile.operators, _MAX_OPERATORS)
+    operators = count(len(profile.operators), "operator")
+    yield tag("h4", f"The slowest {len(slowest.rows)} of {operators}")
+    yield table(slowest)

@@ -1,20 +1,19 @@
-"""One pass over the results, which keeps only what the page will show."""
+"""A reading of the results that keeps only what the page will show."""
 
 from __future__ import annotations
 
 import heapq
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 
 from packcall._report import _samples
-from packcall._text import count
+from packcall._text import count, shortened
 from packcall.results._benchmark import Benchmark, Failure, Row
-from packcall.results._markup import shortened
-from packcall.results._sweep import settings_of
+from packcall.results._sweep import RowName, name_rows
 from packcall.runtime._measure._timing import Latency
 
 MAX_LISTED = 2_000
@@ -27,6 +26,7 @@ _MAX_GROUPS = 50
 _MAX_MEMBERS = 20
 _LONGEST_NAME = 160
 _LONGEST_CAUSE = 1_500
+_USUAL_FIELDS = "source", "model", "board", "target", "threads", "settings"
 
 
 class Name(NamedTuple):
@@ -37,17 +37,12 @@ class Name(NamedTuple):
     board: str
     target: str
     threads: str
-    engine: str = ""
-    signature: str = ""
-    inputs: str = ""
+    settings: str = ""
     tag: str = ""
     sha256: str = ""
-    plan: str = ""
     started: str = ""
 
-    def words(
-        self, fields: Iterable[str] = ("source", "model", "board", "target", "threads")
-    ) -> str:
+    def words(self, fields: Iterable[str] = _USUAL_FIELDS) -> str:
         named = self._replace(threads=count(int(self.threads), "thread"))
         return ", ".join(filter(None, (getattr(named, each) for each in fields)))
 
@@ -135,7 +130,8 @@ def _widen(span: list[float], value: float | None) -> None:
 
 
 class Digest:
-    def __init__(self, rows: Iterable[Row | tuple[str, Row]]) -> None:
+    def __init__(self, timings: Sequence[tuple[str, Iterable[Row]]]) -> None:
+        """`timings` has rows, which can be read twice, with where they came from."""
         self.results = 0
         self.listed: list[Entry] = []
         self.warnings = Groups()
@@ -145,12 +141,14 @@ class Digest:
         self._first: list[Plotted] = []
         self._winners: dict[str, Plotted] = {}
         self._slowed: list[tuple[float, Plotted]] = []  # A heap.
-        for each in rows:
-            source, row = each if isinstance(each, tuple) else ("", each)
-            if isinstance(row, Failure):
-                self.failures.add(f"{row.error.type}: {row.error.message}", _name(source, row))
-            else:
-                self._add(_name(source, row), row)
+        names = iter(name_rows(row for _, rows in timings for row in rows))
+        for source, rows in timings:
+            for row in rows:
+                name = _name(source, row, next(names))
+                if isinstance(row, Failure):
+                    self.failures.add(f"{row.error.type}: {row.error.message}", name)
+                else:
+                    self._add(name, row)
         kept = [*self._winners.values(), *(each for _, each in self._slowed), *self._first]
         unique = list({each.entry.arrival: each for each in kept}.values())
         self.plotted = sorted(unique[:MAX_PLOTTED], key=lambda each: each.entry)
@@ -159,17 +157,18 @@ class Digest:
 
     def telling_fields(self) -> list[str]:
         """The usual fields of a name, and as many more as tell the listed results apart."""
-        fields = list(Name._fields[:5])
-        for size, extra in enumerate(Name._fields[5:], 5):
+        fields = list(_USUAL_FIELDS)
+        for size, extra in list(enumerate(Name._fields))[len(fields) :]:
             before, after = ({e.name[:n] for e in self.listed} for n in (size, size + 1))
-            if len(after) > len(before):
+            has_tags = extra == "tag" and len({each.name.tag for each in self.listed}) > 1
+            if has_tags or len(after) > len(before):
                 fields.append(extra)
         return fields
 
     def _add(self, name: Name, result: Benchmark) -> None:
         self.results += 1
         latency = result.latency_ms
-        figures = result._runs, result.load_ms, result.peak_rss_mb, len(result.warnings)
+        figures = result.runs, result.load_ms, result.peak_rss_mb, len(result.warnings)
         entry = Entry(latency.median, self.results, name, latency, *figures)
         self.listed.append(entry)
         if len(self.listed) > 2 * MAX_LISTED:
@@ -220,25 +219,13 @@ def _model(entry: Entry) -> str:
     return entry.name.model + entry.name.sha256
 
 
-def _name(source: str, row: Row) -> Name:
-    if isinstance(row, Failure):
-        board = row.board_name or row.cell.board or row.cell.on or "this machine"
-        parts = [board, row.cell.target, str(row.cell.threads)]
-    else:
-        target = row.placement.target if row.placement else "cpu"
-        inputs = ", ".join("\N{MULTIPLICATION SIGN}".join(map(str, i.shape)) for i in row.inputs)
-        parts = [row.board.name, target, str(row.threads), row.engine, row.signature or ""]
-        told = settings_of(row)
-        plan = ["load"] if row.sustained else ["runs", "warmup", "max_secs"]
-        plan += ["cpus"] * bool(row.pinned) + ["xnnpack"] * (not row.xnnpack)
-        parts += [
-            inputs,
-            row.tag or "",
-            row.model.sha256[:8],
-            ", ".join(map(told.__getitem__, plan)),
-        ]
-        parts.append(row.started)
-    return Name(*(shortened(part, _LONGEST_NAME) for part in (source, row.model.name, *parts)))
+def _name(source: str, row: Row, name: RowName) -> Name:
+    """The tag stands apart from the other settings, as a trend runs over it."""
+    settings = ", ".join(text for key, text in name.settings if key != "tag")
+    parts = [name.board or name.on or "this machine", name.target, str(name.threads), settings]
+    if isinstance(row, Benchmark):
+        parts += [row.tag or "", row.model.sha256[:8], row.started]
+    return Name(*(shortened(part, _LONGEST_NAME) for part in (source, name.model, *parts)))
 
 
 def _board(name: Name, result: Benchmark) -> tuple[str, str, str, str, str]:

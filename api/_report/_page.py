@@ -3,64 +3,85 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from packcall._files import PAGE_START
+from packcall._render import _comparisons, _findings
+from packcall._render._blocks import Table, summary
+from packcall._render._html import Html, join, left_out, note, table, tag
 from packcall._report import _plots
 from packcall._report._detail import detail
 from packcall._report._digest import MAX_LISTED, Digest, Entry, Groups
 from packcall._report._pictures import pictures
-from packcall._report._style import CSS
-from packcall._text import milliseconds, printable
-from packcall.results._markup import DOCTYPE, Html, join, left_out, note, shortened, table, tag
-from packcall.results._sweep import Sweep
-
-if TYPE_CHECKING:
-    from packcall.results._benchmark import Row
-
-_HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
-    f'<link rel="icon" href="data:,"><style>{CSS}</style>'
+from packcall._text import count, milliseconds, printable, shortened
+from packcall.results import (
+    Benchmark,
+    Evaluation,
+    OutputComparison,
+    Result,
+    Sweep,
+    TimingComparison,
 )
-_MAX_LINES = 100  # Of the command's warnings, and of boards.
+from packcall.results._benchmark import Row
+
+_MAX_LINES = 100  # Of the command's warnings, of boards, and of an evaluation's tables.
 _FEW_KINDS = 8
 _FEW_MEMBERS = 4
 _TITLES = {"source": "from", "threads": ">threads", "sha256": "SHA-256"}
 
 
-def page(
-    title: str,
-    rows: Iterable[Row | tuple[str, Row]],
-    tables: Iterable[tuple[str, Sequence[str], Iterable[Sequence[str]]]],
-    warnings: Iterable[str],
-    result: object = None,
-) -> str:
-    """`rows` is read once, and few samples are kept. A row may be paired with where it came from.
+class _Contents(NamedTuple):
+    """What a page is about."""
 
-    A table of one column is shown as sentences, of which the first is the verdict.
-    """
-    digest = Digest(rows)
-    fields = digest.telling_fields()
-    findings = [(heading, join(_findings(titles, lines))) for heading, titles, lines in tables]
+    title: str
+    timings: Sequence[tuple[str, Iterable[Row]]] = ()  # Rows, with where they came from.
+    verdict: tuple[str, Sequence[str]] = ("", ())  # A heading, and sentences under it.
+    tables: Sequence[Table] = ()
+    warnings: Sequence[str] = ()
+
+
+def _contents(result: Result) -> _Contents:
+    if isinstance(result, Benchmark):
+        return _Contents(f"{result.model.name} on {result.board.name}", [("", [result])])
+    if isinstance(result, Sweep):
+        return _Contents(f"Sweep of {count(len(result), 'cell')}", [("", result)])
+    if isinstance(result, Evaluation):
+        facts = map(": ".join, _findings.evaluation_facts(result))
+        tables = _findings.evaluation_tables(result, _MAX_LINES)
+        tables += [_findings.trial_table(result.trial)] if result.trial else []
+        title, verdict = f"{result.model.name} on {result.data}", [summary(result), *facts]
+        return _Contents(title, (), ("Accuracy", verdict), tables, result.warnings)
+    assert isinstance(result, (OutputComparison, TimingComparison))
+    if isinstance(result, OutputComparison):
+        title, timings = f"{result.a.model.name} and {result.b.model.name}", []
+    else:
+        title = " and ".join(name or side for side, (name, _) in zip("AB", result.sides))
+        timings = [(side, rows) for side, (_, rows) in zip("AB", result.sides)]
+    # The page lists each result's own warnings itself.
+    warnings = [text for text in result.warnings if not text.startswith(("In A:", "In B:"))]
+    verdict = [_comparisons.verdict(result), *result.failures]
+    return _Contents(title, timings, ("Verdict", verdict), _comparisons.tables(result), warnings)
+
+
+def page(result: Result, title: str | None = None) -> str:
+    contents = _contents(result)
+    digest, title = Digest(contents.timings), title or contents.title
+    fields, is_several = digest.telling_fields(), digest.results > 1
     choice = result.choice if isinstance(result, Sweep) else None
     ratios = choice is None or all(each.baseline is None for each in choice.rankings)
     with _plots.style():
         sections = [
-            *findings[:1],
+            (contents.verdict[0], join(_verdict(contents.verdict[1]))),
             *pictures(result),
-            *findings[1:],
-            (
-                "Comparison" if digest.results > 1 else "Result",
-                join(_comparison(digest, fields, ratios)),
-            ),
+            *((each.heading, join(_long_table(each))) for each in contents.tables),
+            ("Comparison" if is_several else "Result", join(_comparison(digest, fields, ratios))),
             ("Trend", join(_trends(digest, fields))),
             ("Latency distributions", join(_distributions(digest, fields))),
             ("Failed cells", join(_groups(digest.failures, "failure", "failed cells"))),
-            ("Warnings", join(_warnings(list(warnings), digest))),
-            ("Each result" if digest.results > 1 else "Latency", join(_details(digest, fields))),
+            ("Warnings", join(_warnings(contents.warnings, digest))),
+            ("Each result" if is_several else "Latency", join(_details(digest, fields))),
             ("Conditions", join(_conditions(digest))),
         ]
     shown = [(f"s{i}", heading, body) for i, (heading, body) in enumerate(sections) if body]
@@ -68,39 +89,37 @@ def page(
     body = [
         tag("h1", title),
         tag("p", " ".join(_summary(digest, fields))),
-        tag("nav", *links) if digest.results > 1 else Html(),
+        tag("nav", *links) if is_several else Html(),
         *(tag("section", tag("h2", heading), body, id=anchor) for anchor, heading, body in shown),
     ]
-    head = tag("head", _HEAD, tag("title", title))
-    return f"{DOCTYPE}\n{tag('html', head, tag('body', join(body, chr(10))), lang='en')}\n"
-
-
-def _counted(how_many: int, noun: str) -> str:
-    return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
+    style = Path(__file__).with_name("style.css").read_text("utf-8")
+    head = f'<link rel="icon" href="data:,"><style>{style}</style>{tag("title", title)}</head>'
+    return f"{PAGE_START}{head}{tag('body', join(body, chr(10)))}</html>\n"
 
 
 def _summary(digest: Digest, fields: Sequence[str]) -> Iterator[str]:
     if digest.results == 1:
         (only,) = digest.listed
-        yield f"The median is {milliseconds(only.median_ms)}, over {_counted(only.runs, 'run')}."
+        yield f"The median is {milliseconds(only.median_ms)}, over {count(only.runs, 'run')}."
     elif digest.results:
         best = digest.listed[0]
         yield f"{digest.results:,} results. The lowest median is {milliseconds(best.median_ms)}:"
         yield f"{best.name.words(fields)}."
     if digest.failures.total:
-        yield f"{_counted(digest.failures.total, 'cell')} failed."
+        yield f"{count(digest.failures.total, 'cell')} failed."
 
 
-def _findings(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> Iterator[Html]:
-    rest = iter(lines)
-    if shown := list(islice(rest, MAX_LISTED)):
-        if len(titles) > 1:
-            yield table(titles, shown)
-        else:
-            first, *others = (line[0] for line in shown)
-            yield tag("p", tag("b", first), class_="verdict")
-            yield _folded([tag("p", text) for text in others])
-        yield left_out(sum(1 for _ in rest), "rows")
+def _verdict(sentences: Sequence[str]) -> Iterator[Html]:
+    if sentences:
+        yield tag("p", tag("b", sentences[0]), class_="verdict")
+        yield _folded([tag("p", text) for text in sentences[1:MAX_LISTED]])
+        yield left_out(len(sentences) - MAX_LISTED, "rows")
+
+
+def _long_table(block: Table) -> Iterator[Html]:
+    if block.rows:
+        yield table(block._replace(rows=block.rows[:MAX_LISTED]))
+        yield left_out(len(block.rows) - MAX_LISTED, "rows")
 
 
 def _comparison(digest: Digest, fields: Sequence[str], ratios: bool) -> Iterator[Html]:
@@ -130,7 +149,7 @@ def _comparison(digest: Digest, fields: Sequence[str], ratios: bool) -> Iterator
 
     titles = [">#", ">median", *(_TITLES.get(each, each) for each in fields), ">ratio", ">min"]
     titles += [">p90", ">p99", ">load", ">MiB", ">runs", ">warnings"]
-    yield table(titles, [line(rank, entry) for rank, entry in enumerate(digest.listed, 1)])
+    yield table(Table(titles, [line(*each) for each in enumerate(digest.listed, 1)]))
     ratio = " The ratio is to the lowest median." if several and ratios else ""
     yield note(f"Times are in ms. MiB is the peak memory of the whole worker process.{ratio}")
     yield left_out(digest.results - len(digest.listed), "results, which are slower")
@@ -249,7 +268,7 @@ def _conditions(digest: Digest) -> Iterator[Html]:
         for (source, board, *rest), setting in sorted(digest.settings.items())[:_MAX_LINES]
     ]
     titles = ["from", "board", "slowed by", ">MHz", ">°C", ">TPU °C", ">load", "governor"]
-    yield table([*titles, "hardware", "system", "software"], lines)
+    yield table(Table([*titles, "hardware", "system", "software"], lines))
     yield note("A range covers the readings before and after each of the board's results.")
     yield left_out(len(digest.settings) - _MAX_LINES, "boards")
 

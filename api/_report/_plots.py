@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import math
 import re
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,10 +21,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from packcall._render._html import Html, tag
 from packcall._report._samples import Course, Distribution
-from packcall._text import large, printable
-from packcall.results._choice import Ranking
-from packcall.results._markup import Html, shortened, tag
+from packcall._text import large, printable, shortened, without_folders
+from packcall.results._findings import Threshold
+from packcall.results._sweep import Ranking
 
 _BLUE, _PALE, _ORANGE, _INK, _GREY = "#2563a8", "#a9c6e8", "#c2570c", "#1c2430", "#5b6675"
 _STYLE: dict[str, Any] = {
@@ -43,6 +45,7 @@ _STYLE: dict[str, Any] = {
     "ytick.color": _GREY,
 }
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,.9f}".rstrip("0").rstrip("."))
+_DRAWING = threading.Lock()
 _MOST_DOTS = 100
 _ROW_HEIGHT = 42
 _LOG_FROM = 20  # The slowest over the fastest.
@@ -50,8 +53,11 @@ _LOG_FROM = 20  # The slowest over the fastest.
 
 @contextmanager
 def style() -> Iterator[None]:
-    """Draw inside this. It sets aside the user's matplotlibrc, which might ask for TeX."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    """Draw inside this. It sets aside the user's matplotlibrc, which might ask for TeX.
+
+    matplotlib's settings belong to the whole process, so threads take turns.
+    """
+    with _DRAWING, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
 
@@ -104,7 +110,7 @@ def trend(tags: Sequence[str], values: Sequence[float]) -> Html:
     axes.plot(values, "o-", color=_BLUE, linewidth=1.6, markersize=4)
     axes.axhline(values[0], color=_GREY, linestyle=":")
     ticks = np.unique(np.linspace(0, len(tags) - 1, 4).round().astype(int))
-    axes.set_xticks(ticks, [shortened(printable(tags[each]), 9) for each in ticks])
+    axes.set_xticks(ticks, [_label(tags[each], 9) for each in ticks])
     axes.set_ylim(0, max(values) * 1.15 or 1)
     return _svg(figure, "Median latency by tag")
 
@@ -127,6 +133,16 @@ def trade_off(ranking: Ranking, across: str, up: str) -> Html:
     return _svg(figure, "Accuracy against latency")
 
 
+def thresholds(points: Sequence[Threshold]) -> Html:
+    figure, axes = _small("score threshold", "%")
+    scores = [each.score for each in points]
+    axes.plot(scores, [100 * x.precision for x in points], color=_BLUE, label="precision")
+    axes.plot(scores, [100 * x.recall for x in points], color=_ORANGE, label="recall")
+    axes.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
+    axes.set(xlim=(0, 1), ylim=(0, 102))
+    return _svg(figure, "Precision and recall against the score threshold")
+
+
 def layers(sqnr_db: Sequence[float], worst: int | None) -> Html:
     figure, axes = _small("layer, in running order", "SQNR (dB)")
     axes.plot(sqnr_db, ".-", color=_BLUE, linewidth=1.2)
@@ -137,7 +153,7 @@ def layers(sqnr_db: Sequence[float], worst: int | None) -> Html:
 
 def matrix(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Html:
     """Mistakes are shaded apart from the diagonal, which would otherwise wash them out."""
-    labels = [shortened(printable(each), 18) for each in names]
+    labels = [_label(each, 18) for each in names]
     margin, side = 34 + 7 * max(map(len, labels)), max(30 * len(names), 180)
     figure, axes = _figure(
         margin + side + 8, margin + side + 8, left=margin, right=8, bottom=margin, top=8
@@ -158,7 +174,7 @@ def matrix(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Html:
         if value:
             text = large(int(value)).replace(" ", "")
             axes.text(column, row, text, ha="center", va="center", color=_INK, fontsize=9)
-    axes.set_xticks(range(len(names)), labels, rotation=90 * (margin > 50))
+    axes.set_xticks(range(len(names)), labels, rotation=90 if margin > 50 else 0)
     axes.set_yticks(range(len(names)), labels)
     axes.set(xlabel="taken for", ylabel="truth", ylim=(edges[-1], edges[0]))
     return _svg(figure, "Confusion matrix")
@@ -177,7 +193,7 @@ def boxes(labels: Sequence[str], quantiles: Sequence[Sequence[float]], width: in
         if row % 2 == 0:
             axes.axhspan(row - 0.68, row + 0.32, color="#f3f6fa", linewidth=0, zorder=0)
         at = axes.get_yaxis_transform()
-        axes.text(0.005, row - 0.3, printable(label), transform=at, color=_INK)
+        axes.text(0.005, row - 0.3, _label(label), transform=at, color=_INK)
     low, high = min(each[0] for each in quantiles), max(each[-1] for each in quantiles)
     logarithmic = high > _LOG_FROM * low > 0
     if logarithmic:
@@ -196,6 +212,10 @@ def boxes(labels: Sequence[str], quantiles: Sequence[Sequence[float]], width: in
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
     return _svg(figure, "Latency of each result")
+
+
+def _label(text: str, most: int = 200) -> str:
+    return shortened(printable(without_folders(text)), most)
 
 
 def _small(across: str, up: str) -> tuple[Figure, Axes]:

@@ -99,7 +99,7 @@ def _trials(session: Session, compiled: bytes, threads: int, progress: Progress)
 
 
 def _answer(session: Session, function: str, *args: object) -> Any:
-    """None if the board lacks the runtime or device that it is about, or is too old to say."""
+    """Call a function, or return None if the board lacks the runtime or device that it is about."""
     try:
         return session.get_function(f"packcall.{function}")(*args)
     except (DeviceUnavailableError, ModelError, ValueError):
@@ -142,7 +142,7 @@ def _on_gpu(session: Session, sample: _Sample) -> Iterator[Trial]:
     if gpu := _answer(session, f"{sample.format}.gpu", 0):
         trial = _try(session.cpu(), "gpu:0", sample._replace(tolerance=_HALF_FLOAT_ERROR))
         _, _, is_software = gpu
-        trial.target += " (software)" * is_software
+        trial.target += " (software)" if is_software else ""
         yield trial
 
 

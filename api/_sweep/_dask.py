@@ -8,17 +8,20 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any
 
-from packcall._bench import ModelJob
+from packcall._bench import BenchJob
+from packcall._job import Job
+from packcall._options._declaring import map_paths, paths_in
+from packcall._recipe._sources import files_beside
+from packcall._sweep._watch import parts_of_file
 from packcall.rpc import _credentials
 from packcall.rpc._errors import ConnectionLostError, RPCError
 from packcall.rpc._runner._jobs import JobResult
 from packcall.rpc._runner._run import Order, run_job
-from packcall.runtime._formats import parts_of
 
 _CONNECT_SECS = 10
 
@@ -28,7 +31,10 @@ def dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise RPCError("--scheduler needs Dask: pip install 'packcall[dask]'") from None
+        raise RPCError(
+            "--scheduler needs Dask: install packcall's `dask` extra, as with "
+            "`pip install '.[dask]'` in its checkout"
+        ) from None
     for name in "distributed", "distributed.client":  # They log, at length, what they also raise.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "Sending large graph")  # Scattered data dies with a worker.
@@ -55,13 +61,12 @@ class _Cluster(Executor):
         (order,) = args
         ours: Future[JobResult] = Future()
         try:
-            files = {path: Path(path).read_bytes() for path in _paths(order.job)}
-            weights = {path: _weights_of(path) for path in files}
+            files = {path: _contents(path) for path in _shipped(order.job.job)}
         except OSError as error:
             ours.set_exception(_of_the_cell(error))
             return ours
         try:
-            theirs = self._client.submit(_run_shipped, _Parcel(order, files, weights), pure=False)
+            theirs = self._client.submit(_run_shipped, _Parcel(order, files), pure=False)
         except Exception as error:
             raise self._broken(error) from None
         ours.add_done_callback(lambda _: self._let_go(theirs))
@@ -93,10 +98,8 @@ class _Cluster(Executor):
 class _Parcel:
     """Dask would look inside a tuple or a dict for tasks and keys."""
 
-    def __init__(
-        self, order: Order, files: dict[str, bytes], weights: dict[str, dict[str, bytes]]
-    ) -> None:
-        self.order, self.files, self.weights = order, files, weights
+    def __init__(self, order: Order, files: dict[Path, dict[str, bytes]]) -> None:
+        self.order, self.files = order, files
 
 
 def _of_the_cell(error: BaseException) -> BaseException:
@@ -104,32 +107,28 @@ def _of_the_cell(error: BaseException) -> BaseException:
     return error
 
 
-def _paths(job: ModelJob) -> list[str]:
-    inputs = job.inputs.values() if isinstance(job.inputs, Mapping) else job.inputs
-    return [str(path) for path in (job.model, *inputs, *(path for path, _ in job.beside))]
+def _shipped(job: Job) -> list[Path]:
+    """Return each file that a job names. A labelled set is too large, and must be shared."""
+    return [each for each in paths_in(job) if each != job.scoring.data]
 
 
-def _weights_of(path: str) -> dict[str, bytes]:
-    """The other files of a model, by their paths from its folder. An older client sends none."""
-    return {name: (Path(path).parent / name).read_bytes() for name in parts_of(path)[1]}
+def _contents(path: Path) -> dict[str, bytes]:
+    """Read a file and, for a model, those that go with it, by their paths from its folder."""
+    kind, parts = parts_of_file(path)
+    beside = {each.name: each.read_bytes() for each in files_beside(path)} if kind else {}
+    return {**beside, **{os.path.relpath(each, path.parent): each.read_bytes() for each in parts}}
 
 
 def _run_shipped(parcel: _Parcel) -> JobResult:
-    order, job = parcel.order, parcel.order.job
-    assert isinstance(job, ModelJob)
+    order, work = parcel.order, parcel.order.job
+    assert isinstance(work, BenchJob)
     if credentials := _credentials.find(None):
         order.source.use_credentials(credentials)
     with tempfile.TemporaryDirectory(prefix="packcall-") as folder:
-        copies = []
-        for number, path in enumerate(_paths(job)):
-            copies.append(copy := Path(folder, str(number), os.path.basename(path)))
-            copy.parent.mkdir()
-            copy.write_bytes(parcel.files[path])
-            for name, content in vars(parcel).get("weights", {}).get(path, {}).items():
-                (copy.parent / name).parent.mkdir(parents=True, exist_ok=True)
-                (copy.parent / name).write_bytes(content)
-        model, *files = copies
-        beside = [(files.pop(len(job.inputs)), rate) for _, rate in job.beside]
-        inputs = dict(zip(job.inputs, files)) if isinstance(job.inputs, Mapping) else files
-        job = dataclasses.replace(job, model=model, inputs=inputs, beside=beside)
-        return run_job(order._replace(job=job))
+        copies = {path: Path(folder, str(i), path.name) for i, path in enumerate(parcel.files)}
+        for path, contents in parcel.files.items():
+            for name, content in contents.items():
+                (copy := copies[path].parent / name).parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(content)
+        job = map_paths(work.job, lambda path: copies.get(path, path))
+        return run_job(order._replace(job=dataclasses.replace(work, job=job)))

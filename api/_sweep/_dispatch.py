@@ -7,21 +7,22 @@ once it is in the journal, so memory does not grow with the grid. Only this thre
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import queue
 import re
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import msgspec
 
 from packcall._arguments import Notice, Progress
-from packcall._board import Board, Place, is_private
-from packcall._sweep import _places
+from packcall._places import Key, Local, Place
 from packcall._sweep._grid import Grid, Task
 from packcall._sweep._journal import Journal
+from packcall._sweep._watch import ChangedError
 from packcall._text import milliseconds
 from packcall.results._benchmark import Benchmark, Cause, Failure, Row
 from packcall.results._sweep import RowName
@@ -47,7 +48,9 @@ class _Reporter:
         self._done += 1
         self._last_row = time.monotonic()
         outcome = row.error if isinstance(row, Failure) else milliseconds(row.latency_ms.median)
-        self._tell(f"[{self._done}/{self._total}] {RowName.of(row)}: {outcome}")
+        self._tell(
+            f"[{self._done}/{self._total}] {RowName.of(row)._replace(settings=())}: {outcome}"
+        )
 
     def on_idle(self, waits: list[str]) -> None:
         if time.monotonic() - self._last_row > _QUIET_SECS:
@@ -69,28 +72,27 @@ class _Lane:
 
 
 class Dispatch:
-    def __init__(
-        self, grid: Grid, journal: Journal, max_wait: float | None, retry_failed: bool
-    ) -> None:
+    def __init__(self, grid: Grid, journal: Journal, retry_failed: bool) -> None:
         self._grid, self._journal, self._retry_failed = grid, journal, retry_failed
-        self._sources = {place: _places.source_of(place, max_wait) for place in grid.places}
+        self._sources = {place: place.source() for place in grid.places}
         self._runners: dict[Place, Runner] = {}
         self._finished: queue.SimpleQueue[tuple[_Lane, Task, Future[JobResult]]]
         self._finished = queue.SimpleQueue()
-        self._counts: dict[Board, tuple[int, float]] = {}  # Of a key's boards, and when.
+        self._counts: dict[Key, tuple[int, float]] = {}  # Of a key's boards, and when.
         self.to_do = sum(1 for _ in self._pending([]))
         self._scored = {  # For each group, a cell whose row has its accuracy.
             each.group: each.cell for each in grid.tasks() if journal.is_done(each.cell, True)
         }
         self._held: dict[Hashable, list[Task]] = {}  # Behind the cell that is evaluating for them.
+        self._stamps: dict[str, list[Hashable]] = {}  # Of each running cell's files, as it began.
 
     def run(self, retries: int, executor: Executor | None, progress: Progress) -> None:
         """Time every cell that the journal lacks. However this ends, the boards are given back."""
-        _places.check_reach([each for each in self._sources if any(self._pending([each]))])
+        check_reach([each for each in self._sources if any(self._pending([each]))])
         reporter = _Reporter(progress, len(self._grid) - self.to_do, len(self._grid))
         machines: dict[object, list[Place]] = {}
         for place, source in self._sources.items():
-            machines.setdefault(_places.machine_of(place), []).append(place)
+            machines.setdefault(place.machine, []).append(place)
             self._runners[place] = Runner._on(source, retries, executor)
         lanes = [_Lane(places, self._pending(places)) for places in machines.values()]
         with contextlib.ExitStack() as cleanup:
@@ -124,9 +126,11 @@ class Dispatch:
             if task.group in self._held:
                 self._held[task.group].append(task)
                 continue
-            if evaluate := bool(task.template.data) and task.group not in self._scored:
+            if evaluate := bool(task.work.job.scoring.data) and task.group not in self._scored:
                 self._held[task.group] = []
-            future = self._runners[task.place].submit(task.job(evaluate))
+            self._stamps[task.cell.id] = [each.verified_stamp() for each in task.watched]
+            work = dataclasses.replace(task.work, evaluates=evaluate)
+            future = self._runners[task.place].submit(work)
             future.add_done_callback(functools.partial(self._arrive, lane, task))
             lane.running += 1
         return lane.running
@@ -135,7 +139,7 @@ class Dispatch:
         self._finished.put((lane, task, future))
 
     def _width(self, place: Place, elsewhere: bool) -> int:
-        if not (isinstance(place, Board) and _places.is_key(place)) or place.board:
+        if not isinstance(place, Key) or place.board:
             return 1
         if not elsewhere:
             return self._sources[place].boards_held + _AHEAD
@@ -143,7 +147,7 @@ class Dispatch:
         boards, counted = self._counts.get(place, (1, -_RECOUNT))
         if time.monotonic() > counted + _RECOUNT:
             with contextlib.suppress(RPCError):
-                boards = len(_places.boards_with_key(place)) or 1
+                boards = len(place.boards()) or 1
             self._counts[place] = boards, time.monotonic()
         return boards
 
@@ -163,15 +167,39 @@ class Dispatch:
         error = future.exception()
         if error and "attempts" not in vars(error):  # The executor broke, and not the cell.
             raise error
-        for file in task.model, *task.files:
-            if file.has_changed():
-                error = ValueError(f"{file.path} changed during the sweep. Run the sweep again.")
+        for each, stamp in zip(task.watched, self._stamps.pop(task.cell.id)):
+            if each.stamp() != stamp:
+                error = ChangedError(f"{each.path} changed during the sweep. Run the sweep again.")
         if error:
-            cause = Cause(type(error).__name__, encodable(str(error)))
-            board = None if is_private(task.place) else vars(error).get("board")
-            return Failure(cell=task.cell, model=task.model.facts, error=cause, board_name=board)
+            return Failure(
+                cell=task.cell,
+                model=task.model,
+                options=task.work.job.recorded_options(),
+                error=Cause(type(error).__name__, encodable(str(error))),
+                board_name=None if isinstance(task.place, Local) else vars(error).get("board"),
+            )
         row = msgspec.convert(future.result().document, Benchmark)
-        row.cell, row.model = task.cell, task.model.facts
-        if task.template.data and task.group in self._scored:
-            row.accuracy = self._journal.read(self._scored[task.group]).accuracy  # type: ignore[union-attr]
+        row.cell, row.model, row.digests = task.cell, task.model, task.digests()
+        if task.work.job.scoring.data and task.group in self._scored:
+            scored = self._journal.read(self._scored[task.group])
+            assert isinstance(scored, Benchmark)
+            row.accuracy, row.recipe = scored.accuracy, scored.recipe
         return row
+
+
+def check_reach(places: Sequence[Place]) -> None:
+    """Refuse once what would fail every cell: an unknown key, or having no board in reach.
+
+    A board that is down among others fails only its own cells.
+    """
+    keys = [each for each in places if isinstance(each, Key)]
+    for key in keys:
+        key.check()
+    errors = []
+    for place in () if keys else places:
+        try:
+            return place.check()
+        except RPCError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

@@ -12,27 +12,30 @@ import fcntl
 import os
 import stat
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import IO
 
-import msgspec
-
-from packcall.results._benchmark import Cell, Failure, Row
-from packcall.results._file import scan
-from packcall.results._sweep import RowStore
+from packcall._files import Spool
+from packcall._sweep._watch import ChangedError
+from packcall.results._benchmark import Benchmark, Cell, Failure, Row
+from packcall.results._file import decode, scan
+from packcall.results._sweep import encode
 
 
 class Journal:
     """Without a path, rows last as long as this does. Nothing changes a file that is not ours."""
 
-    def __init__(self, path: str | None, tasks: Iterable[tuple[Cell, str, str]]) -> None:
+    def __init__(self, path: Path | None, tasks: Iterable[tuple[Cell, str, str]]) -> None:
         """`tasks` has each cell of the sweep, with its model's name and hash."""
-        self._path = path
+        self._path = str(path) if path else None
         self._file: IO[bytes] | None = None
-        self._store = RowStore()
+        self._spool = Spool()
         self._spans: dict[str, slice] = {}
         self._failed: set[str] = set()
-        self._redone: set[str] = set()
+        self._redoing: set[str] = set()  # The cells whose old rows any new row replaces.
+        self._outdated: set[str] = set()  # Those whose old rows only a result replaces.
+        self._unannounced: list[str] = []  # Those of a --redo that no row lists yet.
         if path and os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError(f"{path} is not a file, so it cannot keep the results")
         try:
@@ -44,21 +47,41 @@ class Journal:
     def is_done(self, cell: Cell, retry_failed: bool) -> bool:
         return cell.id in self._spans and not (retry_failed and cell.id in self._failed)
 
-    def set_aside(self, everything: bool) -> None:
-        """Count every cell as not done, or those with warnings. Their new rows will say so."""
+    def redo(self, everything: bool) -> None:
+        """Count every cell as not done, or those with warnings.
+
+        The next row lists them, so that they stay so if this sweep is interrupted.
+        """
         for cell_id, span in list(self._spans.items()):
-            if everything or getattr(self._store.get(span), "warnings", None):
-                self._redone.add(cell_id)
-                del self._spans[cell_id]
+            if everything or getattr(self._get(span), "warnings", None):
+                self._unannounced.append(cell_id)
+        self._set_aside(self._unannounced)
+
+    @property
+    def is_redo_unrecorded(self) -> bool:
+        return bool(self._unannounced)
+
+    def drop_outdated(self, cells: Iterable[Cell], is_current: Callable[[Benchmark], bool]) -> int:
+        """Count as not done each of these cells whose result is not current. Return how many."""
+        rows = (self.read(each) for each in cells if each.id in self._spans)
+        outdated = [
+            x.cell.id for x in rows if isinstance(x, Benchmark) and x.cell and not is_current(x)
+        ]
+        for cell_id in outdated:
+            del self._spans[cell_id]
+        self._outdated.update(outdated)
+        return len(outdated)
 
     def read(self, cell: Cell) -> Row:
-        return self._store.get(self._spans[cell.id])
+        return self._get(self._spans[cell.id])
 
     def append(self, row: Row) -> None:
-        """Once this returns, the row survives a power cut."""
-        if not isinstance(row, Failure) and row.cell:
-            row.redone = row.cell.id in self._redone
+        """Add a row. Once this returns, it survives a power cut."""
+        assert row.cell
+        is_newer = row.cell.id in self._outdated and not isinstance(row, Failure)
+        row.redone, row.redoing = is_newer or row.cell.id in self._redoing, self._unannounced
         self._write(row)
+        self._unannounced = []
         self._keep(row)
 
     def restore(self) -> None:
@@ -69,7 +92,7 @@ class Journal:
                 if row.cell and (not isinstance(row, Failure) or row.cell.id in self._failed):
                     missing.pop(row.cell.id, None)
             for span in missing.values():
-                self._write(self._store.get(span))
+                self._write(self._get(span))
 
     def close(self) -> None:
         if self._file:
@@ -85,6 +108,7 @@ class Journal:
         for row in self._rows() if self._path else ():
             if row.cell is None:
                 continue
+            self._set_aside(row.redoing)
             slot = row.model.name, row.cell.on, row.cell.board, row.cell.target
             if row.cell.id in wanted:
                 row.model.name = wanted[row.cell.id][0]
@@ -93,16 +117,30 @@ class Journal:
             elif row.model.sha256 not in ours:
                 for superseded in kept.pop(slot, ()):
                     self._spans.pop(superseded, None)
+        for cell_id in self._failed & self._spans.keys():
+            failure = self._get(self._spans[cell_id])
+            if isinstance(failure, Failure) and failure.error.type == ChangedError.__name__:
+                del self._spans[cell_id]
+
+    def _set_aside(self, cell_ids: Iterable[str]) -> None:
+        for cell_id in cell_ids:
+            self._spans.pop(cell_id, None)
+            self._redoing.add(cell_id)
+
+    def _get(self, span: slice) -> Row:
+        return decode(self._spool.get(span), "a row")
 
     def _keep(self, row: Row) -> None:
         assert row.cell
         if not isinstance(row, Failure):
             self._failed.discard(row.cell.id)
-        elif self.is_done(row.cell, retry_failed=True):
+        elif self.is_done(row.cell, retry_failed=True) and not row.redone:
             return  # Files that were joined may have a failure after a result.
         else:
             self._failed.add(row.cell.id)
-        self._spans[row.cell.id] = self._store.put(row)
+        if not isinstance(row, Failure):
+            self._redoing.discard(row.cell.id)
+        self._spans[row.cell.id] = self._spool.put(encode(row))
 
     def _rows(self) -> Iterator[Row]:
         """Read the whole file. If all of it is ours, drop a last row that a kill cut short."""
@@ -118,7 +156,7 @@ class Journal:
     def _write(self, row: Row) -> None:
         if not self._path:
             return
-        line = msgspec.json.encode(row) + b"\n"
+        line = encode(row) + b"\n"
         with self._named_errors():
             descriptor = self._current().fileno()
             if not _ends_a_line(descriptor):

@@ -1,47 +1,38 @@
-"""A sweep's TOML file, whose keys are the keywords of `sweep`."""
+"""A sweep's TOML file and its --for, whose keys are the keywords of `sweep`."""
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import glob
 import os
 import re
-import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from packcall._arguments import UsageError, as_list, floats, usage
-from packcall._data._given import is_made
+from packcall._arguments import UsageError, as_list, usage
+from packcall._data._documents import read_toml
+from packcall._options import OF_A_MODEL, SWEEP
+from packcall._options import _kinds as kinds
+from packcall._options._declaring import Option, Options, map_paths, paths_in
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-_FILES = "results", "csv", "report", "credentials"
-_PATHS = *_FILES, "model", "input", "beside", "data", "labels", "like"
-_COUNTS = "runs", "warmup", "priority", "retries", "streams", "limit", "label_offset"
-_WHOLE = *_COUNTS, "threads", "cpus", "label_column"
-_AMOUNTS = "max_secs", "max_wait", "session_timeout", "duration", "rate"
-_NUMBERS = *_AMOUNTS, "mean", "std", "min", "max_latency", "max_memory", "max_size"
-_SWITCHES = "each_board", "retry_failed", "profile", "wait_for_key", "json", "xnnpack", "bgr"
-_TABLES = "input", "shape", "delegate_option", "min"  # Their flags take NAME=VALUE.
-_PLURALS = "model", "input", "board", "target", "shape", "delegate_option"
-_LISTS = *_PLURALS, "on", "threads", "mean", "std", "cpus", "beside", "min"
 _SYNONYMS = {"thread": "threads", "key": "on", "keys": "on", "for": "for_"}
-_ADVICE = "Text goes in straight quotes, and a \\ only in single ones: models = ['a.tflite']"
+_IN_A_FILE = {
+    **SWEEP,
+    "model": Option(kinds.unchecked("", "", repeats=True), ""),
+    "json": Option(kinds.SWITCH, ""),
+}
 
 
-def read_settings(
-    path: str, keywords: Collection[str], by_model: Collection[str]
-) -> dict[str, Any]:
+def read_settings(path: str) -> dict[str, Any]:
     """Return the values by keyword, with "model" for the models. Paths start from the file."""
-    return _read(_load(path), path, os.path.dirname(path), ["model", *keywords], by_model)
+    document = read_toml(path)
+    if list(document) == ["sweep"] and isinstance(document["sweep"], dict):
+        document = document["sweep"]
+    return _read(document, path, Path(path).parent, _IN_A_FILE)
 
 
-def read_overrides(value: Any, keywords: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
+def read_overrides(value: Any) -> list[tuple[str, dict[str, Any]]]:
     """Read `for_`: a dict of keywords by model, or texts of the form MODEL:KEY=VALUE."""
     if isinstance(value, Mapping):
         return list(value.items())
@@ -49,31 +40,28 @@ def read_overrides(value: Any, keywords: Collection[str]) -> list[tuple[str, dic
     for text in as_list(value):
         if not (match := re.fullmatch(r"(.+?):(?:--)?([\w-]+)=(.*)", text)):
             raise UsageError(f"--for {text!r} is not MODEL:KEY=VALUE, such as a.tflite:mean=0")
-        model, key, setting = match[1], _key("--for", match[2], list(keywords)), match[3]
-        table = tables.setdefault(model, {})
-        if key in _SWITCHES:
-            table[key] = {"true": True, "false": False}.get(setting.lower(), setting)
-        else:
-            table[key] = [*table.get(key, ()), setting] if key in _LISTS else setting
-    return [(model, _read(each, "--for", "", list(keywords))) for model, each in tables.items()]
+        table, key = tables.setdefault(match[1], {}), _key("--for", match[2], OF_A_MODEL)
+        with usage(f"--for: {match[2]}"):
+            setting = OF_A_MODEL[key].kind.from_text(match[3])
+        table[key] = [*table.get(key, ()), setting] if OF_A_MODEL[key].kind.repeats else setting
+    return list(tables.items())
 
 
-def _read(
-    table: dict[str, Any], where: str, folder: str, known: list[str], by_model: Collection[str] = ()
-) -> dict[str, Any]:
+def _read(table: dict[str, Any], where: str, folder: Path, options: Options) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    spelt: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for written, value in table.items():
-        key = _key(where, written, known)
-        if spelt.setdefault(key, written) != written:
-            raise UsageError(f"{where}: {spelt[key]!r} and {written!r} are one setting")
+        key = _key(where, written, options)
+        if spellings.setdefault(key, written) != written:
+            raise UsageError(f"{where}: {spellings[key]!r} and {written!r} are one setting")
         if key != "for_":
-            with usage(f"{where}: {written}"):
-                settings[key] = _value(key, value, folder)
-        elif isinstance(value, dict) and all(map(_is_flat_table, value.values())):
+            try:
+                settings[key] = _value(key, options[key].kind, value, folder)
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"{where}: {written}: {error}") from None
+        elif isinstance(value, dict) and all(map(_is_one_models, value.items())):
             settings[key] = {
-                model: _read(own, f"{where}: for {model}", folder, list(by_model))
-                for model, own in value.items()
+                x: _read(own, f"{where}: for {x}", folder, OF_A_MODEL) for x, own in value.items()
             }
         else:
             raise UsageError(
@@ -82,106 +70,64 @@ def _read(
     return settings
 
 
-def _is_flat_table(value: Any) -> bool:
+def _is_one_models(item: tuple[str, Any]) -> bool:
     """[for.a.tflite] would be a table `tflite` inside a table `a`."""
+    _, table = item
     inner = (
-        [key for key in value if isinstance(value[key], dict)] if isinstance(value, dict) else [""]
+        [key for key in table if isinstance(table[key], dict)] if isinstance(table, dict) else [""]
     )
-    return all(key.replace("-", "_").removesuffix("s") in _TABLES for key in inner)
+    return all(_known(each, OF_A_MODEL) for each in inner)
 
 
-def _load(path: str) -> dict[str, Any]:
-    try:
-        text = Path(path).read_text("utf-8-sig")
-        document: dict[str, Any] = tomllib.loads(text)
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8 text, as TOML must be. Save it so.") from None
-    except tomllib.TOMLDecodeError as error:
-        at = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(at[1]) - 1][:100] if at else ""  # Its repr shows odd spaces.
-        shown = f": {line!r}" if line else ""
-        raise UsageError(f"{path} is not TOML: {error}{shown}. {_ADVICE}") from None
-    if list(document) == ["sweep"] and isinstance(document["sweep"], dict):
-        return document["sweep"]
-    return document
-
-
-def _key(path: str, written: str, known: list[str]) -> str:
+def _known(written: str, options: Options) -> str | None:
+    """Return the option that a key stands for. One that may be repeated may be a plural."""
     key = written.strip().lower().replace("-", "_")
-    key = key[:-1] if key.endswith("s") and key[:-1] in _PLURALS else _SYNONYMS.get(key, key)
-    if key in known:
+    key = _SYNONYMS.get(key, key)
+    is_plural = key[:-1] in options and key.endswith("s") and options[key[:-1]].kind.repeats
+    return key if key in options else key[:-1] if is_plural else None
+
+
+def _key(where: str, written: str, options: Options) -> str:
+    if key := _known(written, options):
         return key
-    names = [each.rstrip("_") + "s" * (each in _PLURALS) for each in known]
+    names = ["models" if each == "model" else each.rstrip("_") for each in options]
     close = difflib.get_close_matches(written.lower(), names, 1)
     hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(names)}."
-    raise UsageError(f"{path}: unknown key {written!r}. {hint}")
+    raise UsageError(f"{where}: unknown key {written!r}. {hint}")
 
 
-def _value(key: str, value: Any, folder: str) -> Any:
-    if key in _SWITCHES:
-        if not isinstance(value, bool):
-            raise ValueError(f"expected true or false, without quotes, not {value!r}")
-        return value
-    if key not in _LISTS:
-        return _item(key, value, folder)
-    if key in _TABLES and isinstance(value, dict):
-        return [f"{name}={_item(key, each, folder)}" for name, each in value.items()]
-    values = value if isinstance(value, list) else [value]
-    if not values and key not in _TABLES:
+def _value(key: str, kind: kinds.Kind, value: Any, folder: Path) -> Any:
+    """Check a value. One that names files is returned parsed, with their paths from the folder."""
+    if value == [] and "=" not in kind.metavar:
         raise ValueError("the list is empty")
-    if key == "shape" and values and all(type(each) is int for each in values):
-        values = [values]
-    if key == "input":
-        return [_input(each, folder) for each in values]
-    items = [_item(key, each, folder) for each in values]
-    if key in ("mean", "std"):
-        return floats(",".join(map(str, items)))
+    if key == "model":
+        return [
+            match
+            for each in as_list(value)
+            for match in _matches(kinds.path("").parse(each), folder)
+        ]
+    if key == "delegate" and str(value).startswith(("./", "../")):
+        return os.path.join(folder, value)
+    if key in ("on", "tracker") and not all(isinstance(each, str) for each in as_list(value)):
+        raise ValueError(f"must be text in quotes, not {value!r}")
+    if isinstance(value, str) and kind is not kinds.SWITCH:
+        value = kind.from_text(value.strip())
+    parsed = kind.parse(value)
+    return map_paths(parsed, lambda path: _from(folder, path)) if paths_in(parsed) else value
+
+
+def _from(folder: Path, path: Path) -> Path:
+    whole = folder / path
     return (
-        [match for each in items for match in _matches(each, folder)] if key == "model" else items
-    )
+        whole if os.path.lexists(whole) else Path(str(whole).replace("\\", "/"))
+    )  # As on Windows.
 
 
-def _item(key: str, value: Any, folder: str) -> Any:
-    kind = (
-        "a whole number" if key in _WHOLE else "a number" if key in _NUMBERS else "text in quotes"
-    )
-    if isinstance(value, str):
-        if key == "input" and is_made(value):
-            return value
-        if key in _PATHS or (key == "delegate" and value.startswith(("./", "../"))):
-            return _path(value, folder)
-        if key not in (*_COUNTS, *_AMOUNTS):
-            return value.strip()
-        with contextlib.suppress(ValueError):
-            return int(value) if key in _WHOLE else float(value)
-    elif key == "shape" and isinstance(value, list):
-        return ",".join(map(str, value))
-    elif key == "delegate_option" and isinstance(value, (int, float)):
-        return str(value)
-    elif type(value) in ((int, float) if key in _NUMBERS else (int,) if key in _WHOLE else ()):
-        return value
-    nested: dict[type, str] = {dict: "a table", list: "a list"}
-    raise ValueError(f"expected {kind}, not {nested.get(type(value), str(value).lower())}")
-
-
-def _path(text: str, folder: str) -> str:
-    if not text.strip():
-        raise ValueError("the path is empty")
-    path = os.path.join(folder, os.path.expanduser(text))
-    return path if os.path.lexists(path) else path.replace("\\", "/")  # As typed on Windows.
-
-
-def _input(value: Any, folder: str) -> str:
-    path: str = _item("input", value, folder)
-    name, equals, rest = value.partition("=")
-    return f"{name}={_item('input', rest, folder)}" if equals and not os.path.exists(path) else path
-
-
-def _matches(path: str, folder: str) -> list[str]:
+def _matches(pattern: Path, folder: Path) -> list[str]:
     """No shell has seen the file, so its patterns are expanded here."""
-    if os.path.exists(path):
-        return [path]
-    pattern = glob.escape(folder) + path[len(folder) :] if path.startswith(folder) else path
-    if matches := sorted(glob.glob(pattern, recursive=True)):
+    if (path := _from(folder, pattern)).exists():
+        return [str(path)]
+    whole = os.path.join(glob.escape(str(folder)), str(pattern).replace("\\", "/"))
+    if matches := sorted(glob.glob(whole, recursive=True)):
         return matches
-    raise ValueError(f"no file matches {path!r}")
+    raise ValueError(f"no file matches {str(path)!r}")

@@ -3,200 +3,215 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import PurePath
-from typing import Any
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
 
-from packcall import _arguments, _board
-from packcall._arguments import Notice, Progress, StrPath, UsageError, as_list, integer, take, usage
-from packcall._bench import ModelJob
+from packcall import _options, rpc
+from packcall._arguments import (
+    Notice,
+    Progress,
+    StrPath,
+    UsageError,
+    as_list,
+    check_keywords,
+    is_path,
+    quiet,
+)
+from packcall._bench import BenchJob
 from packcall._data._datasets import read_dataset
-from packcall._evaluate import minimums
-from packcall._files import saving, writable, writable_csv
-from packcall._job import LOADING, SCORING, TIMING, job_from
-from packcall._report import check_report, save_report
-from packcall._sweep import _criteria, _places
+from packcall._data._inputs import PixelCache
+from packcall._eval._gate import check_minimums
+from packcall._files import RESULTS, Output, saving
+from packcall._job import Job
+from packcall._options import OF_A_MODEL, SWEEP, Boards, Cells, Limits, Proof, Reach, Sweeping
+from packcall._options._declaring import (
+    check_files,
+    given_in,
+    map_paths,
+    options_of,
+    overlay,
+    parse,
+    paths_in,
+    takes,
+)
+from packcall._places import Key, OpenSession, Place, places_of, taken_by
+from packcall._report import save_report
+from packcall._sweep._choose import choose
 from packcall._sweep._dask import dask_executor
 from packcall._sweep._dispatch import Dispatch
-from packcall._sweep._grid import Grid
+from packcall._sweep._grid import Grid, Plan
 from packcall._sweep._journal import Journal
 from packcall._sweep._settings import read_overrides, read_settings
 from packcall._tasks import metrics_of
 from packcall._text import count
-from packcall.results._choice import Criteria
+from packcall.results._benchmark import Benchmark
 from packcall.results._file import read_results
+from packcall.results._findings import METRIC_TITLES
 from packcall.results._sweep import Sweep
-from packcall.rpc._client._lab import check_wait
-from packcall.rpc._runner._batch import MAX_RETRIES
-from packcall.runtime._model import MAX_THREADS
+from packcall.rpc._text import listed
 
-RETRIES = 2
-REDO = "all", "warnings"
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-_EXPORTS = "results", "csv", "report"
-_BY_MODEL = *LOADING, *TIMING, *SCORING, "data", "input", "session_timeout"
-_KEYWORDS = (
-    *_board.KEYWORDS,
-    *_BY_MODEL,
-    *_EXPORTS,
-    *_criteria.KEYWORDS,
-    *("each_board", "retry_failed", "redo", "retries", "scheduler", "for_"),
-)
-_WHICH_BOARDS = {"board", "each_board"}
-_FOR_KEYS = {"tracker", "priority", "wait_for_key", *_WHICH_BOARDS}
-_FOR_SERVERS = {"credentials", "max_wait"}
+    from packcall._options.keywords import SweepKeywords
+
 _LOADING_SECS = 600
 _EVALUATING_SECS = 24 * 3600
+_FOR_SHOWING = {*options_of(Limits, Proof), "results", "csv", "report", "force", "json"}
 
 
+@takes(_options.SWEEP)
 def sweep(
-    *models: StrPath | Iterable[StrPath], progress: Progress | None = None, **options: Any
+    *models: StrPath | Iterable[StrPath],
+    progress: Progress | None = None,
+    **keywords: Unpack[SweepKeywords],
 ) -> Sweep:
     """Time each combination as `bench` does, on all free boards at once. Each is a cell.
 
-    A cell that fails is a `Failure` among the rows, and the others go on.
+    A cell that fails is a `Failure` among the rows, and the others go on. With `data`, each row
+    gains its `accuracy`, and the result's `choice` names the best.
 
     Args:
         models: Paths, or a list of them. One may be a TOML file of models and keywords, which
             those given here override. With none, this returns or exports the `results` file.
-        options: The keywords of `bench`, of which `on`, `board`, `target` and `threads` may be
-            lists, and these:
-
-            - `input`: a file for every model, or a list or dict of them. By default, random values.
-            - `data`: a labelled set, with the keywords of `evaluate`. Each row gains `accuracy`.
-            - `for_`: keywords for some models only, as {"*float*": {"mean": 0, "std": 255}}.
-            - `max_latency` (ms, or "p99=33"), `max_memory`, `max_size` (MiB), `min`: the limits
-              within which the result's `choice` names the best. `baseline`: a model's name, and
-              after commas any target, board, thread count or tag. Ratios are to that row.
-            - `redo`: "all" or "warnings", to measure again cells that `results` has.
-            - `each_board`: run every cell on every board of a key.
-            - `results`: a JSON Lines file to add each row to. The cells that it has are not run.
-            - `retry_failed`: run the cells that failed before, too.
-            - `csv`, `report`: a table and an HTML page to write as well.
-            - `retries`: how many times a cell is tried again after losing its board (2).
-            - `session_timeout`: the most seconds that a cell may hold a board. 0 is no limit. By
-              default, 600 more than twice `max_secs`, any `duration`, and a day for any `data`.
-            - `scheduler`: the address of a Dask cluster whose workers are to drive the boards.
     """
-    _arguments.check_keywords("sweep", options, _KEYWORDS)
-    paths, asked = settings(models, options)
-    asked.pop("json", None)
-    results, csv, report = _outputs(asked, paths, models)
-    criteria = _criteria.take_criteria(asked)
+    paths, asked = settings(models, keywords)
+    options, limits = parse(Sweeping, asked), parse(Limits, asked)
+    check_minimums(limits.min, list(METRIC_TITLES))
     if paths:
-        rows = _run(paths, results, asked, criteria, progress or _arguments.quiet)
-    elif results and not asked:
-        rows = Sweep(read_results(results), 0, criteria)
+        given = [os.fspath(path) for each in models for path in as_list(each)]
+        rows = _run(paths, asked, given, progress or quiet)
+    elif options.results and asked.keys() <= _FOR_SHOWING:
+        check_files(options, lambda: [options.results])
+        rows = Sweep(read_results(options.results))
     else:
         raise UsageError("give a MODEL or a SWEEP.toml, or else only --results FILE to show")
-    if csv:
-        with saving(rows, csv):
-            rows.to_csv(csv)
-    return save_report(rows, report)
+    rows.choice = choose(rows, limits, parse(Proof, asked), checks_files=not paths)
+    if options.csv:
+        with saving(rows, options.csv):
+            rows.to_csv(options.csv, force=True)
+    return save_report(rows, options)
 
 
-def settings(models: Iterable[Any], options: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+def settings(
+    models: Iterable[Any], keywords: Mapping[str, Any]
+) -> tuple[list[str], dict[str, Any]]:
     """Return the models, and the keywords laid over those of any sweep file among them."""
-    paths = [os.fspath(path) for each in models for path in as_list(each)]
-    given = take(dict(options), options)
+    given, asked = [path for each in models for path in as_list(each)], given_in(keywords)
+    if not all(map(is_path, given)):
+        raise TypeError("a sweep's models are paths, as its results name their files")
+    paths = list(map(os.fspath, given))
     files = [each for each in paths if each.lower().endswith(".toml")]
     if len(files) > 1:
         raise UsageError(f"give one sweep file, not {len(files)}")
     for file in files:
         paths.remove(file)
-        stated = read_settings(file, [*_KEYWORDS, "json"], _BY_MODEL)
-        listed = stated.pop("model", [])
-        if not (paths := paths or listed):
+        stated = read_settings(file)
+        listed_models = stated.pop("model", [])
+        if not (paths := paths or listed_models):
             raise UsageError(f"{file} has no models. Add models = ['a.tflite'], or a MODEL.")
-        # No keyword could otherwise take back the file's choice of boards.
-        take(stated, _WHICH_BOARDS if given.keys() & _WHICH_BOARDS else ())
-        take(stated, _inapplicable(_ons(given["on"])) if "on" in given else ())
-        given = {**stated, **given}
-    return paths, {
-        name: value for name, value in given.items() if value is not False or name == "xnnpack"
-    }
+        if ons := parse(Boards, asked).on:  # They set aside what they have no use for.
+            taken = taken_by(ons)
+            useless = options_of(Reach).keys() - taken | (
+                {"each_board"} if "board" not in taken else set()
+            )
+            stated = {name: value for name, value in stated.items() if name not in useless}
+        asked = overlay(SWEEP, stated, asked)
+    return paths, asked
 
 
-def _outputs(asked: dict[str, Any], paths: list[str], models: object) -> list[str | None]:
-    """Refuse now what would fail, or destroy a file, after hours of work."""
-    results, csv, report = (asked.pop(name, None) for name in _EXPORTS)
-    taken = [paths, models, *map(asked.get, ("input", "credentials", "data", "labels", "like"))]
-    if results is not None:
-        results = (
-            writable("--results", results, taken, replaced=False) if paths else os.fspath(results)
-        )
-    if csv is not None:
-        csv = writable_csv("--csv", csv, [taken, results])
-    return [results, csv, check_report(report, [taken, results, csv])]
-
-
-def _run(
-    paths: list[str],
-    results: str | None,
-    asked: dict[str, Any],
-    criteria: Criteria | None,
-    progress: Progress,
-) -> Sweep:
-    retry_failed, scheduler = asked.pop("retry_failed", False), asked.pop("scheduler", None)
-    if retry_failed and not results:
+def _run(paths: list[str], asked: dict[str, Any], given: list[str], progress: Progress) -> Sweep:
+    options = parse(Sweeping, asked)
+    if options.retry_failed and not options.results:
         raise UsageError("--retry-failed needs the --results file that has the failures")
-    if (redo := asked.pop("redo", None)) not in (None, *REDO) or (redo and not results):
-        raise UsageError(f"--redo takes {' or '.join(REDO)}, and needs a --results file")
-    if scheduler is not None and not re.fullmatch(r"(\w+://)?\S+:\d+", scheduler.strip()):
-        raise UsageError(f"--scheduler: {scheduler!r} is not an address such as tcp://lab:8786")
-    retries = integer("retries", asked.pop("retries", RETRIES), 0, MAX_RETRIES)
-    with usage():
-        max_wait = check_wait(asked.get("max_wait"), "max_wait")
-    names, each_board = as_list(asked.get("board")), "each_board" in asked
-    places = _boards(asked)
-    if scheduler and not all(isinstance(each, _board.Board) for each in places):
+    if options.redo and not options.results:
+        raise UsageError("--redo needs a --results file")
+    boards = parse(Boards, asked)
+    places = _places(boards, asked)
+    if options.scheduler and any(isinstance(each, OpenSession) for each in places):
         raise UsageError("an open session cannot be sent to a Dask cluster: give its Board")
-    own = _by_model(asked.pop("for_", None), paths)
-    plans = {path: _plan({**asked, **own[path]}, places[0]) for path in paths}
-    if criteria:
-        _check(criteria, plans)
-    grid = Grid(plans, _places.by_name(places, names, each_board))
+    # Pictures are decoded once for all the models, which is no gain for one.
+    cache = PixelCache() if len(paths) * len(places) > 1 else None
+    plans = {
+        Path(path).absolute(): _plan(path, overlay(OF_A_MODEL, asked, own), places[0], cache)
+        for path, own in _by_model(options.for_, paths).items()
+    }
+    _check_limits(parse(Limits, asked), plans)
+    grid = Grid(plans, places)
+    results = [Output("--results", options.results, RESULTS)] if options.results else []
+    check_files(options, lambda: [*given, *paths_in(tuple(places)), *grid.files()], results)
+    grid.places = _by_name(places, boards)
+    cells = ((task.cell, task.model.name, task.model.sha256) for task in grid.tasks())
+    with contextlib.closing(Journal(options.results, cells)) as journal:
+        return _measure(grid, journal, options, progress)
 
+
+def _measure(grid: Grid, journal: Journal, options: Sweeping, progress: Progress) -> Sweep:
     def tell(text: str) -> None:
         progress(Notice(text), 0, len(grid))
 
     if grid.is_paired:
         tell("The models that are compiled for the Edge TPU run on it, and the others on the CPU.")
-    cells = ((task.cell, task.model.facts.name, task.model.facts.sha256) for task in grid.tasks())
-    with contextlib.closing(Journal(results, cells)) as journal:
-        if redo:
-            journal.set_aside(redo == "all")
-        dispatch = Dispatch(grid, journal, max_wait, retry_failed)
-        if resumed := len(grid) - dispatch.to_do:
-            tell(f"{results} has {resumed} of {count(len(grid), 'cell')} already.")
-        try:
-            if dispatch.to_do:
-                cluster = dask_executor(scheduler.strip()) if scheduler else None
-                with cluster or contextlib.nullcontext() as executor:
-                    dispatch.run(retries, executor, progress)
-        except KeyboardInterrupt:
-            journal.restore()
-            if results:
-                again = "Without --redo, the" if redo else "The"
-                tell(f"The finished cells are in {results}. {again} same command resumes.")
-            else:
-                tell("Nothing was kept. With --results FILE, a sweep can resume.")
-            raise
+    if options.redo:
+        journal.redo(everything=options.redo == "all")
+    if outdated := sum(_drop_outdated(grid, journal, place, progress) for place in grid.places):
+        tell(
+            f"{count(outdated, 'result')} came from other software than the board has, "
+            "and will be replaced."
+        )
+    dispatch = Dispatch(grid, journal, options.retry_failed)
+    if resumed := len(grid) - dispatch.to_do:
+        tell(f"{options.results} has {resumed} of {count(len(grid), 'cell')} already.")
+    try:
+        if dispatch.to_do:
+            cluster = dask_executor(options.scheduler) if options.scheduler else None
+            with cluster or contextlib.nullcontext() as executor:
+                dispatch.run(options.retries, executor, progress)
+    except KeyboardInterrupt:
         journal.restore()
-        return Sweep((journal.read(task.cell) for task in grid.tasks()), dispatch.to_do, criteria)
+        if not options.results:
+            tell("Nothing was kept. With --results FILE, a sweep can resume.")
+        elif journal.is_redo_unrecorded:
+            tell(
+                f"No cell was measured again, so {options.results} is as it was. Give --redo again."
+            )
+        else:
+            again = "Without --redo, the" if options.redo else "The"
+            tell(f"The finished cells are in {options.results}. {again} same command resumes.")
+        raise
+    journal.restore()
+    return Sweep((journal.read(task.cell) for task in grid.tasks()), dispatch.to_do)
+
+
+def _drop_outdated(grid: Grid, journal: Journal, place: Place, progress: Progress) -> int:
+    """A stored result is reused only if its board still has the software that measured it."""
+
+    @functools.cache
+    def software() -> Any:
+        try:
+            return place.software(lambda stage, *_: progress(stage, 0, None))
+        except rpc.RPCError:  # The cells then say why.
+            return lambda name: None
+
+    def is_current(row: Benchmark) -> bool:
+        return bool(row.board.versions == software()(row.board.name))
+
+    return journal.drop_outdated((task.cell for task in grid.tasks([place])), is_current)
 
 
 def _by_model(value: Any, paths: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Each model's own keywords. Of two patterns that match it, the later wins."""
+    """Return each model's own keywords. Of two patterns that match it, the later wins."""
     own: dict[str, dict[str, Any]] = {path: {} for path in paths}
-    for pattern, options in read_overrides(value, _BY_MODEL):
-        _arguments.check_keywords("for_", options, _BY_MODEL)
+    for pattern, keywords in read_overrides(value):
+        check_keywords("for_", keywords, OF_A_MODEL)
         if not (matching := [each for each in paths if _is_called(each, pattern)]):
             raise UsageError(f"--for: no model is called {pattern!r}")
         for path in matching:
-            own[path].update(options)
+            own[path] = overlay(OF_A_MODEL, own[path], keywords)
     return own
 
 
@@ -207,84 +222,63 @@ def _is_called(path: str, pattern: str) -> bool:
     )
 
 
-def _check(criteria: Criteria, plans: Mapping[str, tuple[Any, Sequence[ModelJob]]]) -> None:
-    if criteria.least:
-        sets = set()
-        for path, (_, (job, *_)) in plans.items():
-            if not job.data:
-                raise UsageError(f"--min needs --data, and {path} has none")
-            sets.add((job.data, job.label_column, job.limit))
-        minimums(criteria.least, metrics_of(*(read_dataset(*each).task for each in sets)))
-    for model in criteria.baseline[:1]:
-        if not any(os.path.basename(path) == os.path.basename(model) for path in plans):
+def _check_limits(limits: Limits, plans: Mapping[Path, Plan]) -> None:
+    jobs = {path: plan.jobs[0].job for path, plan in plans.items() if limits.min}
+    for path in (each for each, job in jobs.items() if not job.scoring.data):
+        raise UsageError(f"--min needs --data, and {path.name} has none")
+    sets = {(job.scoring.data, job.scoring.reading, job.meaning.task) for job in jobs.values()}
+    check_minimums(limits.min, [*{x: 0 for each in sets for x in metrics_of(read_dataset(*each))}])
+    for model in limits.baseline[:1]:
+        if not any(path.name == os.path.basename(model) for path in plans):
             raise UsageError(f"--baseline begins with a model's name, and none is {model!r}")
 
 
-def _ons(value: Any) -> list[_board.On]:
-    """Each text may name several places, with commas between."""
-    ons: list[_board.On] = []
-    for each in as_list(value):
-        with usage("--on"):
-            texts = each.split(",") if isinstance(each, str) else []
-            ons += [_board.spelled(text.strip()) for text in texts] or [each]
-    return ons or [None]
-
-
-def _inapplicable(ons: Sequence[_board.On]) -> set[str]:
-    """The keywords that none of these places has a use for."""
-    texts = (each.on if isinstance(each, _board.Board) else each for each in ons)
-    kinds = {_board.kind_of(each) for each in texts if isinstance(each, str)}
-    return set() if "key" in kinds else _FOR_KEYS if "server" in kinds else _FOR_KEYS | _FOR_SERVERS
-
-
-def _boards(asked: dict[str, Any]) -> list[_board.Place]:
-    """Take the keywords about boards out of `asked`."""
-    ons = _ons(asked.pop("on", None))
-    useless = _inapplicable(ons)
-    for name in filter(useless.__contains__, asked):
-        to = "a key: give --on KEY" if name in _FOR_KEYS else "--on KEY or --on HOST:PORT"
-        raise UsageError(f"{_arguments.flag(name)} applies only to {to}")
-    if len(take(asked, _WHICH_BOARDS)) > 1:
+def _places(boards: Boards, asked: Mapping[str, Any]) -> list[Place]:
+    ons = boards.on or [None]
+    if boards.board and boards.each_board:
         raise UsageError("give --each-board or --board, and not both")
-    options = take(asked, _board.KEYWORDS)
-    if useless:
-        options.pop("max_wait", None)  # The sweep itself waits for a busy server.
-    return list(dict.fromkeys(_board.places(ons, options)))
+    if (boards.board or boards.each_board) and "board" not in taken_by(ons):
+        name = "--board" if boards.board else "--each-board"
+        raise UsageError(f"{name} applies only to {Key.example}")
+    return list(dict.fromkeys(places_of(ons, {**asked, "board": None})))
 
 
-def _plan(asked: dict[str, Any], where: _board.Place) -> tuple[list[int], list[ModelJob]]:
-    """A model's thread counts, and its job for each target.
-
-    Beside a TPU, the CPU does without its library and options.
-    """
-    with usage("--threads"):
-        threads = _arguments.ranges("threads", asked.pop("threads", 1), 1, MAX_THREADS)
-    if not (asked.get("data") is None or isinstance(asked["data"], (str, os.PathLike))):
-        raise UsageError("a sweep's `data` is a path, since its content names its cells")
-    texts = as_list(asked.pop("target", "cpu"))
-    targets = dict.fromkeys(each for text in texts for each in _arguments.split_list(text))
-    inputs = _inputs(asked.pop("input", None))
-    max_secs = asked.get("max_secs", ModelJob.max_secs)
-    needed = _LOADING_SECS + 2 * max_secs + asked.get("duration", 0)
-    needed += _EVALUATING_SECS * ("data" in asked)
-    asked.setdefault("session_timeout", max_secs and needed)
-    jobs = []
-    for target in targets:
-        options = {**asked, "target": target}
-        if target == "cpu" and len(targets) > 1:
-            take(options, ["delegate", "delegate_option"])
-        jobs.append(ModelJob(**vars(job_from(b"", inputs, where, options))))
-    return threads, jobs
+def _by_name(places: Sequence[Place], boards: Boards) -> list[Place]:
+    """A key is one place, unless some or all of its boards are asked for by name."""
+    keys, names = [each for each in places if isinstance(each, Key)], boards.board
+    others = [each for each in places if not isinstance(each, Key)]
+    if not (names or boards.each_board):
+        return list(places)
+    if names and len(keys) == 1:
+        return [*(dataclasses.replace(keys[0], board=name) for name in names), *others]
+    for key in keys:
+        dataclasses.replace(key, wait_for_key=False).check()
+    by_key = {key: key.boards() for key in keys}
+    present = sorted(name for found in by_key.values() for name in found)
+    if absent := [name for name in names if name not in present]:
+        raise rpc.NoBoardError(
+            f"those keys have no board named {listed(absent)}. They have {listed(present)}."
+        )
+    named: list[Place] = []
+    for key, found in by_key.items():
+        chosen = (name for name in found if not names or name in names)
+        named += [dataclasses.replace(key, board=name) for name in chosen] or [key]
+    return [*named, *others]
 
 
-def _inputs(value: Any) -> Any:
-    if isinstance(value, dict):
-        return value
-    files = as_list(value)
-    pairs = [
-        x.split("=", 1) for x in files if isinstance(x, str) and "=" in x and not os.path.exists(x)
-    ]
-    named = {name: os.path.expanduser(path) for name, path in pairs}
-    if named and len(named) < len(files):
-        raise UsageError("--input: name every input once, or none")
-    return named or files
+def _plan(model: str, asked: Mapping[str, Any], place: Place, cache: PixelCache | None) -> Plan:
+    """Make a model's job for each target. With several targets, CPU cells ignore --delegate."""
+    cells, jobs = parse(Cells, asked), []
+    for target in cells.target:
+        keywords = {**asked, "target": target, "threads": None}
+        if target == "cpu" and len(cells.target) > 1:
+            keywords |= {"delegate": None, "delegate_option": None}
+        job = Job.of(Path(model), cells.input, keywords, place).check_for_timing()
+        timing, timeout = job.timing, cells.session_timeout
+        if timeout is None:
+            timeout = (
+                _LOADING_SECS + 2 * timing.max_secs + timing.load_secs if timing.max_secs else 0
+            )
+            timeout += _EVALUATING_SECS if timeout and job.scoring.data else 0
+        jobs.append(BenchJob(map_paths(job, Path.absolute), timeout, cache=cache))
+    return Plan(jobs, cells.threads)

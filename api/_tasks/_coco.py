@@ -1,172 +1,214 @@
-"""COCO's mean average precision.
+"""COCO's mean average precision, of boxes, masks, keypoints and oriented boxes.
 
-pycocotools matches each picture's boxes. Only its verdicts are kept, 14 bytes a box, and they are
-summed here as it would sum them, but with a weight for each picture: that is what gives intervals.
+The matching and the sums are those of pycocotools, which the tests hold them against. They are
+done here because an interval needs the sums again with a weight for each picture, and pycocotools
+keeps no more than the totals. Only a verdict on each detection is kept, in 16 bytes.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import bisect
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packcall._arguments import extra
-from packcall._data._labels import COCO_IDS
-from packcall._data._preparation import Frame
-from packcall._tasks import _task
-from packcall._tasks._classes import offset_warnings
-from packcall._tasks._task import Scorer, Scores, Task
-from packcall.results._evaluation import ClassScore, Confusion
+from packcall._data._objects import Objects
+from packcall._heads._boxes import box_overlap, oriented_overlap
+from packcall._tasks._task import resamplings
+from packcall.results._findings import Threshold
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+_OVERLAPS = np.linspace(0.5, 0.95, 10).tolist()
+_RECALLS = np.linspace(0, 1, 101)
+_BITS = 1 << np.arange(len(_OVERLAPS), dtype=np.uint16)
+_VERDICT = np.dtype(
+    [("score", "f4"), ("picture", "i4"), ("class", "i4"), ("hits", "u2"), ("ignored", "u2")]
+)
+_ROUNDS = 100
+_MOST_VALUES = 1 << 21  # In one array of the bootstrap's.
+#: How far people's marks of each of COCO's 17 keypoints scatter, as a share of the person's size.
+_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 1000
 
-_MAX_BOXES = 100
-_ANY_AREA = [0, 1e10]
-_SURE = 0.4
-_VERDICT = np.dtype([("score", "f4"), ("picture", "i4"), ("hits", "u2"), ("ignored", "u2")])
+
+def box_overlaps(found: Objects, truth: Objects) -> NDArray[Any]:
+    """Return the overlap of each detection with each object. So do the others of this kind."""
+    if found.corners is not None and truth.corners is not None:
+        return oriented_overlap(found.corners[:, None], truth.corners[None])
+    boxes = found.boxes.clip(0, np.tile(found.size, 2))
+    return box_overlap(
+        boxes[:, None], truth.boxes, False if truth.is_crowd is None else truth.is_crowd
+    )
 
 
-class Coco(Scorer):
-    """A truth has a row for each object: its class, its corners in pixels, and whether a crowd."""
+def mask_overlaps(found: Objects, truth: Objects) -> NDArray[Any]:
+    """A mask is made only if its box meets that of an object of its class."""
+    assert found.masks is not None
+    assert truth.masks is not None
+    overlaps = box_overlap(found.boxes[:, None], truth.boxes) * (
+        found.classes[:, None] == truth.classes
+    )
+    for i, j in zip(*overlaps.nonzero()):
+        ours, theirs = found.masks[i](), truth.masks[j]()
+        shared, is_crowd = (
+            ours.shared_area(theirs),
+            truth.is_crowd is not None and truth.is_crowd[j],
+        )
+        overlaps[i, j] = shared and shared / (
+            ours.area if is_crowd else ours.area + theirs.area - shared
+        )
+    return overlaps  # type: ignore[no-any-return]
 
-    metrics = "map", "map50", "map75"
 
-    @staticmethod
-    def check_installed() -> Any:
-        return extra("pycocotools.cocoeval", "Scoring boxes", "eval")
+def keypoint_overlaps(found: Objects, truth: Objects) -> NDArray[Any]:
+    """Return the object keypoint similarity. Keypoints other than COCO's all scatter alike."""
+    assert found.keypoints is not None
+    assert truth.keypoints is not None
+    assert truth.areas is not None
+    points, count = found.keypoints[:, None, :, :2], found.keypoints.shape[1]
+    if not (len(found.boxes) and len(truth.boxes)):
+        return np.zeros((len(found.boxes), len(truth.boxes)))
+    marks = truth.keypoints if truth.keypoints.size else np.zeros((len(truth.boxes), count, 3))
+    if marks.shape[1] != count:
+        raise ValueError(f"its objects have {marks.shape[1]} keypoints, and the model's {count}")
+    is_visible = marks[..., 2] > 0
+    is_unmarked = is_visible.sum(axis=1, keepdims=True) == 0
+    # With no marks, any place within a box's size of the box is as good as another.
+    starts, ends = truth.boxes[:, None, :2], truth.boxes[:, None, 2:]
+    outside = np.maximum(2 * starts - ends - points, 0) + np.maximum(points - 2 * ends + starts, 0)
+    gaps = np.where(is_unmarked[..., None], outside, points - marks[..., :2])
+    sigmas = _SIGMAS if count == len(_SIGMAS) else np.full(count, 1 / count)
+    errors = (gaps**2).sum(axis=3) / (2 * sigmas) ** 2 / (truth.areas[:, None] + np.spacing(1)) / 2
+    counts = is_visible | is_unmarked
+    return (np.exp(-errors) * counts).sum(axis=2) / counts.sum(axis=1)  # type: ignore[no-any-return]
 
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        self._matcher = self.check_installed().COCOeval(iouType="bbox")
-        self._bits = 1 << np.arange(len(self._matcher.params.iouThrs), dtype=np.uint16)
-        self._verdicts: dict[int, bytearray] = defaultdict(bytearray)  # By class.
-        self._objects: dict[int, list[int]] = defaultdict(list)  # The picture of each.
-        self._pairs: Counter[tuple[int, int]] = Counter()  # A truth, and a sure box upon it.
+
+class AveragePrecision:
+    """The verdicts on one kind of shape, over all pictures."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most  # Of a class's detections in one picture.
+        self._verdicts, self._objects = bytearray(), bytearray()
         self._pictures = 0
 
-    def add(self, prediction: Any, truth: Any, frame: Frame | None) -> tuple[float, str]:
-        if frame is None:
-            raise ValueError("boxes can be scored only on an image")
-        boxes = np.clip(prediction.boxes, 0, 1) * np.tile([frame.width, frame.height], 2)
-        classes, scores = prediction.classes, prediction.scores
-        missed = false = 0
-        for index in {*classes.tolist(), *truth[:, 0].astype(int).tolist()}:
-            ours = classes == index
-            found = self._match(index, boxes[ours], scores[ours], truth[truth[:, 0] == index])
-            sure, hit = np.array(found["dtScores"]) >= _SURE, found["dtMatches"][0] > 0
-            objects = int((found["gtIgnore"] == 0).sum())
-            missed += objects - (sure & hit & ~found["dtIgnore"][0].astype(bool)).sum()
-            false += (sure & ~hit).sum()
-            verdicts = np.zeros(len(sure), _VERDICT)
-            verdicts["score"], verdicts["picture"] = found["dtScores"], self._pictures
-            verdicts["hits"] = self._bits @ (found["dtMatches"] > 0)
-            verdicts["ignored"] = self._bits @ found["dtIgnore"].astype(bool)
-            self._verdicts[index] += verdicts.tobytes()
-            self._objects[index] += [self._pictures] * objects
+    def add(
+        self, found: Objects, truth: Objects, overlaps: NDArray[Any], is_ignored: NDArray[np.bool_]
+    ) -> NDArray[Any]:
+        """Match one picture's detections, which have the best first. Return their verdicts."""
+        assert truth.is_crowd is not None
+        verdicts = np.zeros(len(found.scores), _VERDICT)
+        verdicts["score"], verdicts["class"] = found.scores, found.classes
+        verdicts["picture"] = self._pictures
+        is_kept = _ranks_in_class(found.classes) < self._most
+        can_match = (overlaps >= _OVERLAPS[0]) & (found.classes[:, None] == truth.classes)
+        choices: dict[int, list[tuple[bool, float, int]]] = {}
+        for i, j in zip(*(each.tolist() for each in (can_match & is_kept[:, None]).nonzero())):
+            choices.setdefault(i, []).append((not is_ignored[j], overlaps[i, j], j))
+        taken = [0] * len(truth.classes)  # Like a verdict, each has a bit for each overlap.
+        for i, objects in choices.items():
+            hits = ignored = 0
+            for counts, overlap, j in sorted(objects, reverse=True):
+                bits = _reached(overlap) & ~(hits | ignored | taken[j])
+                taken[j] |= 0 if truth.is_crowd[j] else bits
+                hits, ignored = (hits | bits, ignored) if counts else (hits, ignored | bits)
+            verdicts["hits"][i], verdicts["ignored"][i] = hits, ignored
+        self._verdicts += verdicts[is_kept].tobytes()
+        counted = truth.classes[~is_ignored]
+        self._objects += (
+            np.stack([counted, np.full(len(counted), self._pictures)], 1).astype("i4").tobytes()
+        )
         self._pictures += 1
-        for said, ious in zip(
-            classes[scores >= _SURE], overlaps(boxes[scores >= _SURE], truth[:, 1:5])
-        ):
-            if ious.max(initial=0) >= 0.5:
-                self._pairs[int(truth[ious.argmax(), 0]), int(said)] += 1
-        return float(
-            missed + false
-        ), f"{missed} missed and {false} false, scoring {_SURE:g} or more"
+        return verdicts
 
-    def _match(
-        self, index: int, boxes: NDArray[Any], scores: NDArray[Any], truth: NDArray[Any]
-    ) -> dict[str, Any]:
-        def annotation(number: int, box: NDArray[Any], **fields: Any) -> dict[str, Any]:
-            left, top, right, bottom = box.tolist()
-            bbox = [left, top, right - left, bottom - top]
-            return {"id": number + 1, "bbox": bbox, "area": abs(bbox[2] * bbox[3]), **fields}
+    @property
+    def objects(self) -> NDArray[np.int32]:
+        """The class and the picture of each object that is to be found."""
+        return np.frombuffer(bytes(self._objects), np.int32).reshape(-1, 2)
 
-        matcher, key = self._matcher, (0, index)
-        matcher._dts = {
-            key: [annotation(i, x, score=float(scores[i])) for i, x in enumerate(boxes)]
-        }
-        matcher._gts = {
-            key: [
-                annotation(i, x[1:5], iscrowd=int(x[5]), ignore=x[5]) for i, x in enumerate(truth)
-            ]
-        }
-        matcher.ious = {key: matcher.computeIoU(*key)}
-        found: dict[str, Any] = matcher.evaluateImg(*key, _ANY_AREA, _MAX_BOXES)
+    def by_class(self, rounds: int = _ROUNDS) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return the classes, and their AP by class, overlap and round, or NaN with no object.
+
+        The first round has each picture once, and the others are those of a bootstrap.
+        """
+        weights = np.array(
+            [np.ones(self._pictures), *resamplings(self._pictures, rounds)], np.float32
+        )
+        objects, verdicts = self.objects, np.frombuffer(bytes(self._verdicts), _VERDICT)
+        verdicts = verdicts[np.lexsort((-verdicts["score"], verdicts["class"]))]
+        classes = np.unique(objects[:, 0])
+        found = np.empty((len(classes), len(_OVERLAPS), len(weights)))
+        starts, ends = (np.searchsorted(verdicts["class"], classes, x) for x in ("left", "right"))
+        for row, index, start, end in zip(found, classes, starts, ends):
+            totals = weights[:, objects[objects[:, 0] == index, 1]].sum(axis=1, dtype=float)
+            step = max(_MOST_VALUES // (end - start + 1), 1)
+            for i in range(0, len(weights), step):
+                some = slice(i, i + step)
+                row[:, some] = _average_precisions(verdicts[start:end], weights[some], totals[some])
+        return classes, found
+
+    def thresholds(self) -> list[Threshold]:
+        verdicts = np.frombuffer(bytes(self._verdicts), _VERDICT)
+        verdicts, objects = verdicts[verdicts["ignored"] & 1 == 0], len(self.objects)
+        found = []
+        for score in np.arange(5, 100, 5) / 100:
+            if len(kept := verdicts["hits"][verdicts["score"] >= score]):
+                hits = np.count_nonzero(kept & 1)
+                found.append(
+                    Threshold(float(score), float(hits / len(kept)), float(hits / objects))
+                )
         return found
 
-    def scores(self) -> Scores:
-        ranked = {}
-        for index in sorted(each for each, objects in self._objects.items() if objects):
-            verdicts = np.frombuffer(self._verdicts[index], _VERDICT)
-            ranked[index] = verdicts[np.argsort(-verdicts["score"], kind="stable")]
-        if not ranked:
-            raise ValueError("the data set has no object to find")
 
-        def by_class(weights: NDArray[np.intp]) -> dict[int, NDArray[Any]]:
-            objects = {index: weights[self._objects[index]].sum() for index in ranked}
-            return {i: self._precisions(ranked[i], weights, n) for i, n in objects.items() if n}
-
-        def overall(weights: NDArray[np.intp]) -> dict[str, float]:
-            if not (found := list(by_class(weights).values())):
-                return {}
-            means = np.mean(found, axis=0)
-            return {"map": means.mean(), "map50": means[0], "map75": means[5]}
-
-        metrics, intervals = _task.bootstrap(self._pictures, overall, times=100)
-        called = self.task.called
-        classes = [
-            ClassScore(index, called(index), len(self._objects[index]), float(each.mean()))
-            for index, each in by_class(np.ones(self._pictures, np.intp)).items()
-        ]
-        confusions = [
-            Confusion(called(truth), called(said), times)
-            for (truth, said), times in self._pairs.most_common()
-            if truth != said
-        ]
-        warnings = _id_warnings(self._pairs) or offset_warnings(self._pairs)
-        if not warnings and metrics["map50"] < 0.05:
-            warnings.append(_task.near_chance("mAP50", metrics["map50"]))
-        return Scores(metrics, intervals, classes, confusions, warnings)
-
-    def _precisions(
-        self, ranked: NDArray[Any], weights: NDArray[np.intp], objects: int
-    ) -> NDArray[np.float64]:
-        """A class's average precision at each threshold of overlap."""
-        steps, found = self._matcher.params.recThrs, []
-        counts = weights[ranked["picture"]]
-        for bit in self._bits:
-            counted = counts * (ranked["ignored"] & bit == 0)
-            (hits,) = (counted * (ranked["hits"] & bit)).nonzero()  # Precision peaks only at a hit.
-            true = counted[hits].cumsum()
-            best = np.maximum.accumulate((true / counted.cumsum()[hits])[::-1])[::-1]
-            found.append(np.append(best, 0)[np.searchsorted(true / objects, steps)].mean())
-        return np.array(found)
+def _reached(overlap: float) -> int:
+    """Return a bit for each of the thresholds that an overlap reaches."""
+    return (1 << bisect.bisect_right(_OVERLAPS, overlap)) - 1
 
 
-def overlaps(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    """The intersection over union of each box of `a` with each of `b`."""
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
-    shared = sides.clip(0).prod(axis=2)
-    ours, theirs = ((each[:, 2:] - each[:, :2]).clip(0).prod(axis=1) for each in (a, b))
-    ious: NDArray[Any] = shared / np.maximum(ours[:, None] + theirs - shared, 1e-12)
-    return ious
+def _ranks_in_class(classes: NDArray[Any]) -> NDArray[np.intp]:
+    order = np.argsort(classes, kind="stable")
+    ranks = np.empty(len(classes), np.intp)
+    ranks[order] = np.arange(len(classes)) - np.searchsorted(classes[order], classes[order])
+    return ranks
 
 
-def _id_warnings(pairs: Counter[tuple[int, int]]) -> list[str]:
-    """The two ways of counting agree on the first 11 classes, so only later ones tell."""
-    later = {pair: times for pair, times in pairs.items() if max(pair) > 12}
-    spaced = {(i, id_ - first) for i, id_ in enumerate(COCO_IDS) for first in (0, 1)}
-    for side, wrong in ("the model", spaced), ("the data", {pair[::-1] for pair in spaced}):
-        fitting = sum(
-            times for pair, times in later.items() if pair in wrong and pair[0] != pair[1]
-        )
-        if 2 * fitting > sum(later.values()):
-            return [
-                f"Boxes are found but given the wrong class: {side} seems to use COCO's 91 ids, "
-                "and the other its 80 classes. Give the model's names with --labels, so that "
-                "classes are matched by name."
-            ]
-    return []
+def _average_precisions(
+    ranked: NDArray[Any], weights: NDArray[Any], objects: NDArray[Any]
+) -> NDArray[Any]:
+    """Return one class's AP for each overlap and each row of weights.
+
+    Precision peaks only at a hit, so only those detections are looked at. Each stands for the
+    recalls that it is the first to reach.
+    """
+    (marked,) = (ranked["hits"] | ranked["ignored"]).nonzero()
+    ranked = ranked[: marked.max(initial=-1) + 1]
+    counts = weights[:, ranked["picture"]]
+    seen, counts = counts.cumsum(axis=1, dtype=float)[:, marked], counts[:, marked]
+    found = np.zeros((len(_BITS), len(weights)))
+    for row, bit in zip(found, _BITS):
+        is_hit, is_ignored = (ranked[each][marked] & bit > 0 for each in ("hits", "ignored"))
+        if is_hit.any():
+            true, judged = counts[:, is_hit].cumsum(axis=1, dtype=float), seen[:, is_hit]
+            if is_ignored.any():
+                judged = judged - (counts * is_ignored).cumsum(axis=1)[:, is_hit]
+            best = np.maximum.accumulate((true / np.maximum(judged, 1))[:, ::-1], axis=1)[:, ::-1]
+            reached = np.searchsorted(_RECALLS, true / np.maximum(objects, 1)[:, None], "right")
+            row[:] = (best * np.diff(reached, prepend=0)).sum(axis=1) / len(_RECALLS)
+    return np.where(objects > 0, found, np.nan)
+
+
+def interval(rounds: NDArray[Any]) -> tuple[float, float]:
+    """Return a 95% interval for the mAP of all the pictures that these were drawn from.
+
+    `rounds` has the mAP of the pictures, and then that of each resampling. A class with few objects
+    scores too high on average, as few false detections come before them. A resampling has fewer
+    still, and so shows how far the value leans: the interval reaches further that way.
+    """
+    value, drawn = float(rounds[0]), rounds[1:][np.isfinite(rounds[1:])]
+    if len(drawn) < 2:
+        return value, value
+    margin, lean = _MARGIN * float(drawn.std(ddof=1)), _LEAN * float(drawn.mean() - value)
+    return max(value - margin - max(lean, 0), 0), min(value + margin - min(lean, 0), 1)
+
+
+_MARGIN, _LEAN = 2.0, 2.0

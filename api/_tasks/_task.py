@@ -1,44 +1,29 @@
-"""The interface of a task, and what tasks share."""
+"""The interface of a task, and the statistics that tasks share."""
 
 from __future__ import annotations
 
 import abc
-import colorsys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from packcall._data._labels import Labels, Naming, PackedLabels
-from packcall._data._preparation import Frame
-from packcall._tasks._outputs import real_values
-from packcall.results._evaluation import ClassScore, Confusion
-from packcall.results._run import Run
-from packcall.runtime import TensorInfo
-from packcall.runtime._model._metadata import Metadata
+from packcall._data._classes import ClassMap
+from packcall._data._images import Frame
+from packcall._data._samples import Dataset, Label
+from packcall._heads._head import Detail, Head
+from packcall._options import Scoring
+from packcall._text import count
+from packcall.results._findings import ClassScore, Confusion, Run, Threshold
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
-    Arrays = Sequence[NDArray[Any]]
+    from packcall._heads._head import Arrays
 
 CONFIDENCE = 0.95
-
-
-class Evidence(NamedTuple):
-    """All that may tell what a model's outputs are."""
-
-    infos: Sequence[TensorInfo]
-    arrays: Arrays  # Of one run, since a file may not give their shapes.
-    image: tuple[int, int] | None  # The width and height of its input, if that is a picture.
-    metadata: Metadata
-    packed: PackedLabels
-    labels: Labels | None  # The user's.
-    asked: str | None
-
-    def label_files(self, output: int) -> list[Labels]:
-        return [self.labels] if self.labels else self.packed.for_output(self.infos[output].name)
 
 
 class Disagreement(NamedTuple):
@@ -57,125 +42,140 @@ class Agreement(NamedTuple):
     disagreements: list[Disagreement]
 
 
+class Verdict(NamedTuple):
+    """How one prediction fared."""
+
+    merit: float  # It rises smoothly with quality, so a few samples can tell two recipes apart.
+    badness: float = 0  # It is 0 for a prediction that is right.
+    fault: str = ""
+
+
 class Scores(NamedTuple):
     metrics: dict[str, float]
     intervals: dict[str, tuple[float, float]]
-    classes: list[ClassScore]
-    confusions: list[Confusion]
-    warnings: list[str]
+    classes: list[ClassScore] = []  # noqa: RUF012
+    thresholds: list[Threshold] = []  # noqa: RUF012
+
+
+class Truth(abc.ABC):
+    """Turns the labels of a set into what a task's scorer takes, in the model's classes."""
+
+    def __init__(self, task: Task, dataset: Dataset, options: Scoring) -> None:
+        head = task.head
+        self.class_count = head.class_count or _class_count(dataset, options)
+        self.classes = ClassMap(dataset, self.class_count, head.naming, options)
+        self.dataset, self.notes = dataset, self.classes.notes
+        self.unmatched: Counter[Label] = Counter()  # How much of each such label was left out.
+        task.name_classes(self.classes.names)
+
+    @abc.abstractmethod
+    def of(self, label: Any, frame: Frame | None) -> Any:
+        """Return a sample's truth, or None if it is to be ignored. Raise if it is at fault."""
+
+    def left_out(self, unit: str) -> list[str]:
+        names = self.dataset.classes
+        return [
+            f"the class {names.get(label) or label!r}, with {count(how_many, unit)}, matches no "
+            "label of the model"
+            for label, how_many in self.unmatched.items()
+        ]
+
+
+def _class_count(dataset: Dataset, options: Scoring) -> int:
+    """Stand in for a head that does not show how many classes it has."""
+    if any(name or not str(key).isdecimal() for key, name in dataset.classes.items()):
+        return len(dataset.classes) + max(options.label_offset or 0, 0)
+    return 1 << 16
 
 
 class Scorer(abc.ABC):
-    """Takes each prediction with its truth, in the model's class indices, and keeps little."""
+    """Takes each prediction with its truth, and keeps little of either."""
 
-    metrics: ClassVar[tuple[str, ...]]  # The first is the one to rank by.
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-
-    @staticmethod
-    def check_installed() -> Any:
-        """Raise if a library that it needs is missing."""
-        return None
+    def __init__(self, task: Task, truth: Truth) -> None:
+        self.task, self.truth = task, truth
+        self.pairs: Counter[tuple[int, int]] = Counter()  # Each truth, with the class it was given.
+        self.warnings: list[str] = []
 
     @abc.abstractmethod
-    def add(self, prediction: Any, truth: Any, frame: Frame | None) -> tuple[float, str]:
-        """Return how wrong the prediction is, where 0 is right, and in what way."""
+    def add(self, prediction: Any, truth: Any) -> Verdict: ...
 
     @abc.abstractmethod
     def scores(self) -> Scores: ...
 
+    @abc.abstractmethod
+    def is_above_chance(self) -> bool: ...
+
+    def confusions(self) -> list[Confusion]:
+        called = self.task.called
+        wrong = ((x, times) for x, times in self.pairs.most_common() if x[0] != x[1] >= 0)
+        return [Confusion(called(truth), called(said), times) for (truth, said), times in wrong]
+
 
 class Task(abc.ABC):
-    """It reads `outputs`, by position. Its predictions are in the original picture's frame."""
+    truth: ClassVar[type[Truth]]
+    scorer: ClassVar[type[Scorer]]
+    unit: ClassVar[str]  # What has a class.
+    measure: ClassVar[str] = (
+        ""  # The caption of its agreement. If it is empty, values are compared.
+    )
 
-    name: ClassVar[str]
-    scorer: ClassVar[type[Scorer] | None] = None
-    measure: ClassVar[str] = ""  # What agreement is, in words, if values are no guide to it.
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.names: dict[int, str] = {}
+        self.name_classes(head.naming.names if head.naming else {})
 
-    def __init__(self, evidence: Evidence, outputs: Sequence[int], class_count: int) -> None:
-        self.evidence = evidence._replace(arrays=())
-        self.outputs, self.class_count = list(outputs), class_count
-        self.naming = naming_for(evidence, outputs[0], class_count)
-        self.names: Mapping[int, str] = self.naming.names if self.naming else {}
-
-    @classmethod
+    @staticmethod
     @abc.abstractmethod
-    def recognise(cls, evidence: Evidence) -> Task | None: ...
-
-    @abc.abstractmethod
-    def decode(self, arrays: Arrays, frame: Frame | None) -> Any: ...
+    def metrics_for(shapes: frozenset[str]) -> list[str]:
+        """Return the metrics of objects that have these shapes. The first is the one to rank by."""
 
     @abc.abstractmethod
     def describe(
         self, run: Run, arrays: Arrays, frame: Frame | None, top: int | None, floor: float | None
-    ) -> None:
-        """Put the best `top` findings that score `floor` or more in the result."""
+    ) -> Any:
+        """Put in a run the best `top` findings from `floor` up. Return the prediction."""
 
     @abc.abstractmethod
-    def draw(self, image: Image, prediction: Any, floor: float | None = None) -> Image: ...
+    def draw(self, image: Image, prediction: Any, floor: float | None = None) -> Image:
+        """Draw a prediction, or a truth, on the original picture or a resized copy of it."""
 
     @abc.abstractmethod
     def compare(self, a: Any, b: Any) -> Agreement: ...
 
-    def real(self, arrays: Arrays) -> list[NDArray[Any]]:
-        """This task's outputs, dequantised."""
-        return [real_values(self.evidence.infos[i], arrays[i]) for i in self.outputs]
+    def predict(self, arrays: Arrays, frame: Frame | None) -> Any:
+        return self.head.decode(arrays, frame, Detail())
+
+    def name_classes(self, names: Mapping[int, str]) -> None:
+        """Give these names to the classes that have none."""
+        self.names = {**names, **self.names}
+        self._uses = Counter(self.names.values())
 
     def called(self, index: int) -> str:
-        return self.names.get(index) or f"class {index}"
+        """Return a class's name, with its index if another has that name too."""
+        name = self.names.get(index) or f"class {index}"
+        return f"{name} ({index})" if self._uses[name] > 1 else name
+
+    @property
+    def labels_source(self) -> str | None:
+        return self.head.naming.source if self.head.naming else None
 
 
-def naming_for(evidence: Evidence, output: int, class_count: int) -> Naming | None:
-    """The first labels that fit. The user's serve even if they do not, as they may know better."""
-    namings = [each.for_classes(class_count) for each in evidence.label_files(output)]
-    return next((x for x in namings if evidence.labels or not x.warning), None)
-
-
-def resamplings(count: int, times: int) -> Iterator[NDArray[np.intp]]:
-    """For each round of a bootstrap, how often it draws each sample."""
+def resamplings(samples: int, times: int) -> Iterator[NDArray[np.intp]]:
+    """Yield, for each round of a bootstrap, how often it draws each sample."""
     rng = np.random.default_rng(0)
-    return (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(times))
+    for _ in range(times):
+        yield np.bincount(rng.integers(samples, size=samples), minlength=samples)
 
 
 def bootstrap(
-    count: int, score: Callable[[NDArray[np.intp]], Mapping[str, float]], times: int = 200
+    samples: int, score: Callable[[NDArray[np.intp]], Mapping[str, float]], times: int = 200
 ) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
     """Return the metrics of all samples, and their intervals. `score` takes each one's weight."""
-    metrics = {name: float(value) for name, value in score(np.ones(count, np.intp)).items()}
-    drawn = list(map(score, resamplings(count, times)))
+    metrics = {name: float(value) for name, value in score(np.ones(samples, np.intp)).items()}
+    drawn = list(map(score, resamplings(samples, times)))
     intervals = {}
     for name, value in metrics.items():
         values = [each[name] for each in drawn if np.isfinite(each.get(name, np.nan))] or [value]
         low, high = np.quantile(values, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
         intervals[name] = min(low, value), max(high, value)
     return metrics, intervals
-
-
-def near_chance(metric: str, value: float) -> str:
-    return (
-        f"With {metric} at {value:.1%}, the model does little better than guessing. That is "
-        "usually its preprocessing (--mean, --std, --bgr, --resize) or the order of its classes."
-    )
-
-
-def colour(index: int) -> tuple[int, int, int]:
-    """Hues a golden angle apart stay distinct, however many there are."""
-    red, green, blue = colorsys.hsv_to_rgb((0.58 + index * 0.381966) % 1, 0.85, 0.85)
-    return round(255 * red), round(255 * green), round(255 * blue)
-
-
-def pen_width(image: Image) -> int:
-    return max(2, round(max(image.size) / 300))
-
-
-def write_on(image: Image, left: float, top: float, text: str, index: int) -> int:
-    """Write on a patch of a class's colour, kept inside the picture. Return the patch's height."""
-    from PIL import ImageDraw, ImageFont
-
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(6 * pen_width(image))
-    _, _, width, height = (int(each) + 3 for each in pen.textbbox((0, 0), text, font))
-    left, top = max(min(left, image.width - width), 0), max(min(top, image.height - height), 0)
-    pen.rectangle((left, top, left + width, top + height), colour(index))
-    pen.text((left + 2, top), text, "white", font)
-    return height

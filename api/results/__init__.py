@@ -1,18 +1,15 @@
 """What the verbs return.
 
-Each `Result` has the fields of its command's JSON, and `to_dict()` gives that document. `repr`
-sums it up, and `print` or a notebook shows it as the command does.
+Each `Result` is plain data. It has the fields of its command's JSON, and `to_dict()` gives that
+document. `repr` sums it up, and `print` or a notebook shows it as the command does.
 """
 
 from packcall.results._benchmark import Benchmark, Failure
-from packcall.results._choice import Choice
 from packcall.results._comparison import OutputComparison, TimingComparison
 from packcall.results._document import Result
-from packcall.results._evaluation import Evaluation
-from packcall.results._inspection import Inspection
-from packcall.results._run import Run, Runs
+from packcall.results._findings import Evaluation, Inspection, Run, Runs, SavedRecipe
 from packcall.results._setup import Deployment, Diagnosis, SelfTest, Trial
-from packcall.results._sweep import Sweep
+from packcall.results._sweep import Choice, Sweep
 
 __all__ = [
     "Benchmark",
@@ -26,6 +23,7 @@ __all__ = [
     "Result",
     "Run",
     "Runs",
+    "SavedRecipe",
     "SelfTest",
     "Sweep",
     "TimingComparison",

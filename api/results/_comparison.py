@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Optional
+from collections.abc import Iterable, Sequence
+from typing import Optional, cast
 
 import msgspec
 
-from packcall._text import count, milliseconds
-from packcall.results import _markup
 from packcall.results._benchmark import Row
-from packcall.results._document import Document, InputFacts, ModelFacts, Table, port_text
-
-if TYPE_CHECKING:
-    from packcall.results._screen import Screen
-
-
-_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "memory": ("Peak memory", "{:.1f} MiB".format),
-    "size": ("File size", "{:,.0f} bytes".format),
-    "load": ("Load time", milliseconds),
-}
+from packcall.results._document import Builds, Document, InputFacts, ModelFacts, Recipe, render
 
 
 class Comparison(Document, kw_only=True):
     """A comparison is true if it passed, so `assert` takes it and shows why it did not."""
 
     kind: str
+    outcome: str  # It is "passed", "undecided", "failed", or "incomplete" if something is missing.
     passed: bool
     failures: list[str]
     warnings: list[str]
@@ -37,28 +25,7 @@ class Comparison(Document, kw_only=True):
 
     def to_markdown(self) -> str:
         """Return the outcome as the summary of a pull request would have it."""
-        blocks = [f"**{_markup.markdown(self._verdict())}**"]
-        if remarks := [f"- {kind}: {_markup.markdown(text)}" for kind, text in self._remarks()]:
-            blocks.append("\n".join(remarks))
-        for heading, titles, rows in self._tables():
-            blocks += [f"#### {_markup.markdown(heading)}", _markup.markdown_table(titles, rows)]
-        return "\n\n".join(blocks) + "\n"
-
-    def _summary(self) -> str:
-        return " ".join([self._verdict(), *self.failures])
-
-    def _show(self, screen: Screen) -> None:
-        for heading, titles, rows in self._tables():
-            screen.line((heading, "bold"))
-            screen.table(titles, rows)
-            screen.line()
-        screen.line((self._verdict(), "bold"))
-
-    def _verdict(self) -> str:
-        raise NotImplementedError
-
-    def _tables(self) -> list[Table]:
-        raise NotImplementedError
+        return str(render().as_markdown(self))
 
 
 class CaseDifference(msgspec.Struct):
@@ -109,6 +76,8 @@ class Side(msgspec.Struct):
     engine: str
     threads: int
     fed: list[InputFacts]  # What its first run was given.
+    recipe: Optional[Recipe] = None  # Only if an input was a picture.
+    builds: Optional[Builds] = None
 
 
 class OutputComparison(Comparison, kw_only=True):
@@ -123,68 +92,6 @@ class OutputComparison(Comparison, kw_only=True):
     found: Optional[TaskAgreement] = None
     layers: Optional[list[LayerDifference]] = None  # In running order.
     worst_layer: Optional[str] = None  # Where most error enters. None if no layer differs.
-
-    def _verdict(self) -> str:
-        return "Passed: the outputs agree within the limits." if self.passed else "Failed."
-
-    def _tables(self) -> list[Table]:
-        models = [
-            (name, side.model.name, side.board, side.target, side.engine, str(side.threads or ""))
-            for name, side in (("A", self.a), ("B", self.b))
-        ]
-        fed = [
-            (name, port_text(each), each.source)
-            for name, side in (("A", self.a), ("B", self.b))
-            for each in side.fed
-        ]
-        differences = [
-            (
-                each.name or "(no name)",
-                *(_text(value) for value in (each.max_diff, each.mean_diff, each.tolerance)),
-                *(_text(value, ".6f") for value in (each.min_cosine, each.mean_cosine)),
-                _text(each.top1_agreement, ".1%"),
-                str(each.faults or ""),
-            )
-            for each in self.outputs
-        ]
-        measures = ">max diff", ">mean diff", ">tolerance", ">min cosine", ">mean cosine", ">top-1"
-        tables: list[Table] = [
-            ("Models", ("side", "model", "board", "target", "engine", ">threads"), models),
-            ("What the first run was fed", ("side", "input", "from"), fed),
-            (
-                f"Differences over {count(self.inputs, 'input')}, after dequantising",
-                ("output", *measures, ">faults"),
-                differences,
-            ),
-        ]
-        if found := self.found:
-            heading = f"{found.task.capitalize()}: {found.agreement:.1%} {found.measure}"
-            rest = found.disagreements - len(found.first)
-            more = [(f"and {rest} more: see --disagreements", "", "", "")] * (rest > 0)
-            tables.append((heading, ("input", "differs", "A", "B"), [*found.first, *more]))
-        if self.layers:
-            worst = (
-                f"Most error enters at {self.worst_layer}" if self.worst_layer else "None differs"
-            )
-            rows = [
-                (
-                    f"{x.sqnr_db:.1f}",
-                    f"{x.added_db:+.1f}",
-                    "<--" * (x.name == self.worst_layer),
-                    x.operator,
-                    x.name,
-                )
-                for x in self.layers
-            ]
-            tables.append(
-                (f"Layers. {worst}", (">SQNR dB", ">added dB", "", "operator", "layer"), rows)
-            )
-        titles = ">max diff", ">cosine", "best class", "input", "fault"
-        return tables + [
-            (f"The worst inputs for {each.name}", titles, list(map(_case_row, each.worst)))
-            for each in self.outputs
-            if each.worst
-        ]
 
 
 class Timing(msgspec.Struct):
@@ -208,9 +115,11 @@ class CellComparison(msgspec.Struct):
     verdict: str
     a: Optional[Timing]
     b: Optional[Timing]
-    ratio: Optional[float] = None  # B's time over A's.
+    ratio: Optional[float] = None  # B's time over A's, in their fast runs.
     ratio_low: Optional[float] = None
     ratio_high: Optional[float] = None
+    median: Optional[Change] = None  # In ms.
+    mean: Optional[Change] = None  # In ms.
     memory: Optional[Change] = None  # In MiB.
     size: Optional[Change] = None  # In bytes.
     load: Optional[Change] = None  # In ms.
@@ -221,10 +130,13 @@ class CellComparison(msgspec.Struct):
 
 
 class TimingComparison(Comparison, kw_only=True):
-    """What `packcall.compare_timings` found."""
+    """What `packcall.compare_timings` found.
+
+    Attributes:
+        sides: The name and the rows of A, and of B.
+    """
 
     kind: str = "timings"
-    outcome: str  # "passed", "undecided", "failed", or "incomplete" if a cell has no ratio.
     confidence: float
     rounds: Optional[int]  # Of two models that were timed in turns.
     fail_slower: Optional[float]
@@ -233,74 +145,4 @@ class TimingComparison(Comparison, kw_only=True):
     fail_load: Optional[float]
     cells: list[CellComparison]
 
-    @property
-    def _sides(self) -> list[tuple[str, Iterable[Row]]]:
-        """The name and the rows of A and of B, which are not in the JSON."""
-        return vars(self).setdefault("_rows", [])  # type: ignore[no-any-return]
-
-    def _verdict(self) -> str:
-        if not self.passed:
-            return "Failed."
-        if not (limits := self._limits()):
-            verdicts = Counter(cell.verdict for cell in self.cells)
-            cells = ", ".join(f"{count(n, 'cell')} {word}" for word, n in verdicts.items())
-            return f"{cells}. To fail on a slowdown, give --fail-slower."
-        shown = " and ".join(f"--fail-{name} {share * 100:g}%" for name, share in limits.items())
-        if self.outcome == "undecided":
-            return f"Undecided: the noise hides whether B is within {shown}."
-        return f"Passed: B is within {shown}."
-
-    def _limits(self) -> dict[str, float]:
-        shares = {name: getattr(self, f"fail_{name}") for name in ("slower", *_FIGURES)}
-        return {name: share for name, share in shares.items() if share is not None}
-
-    def _tables(self) -> list[Table]:
-        names = [f" ({name})" if name else "" for name, _ in self._sides] or ["", ""]
-        heading = "Run times in A{} and B{}".format(*names)
-        heading += f", in turns over {self.rounds} rounds" * bool(self.rounds)
-        interval = f"{self.confidence:.0%} interval"
-        titles = ">A p10", ">B p10", ">B/A", interval, "verdict", ">medians", ">results", "cell"
-        tables: list[Table] = [(heading, titles, list(map(_cell_row, self.cells)))]
-        for name in filter(self._limits().__contains__, _FIGURES):
-            title, show = _FIGURES[name]
-            rows = [
-                (show(each.a), show(each.b), f"{each.ratio:.3f}", _interval(each), cell.name)
-                for cell in self.cells
-                if (each := getattr(cell, name))
-            ]
-            tables.append((title, (">A", ">B", ">B/A", interval, "cell"), rows))
-        return tables
-
-
-def _case_row(case: CaseDifference) -> Sequence[str]:
-    names = zip(case.top1 or (), case.labels or (None, None))
-    classes = " -> ".join(dict.fromkeys(f"{index} {name or ''}".strip() for index, name in names))
-    largest = "" if case.fault else _text(case.max_diff)
-    return largest, _text(case.cosine, ".6f"), classes, case.input, case.fault or ""
-
-
-def _cell_row(cell: CellComparison) -> Sequence[str]:
-    sides = cell.a, cell.b
-    return (
-        *(_time(side, "p10_ms") for side in sides),
-        _text(cell.ratio, ".3f"),
-        _interval(cell),
-        cell.verdict,
-        " / ".join(_time(side, "median_ms") for side in sides),
-        " / ".join(str(side.results if side else 0) for side in sides),
-        cell.name,
-    )
-
-
-def _interval(found: CellComparison | Change) -> str:
-    low, high = found.ratio_low, found.ratio_high
-    return f"{low:.3f} to {high:.3f}" if low != high else ""
-
-
-def _time(side: Timing | None, field: str) -> str:
-    value = getattr(side, field, None)
-    return "-" if value is None else milliseconds(value)
-
-
-def _text(value: float | None, form: str = ".4g") -> str:
-    return "" if value is None else format(value, form)
+    sides = cast("Sequence[tuple[str, Iterable[Row]]]", ())

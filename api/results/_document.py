@@ -3,28 +3,27 @@
 Field names are the keys of the commands' JSON, which other programs read and store. A new field
 needs a default, so that stored results still load. Raise SCHEMA_VERSION to rename or remove a
 field, or to change its meaning. msgspec evaluates the annotations, on Python 3.9 too, so the
-fields of this package say `Optional`.
+fields of this package say `Optional`. What has no place in JSON, such as an array, is a plain
+attribute and not a field.
 """
 
 from __future__ import annotations
 
-import io
+import importlib
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Optional
 
 import msgspec
 
-from packcall._text import printable
+from packcall.rpc._text import encodable
 from packcall.runtime._formats import FIRST_FORMAT
-
-if TYPE_CHECKING:
-    from packcall.results._screen import Screen
 
 SCHEMA_VERSION = 1
 
-#: A heading, the columns' titles, and rows of text. A title's leading > aligns its column right.
-Table = tuple[str, Sequence[str], Sequence[Sequence[str]]]
+
+def render() -> Any:
+    """Return the package that shows results. It lies above this one, and so is found late."""
+    return importlib.import_module("packcall._render")
 
 
 class Result:
@@ -38,45 +37,29 @@ class Result:
         return document
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {printable(self._summary())}>"
+        return f"<{type(self).__name__} {render().one_line(self)}>"
 
     def __str__(self) -> str:
-        from packcall.results._screen import Screen
-
-        text = io.StringIO()
-        self._show_all(Screen(text))
-        return text.getvalue().rstrip()
+        return str(render().as_text(self))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        from packcall.results._screen import HtmlScreen
-
-        self._show_all(screen := HtmlScreen())
-        return str(screen)
-
-    def _show_all(self, screen: Screen) -> None:
-        self._show(screen)
-        for kind, text in self._remarks():
-            screen.line((f"{kind}: ", "bold"), text)
-
-    def _remarks(self) -> list[tuple[str, str]]:
-        """The warnings and failures, which a command prints on standard error."""
-        kinds = ("Warning", "warnings"), ("Failed", "failures")
-        return [(kind, text) for kind, name in kinds for text in getattr(self, name, ())]
-
-    def _summary(self) -> str:
-        raise NotImplementedError
-
-    def _show(self, screen: Screen) -> None:
-        raise NotImplementedError
+        return str(render().as_html(self))
 
 
 class Document(Result, msgspec.Struct, kw_only=True, dict=True):
     """A result whose fields are its JSON keys."""
 
     schema_version: int = SCHEMA_VERSION
+
+
+class Builds(msgspec.Struct):
+    """The version of packcall at each end, with a digest of its source."""
+
+    client: str
+    board: str
 
 
 class ModelFacts(msgspec.Struct):
@@ -94,26 +77,39 @@ class InputFacts(msgspec.Struct):
     source: str
 
 
-class _Port(Protocol):
-    name: str
-    signature_name: str
-    shape: tuple[int, ...]
-    dtype: str
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """All that is needed to feed a model a picture, and to read its outputs.
 
+    The picture is resized, and its channels are put in order. Each pixel, from 0 to 255, then
+    becomes `(pixel - mean) / std`, which is quantised if the input is.
+    """
 
-def port_text(port: _Port) -> str:
-    """An input or output, under its signature's name if it has one."""
-    return f"{port.signature_name or port.name or '(no name)'}: {port.dtype} {list(port.shape)}"
+    size: Optional[tuple[int, int]] = None  # The input's width and height.
+    layout: Optional[str] = None  # It is "NHWC" or "NCHW".
+    resize: str = "stretch"  # It is "stretch", "crop" or "letterbox".
+    crop: float = 1.0  # The share of the picture's shorter side that a crop keeps.
+    filter: str = "lanczos"
+    bgr: bool = False
+    mean: Optional[tuple[float, ...]] = None  # One for each of the input's channels.
+    std: Optional[tuple[float, ...]] = None
+    head: Optional[str] = None  # The layout of the outputs, if one is known.
+    classes: Optional[int] = None
+    sources: dict[str, str] = {}  # For each field: flag, file, model, maker, shape, trial, default.
 
 
 def plain(value: object) -> Any:
-    """Return the value as strict JSON would give it back, in which NaN and infinity are None."""
-    return _finite(msgspec.to_builtins(value))
+    """Return the value as strict JSON would give it back.
+
+    NaN and infinity are None, and the bytes of a file's name that are not UTF-8 are spelled out.
+    """
+    return _strict(msgspec.to_builtins(value))
 
 
-def _finite(value: Any) -> Any:
+def _strict(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {_strict(key): _strict(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [_strict(item) for item in value]
+    return encodable(value) if isinstance(value, str) else value

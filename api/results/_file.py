@@ -34,7 +34,10 @@ class _Head(msgspec.Struct):
 
 
 def read_results(path: str | os.PathLike[str]) -> Iterator[Row]:
-    """Yield the results in order, then the last failure of each cell that has no result."""
+    """Yield the results in order, then the last failure of each cell that has no result.
+
+    A failure that replaces a result comes in its order among them.
+    """
     failures: dict[str, Failure] = {}
     timed: set[str] = set()  # Files that were joined may have a failure after a result.
     name = os.fspath(path)
@@ -43,7 +46,10 @@ def read_results(path: str | os.PathLike[str]) -> Iterator[Row]:
             yield decode(file.read(MAX_LINE), name)  # It is one document, which jq has indented.
             return
         for _, row in scan(file, name):
-            if isinstance(row, Failure):
+            if isinstance(row, Failure) and row.redone:
+                failures.pop(row.cell.id, None)
+                yield row
+            elif isinstance(row, Failure):
                 failures[row.cell.id] = row
             elif row is not None:
                 timed.update([row.cell.id] if row.cell else [])

@@ -15,9 +15,8 @@ import numpy as np
 from packcall.ffi import ModelError, Module, get_global_func, register_func
 from packcall.ffi._native import NativeTensor, as_array
 from packcall.rpc._calls._values import numpy_dtype
-from packcall.rpc._tvm._linking import linked_kernels
 from packcall.runtime._model import ModelBytes
-from packcall.runtime.tvm._format import FORMAT, check_for_cpu, is_whole_model
+from packcall.runtime.tvm._format import FORMAT, check_for_cpu, is_whole_model, linked_kernels
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -10,9 +10,9 @@ from packcall.ffi import DeviceUnavailableError, Timings, empty
 from packcall.ffi._timing import FILL, Plan, measure
 from packcall.rpc._client._session import Session, upload_uncached
 from packcall.rpc._runner._jobs import Job, Measured
-from packcall.rpc._tvm._linking import linked_kernels
 from packcall.rpc._wire._payload import Outflow
 from packcall.runtime._model import ModelBytes
+from packcall.runtime.tvm._format import linked_kernels
 
 _NAME = "trial.so"
 

@@ -141,10 +141,6 @@ class _Snapshot(msgspec.Struct):
 INTERRUPTED = "it was interrupted"
 
 
-def board_function(host: Host, name: str, feature: str) -> Function:
-    return host.get_function(name)
-
-
 def sustain(
     host: Host,
     works: Sequence[Work],

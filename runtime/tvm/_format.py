@@ -73,13 +73,19 @@ def check_for_cpu(model: ModelBytes) -> None:
         )
 
 
-def _linked(model: ModelBytes) -> ModelBytes:
-    if not _is_archive(model.content):
-        return model
+def linked_kernels(file: ModelBytes) -> bytes:
+    """Link an archive of objects into a shared library. Return any other file as it is."""
+    if not _is_archive(file.content):
+        return file.content
     from packcall.runtime.tvm._link import link  # A worker seldom has a use for it.
 
-    _inspect(model)  # This refuses an archive of anything else.
-    return model._replace(content=link(model.name, _unpacked(model)))
+    return link(file.name, _unpacked(file))
+
+
+def _linked(model: ModelBytes) -> ModelBytes:
+    if _is_archive(model.content):
+        _inspect(model)  # This refuses an archive of anything but a model.
+    return model._replace(content=linked_kernels(model))
 
 
 FORMAT = Format(

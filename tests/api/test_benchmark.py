@@ -10,18 +10,17 @@ import pytest
 
 import packcall
 from modelgen import tiny
-from packcall._bench import benchmark
 from packcall.results import Benchmark
 from packcall.runtime._measure._timing import Latency, Plan
 from packcall.runtime._measure._warnings import sample_warnings
-from support.jobs import in_tmp_path, load  # noqa: F401
+from support.jobs import in_tmp_path, load, time_loaded  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def time_model(content, value, plan, **options):
     loaded = load(content, value, **msgspec.to_builtins(plan))
-    return loaded.model, benchmark(loaded, **options)
+    return loaded.model, time_loaded(loaded, **options)
 
 
 def time_counter(plan, **options):
@@ -47,7 +46,7 @@ def test_the_figures_are_the_milliseconds_that_each_run_took():
     durations = iter([0.05, 0.01, 0.01])
     loaded.model._invoke = lambda: time.sleep(next(durations))
     start = time.monotonic()
-    result = benchmark(loaded)
+    result = time_loaded(loaded)
     assert result.first_run_ms >= 50
     assert result.latency_ms.min >= 10
     assert result.first_run_ms + sum(result.samples_ms) <= 1e3 * (time.monotonic() - start)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import packcall
 from modelgen import tiny
-from packcall._evaluate import Evaluator
+from packcall._eval._evaluator import Evaluator
 from packcall.cli import main
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.usefixtures("files")]
@@ -63,8 +63,8 @@ def test_a_models_own_options_come_from_flags_or_a_file(on):
     )
     rows = packcall.sweep("s.toml", on=on)
     assert (top1(rows), rows.choice.rankings[0].best) == ([1, 0.33, 0.33], 0)
-    own = ["a.tflite:label-offset=1", "b.tflite:mean=0,0,255", "b.tflite:std=255"]
-    assert top1(packcall.sweep("s.toml", on=on, for_=own)) == [0, 0.67]
+    own = ["a.tflite:bgr=true", "b.tflite:mean=0,0,255", "b.tflite:std=255"]
+    assert top1(packcall.sweep("s.toml", on=on, for_=own)) == [0.33, 0.67]
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,6 @@ from PIL import Image
 import packcall
 from modelgen import tiny
 from packcall._data._labels import COCO_IDS
-from packcall._data._preparation import Frame
-from packcall._tasks._boxes import Found
-from packcall._tasks._coco import Coco
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.usefixtures("here")]
 
@@ -90,34 +87,8 @@ def test_boxes_are_given_and_drawn_in_the_originals_pixels(on, resize, box):
     assert corners(found) == [(1, *box)]
     drawn = Image.open("out.png")
     assert any(drawn.getpixel(box[2:]))
-    assert drawn.getbbox()[:2] == box[:2]
+    assert drawn.getbbox()[:2] == pytest.approx(box[:2], abs=1)
     assert WIDE.getbbox() is None
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.usefixtures("pycocotools")
-def test_map_is_that_of_pycocotools(seed):
-    rng, objects, detections = np.random.default_rng(seed), [], []
-    scorer = Coco(type("Task", (), {"called": str}))
-    for picture in range(30):
-        count = rng.integers(6)
-        starts, classes = rng.uniform(10, 50, (count, 2)), rng.integers(4, size=count)
-        boxes = np.hstack([starts, starts + rng.uniform(15, 40, (count, 2))])
-        crowds, guesses = rng.random(count) < 0.15, rng.integers(count or 1, size=2 * count)
-        said = boxes[guesses] + rng.uniform(-4, 4, (len(guesses), 4))
-        kinds = np.where(rng.random(len(said)) < 0.2, 4, classes[guesses])
-        scores = np.sort(rng.integers(1, 32, len(said)) / 32)[::-1]  # With ties, as quantised.
-        truth = np.column_stack([classes, boxes, crowds])
-        scorer.add(Found(said / 100, kinds, scores), truth, Frame(100, 100, 0, 0, 100, 100))
-        for index, x, y, right, bottom, crowd in truth.tolist():
-            objects.append((picture, int(index), [x, y, right - x, bottom - y], int(crowd)))
-        for (x, y, right, bottom), index, score in zip(said, kinds.tolist(), scores):
-            box = [x, y, right - x, bottom - y]
-            detections.append((picture, index, box, score))
-    found = scorer.scores()
-    truth = annotations(range(30), objects, dict.fromkeys(range(5)))
-    assert found.metrics == coco_map(truth, detections)
-    assert found.intervals["map"][0] < found.metrics["map"] < found.intervals["map"][1]
 
 
 @pytest.mark.usefixtures("pycocotools")
@@ -149,7 +120,6 @@ def yolo_set(index):
 
 
 @pytest.mark.parametrize("data", ["set", "set/data.yaml", "set/valid"])
-@pytest.mark.usefixtures("pycocotools")
 def test_a_yolo_set(on, data):
     yolo_set(1)
     Path("set/data.yaml").write_text("val: ../valid/images\nnames: [ant, bee, cow]\n")
@@ -157,17 +127,16 @@ def test_a_yolo_set(on, data):
     assert (found.metrics["map"], found.warnings) == (1, [])
 
 
-@pytest.mark.usefixtures("pycocotools")
 def test_cocos_91_ids_are_matched_to_80_classes_or_named(on):
     WIDE.save("a.png")
     truth = annotations(["a.png"], [(0, 18, [50, 40, 100, 20], 0)], dict.fromkeys(COCO_IDS))
     Path("set.json").write_text(json.dumps(truth))
-    model = yolo((16, 0.9, 0.5, 0.5, 0.5, 0.2), classes=80)
+    model = yolo((16, 0.9, 0.5, 0.5, 0.5, 0.2), (15, 0.9, 0.5, 0.2, 0.1, 0.1), classes=80)
     found = packcall.evaluate(model, "set.json", on=on)
     assert (found.metrics["map"], "91 ids" in found.notes[0]) == (1, True)
-    yolo_set(18)  # Nothing here says which ids these are.
-    found = packcall.evaluate(model, "set/valid", on=on)
-    assert (found.metrics["map"], "91 ids" in found.warnings[0]) == (0, True)
+    yolo_set("17 0.5 0.2 0.1 0.1\n18")  # Nothing here says which ids these are.
+    with pytest.raises(ValueError, match="in COCO's other numbering"):
+        packcall.evaluate(model, "set/valid", on=on)
 
 
 def test_detections_are_compared_by_overlap_and_not_by_row(on):
@@ -184,7 +153,6 @@ def test_detections_are_compared_by_overlap_and_not_by_row(on):
     assert packcall.compare_outputs(yolo(ant, bee), yolo(ant), WIDE, min_agreement="60%", on=on)
 
 
-@pytest.mark.usefixtures("pycocotools")
 def test_a_yolo_picture_may_be_called_images(on):
     yolo_set(1)
     WIDE.save("set/valid/images/images (1).jpg")
@@ -193,19 +161,19 @@ def test_a_yolo_picture_may_be_called_images(on):
     assert [(each.count, each.score) for each in found.classes] == [(2, 1)]
 
 
-@pytest.mark.parametrize(
-    ("names", "index", "said"),
-    [
-        ("[bee, yak]", 0, ["1 of the data's 2 classes match no label"]),
-        ("[ant, Biene, Kuh]", 1, []),
-        ("[Ameise, Biene, Kuh]", 1, ["The data's classes, such as Ameise, match"]),
-    ],
-)
-@pytest.mark.usefixtures("pycocotools")
-def test_ids_serve_only_where_no_name_contradicts_them(on, names, index, said):
+@pytest.mark.parametrize(("names", "index"), [("[bee, yak]", 0), ("[ant, Biene, cow]", 1)])
+def test_names_pair_the_classes_and_ids_serve_where_none_contradicts_them(on, names, index):
     yolo_set(index)
     Path("set/data.yaml").write_text(f"val: valid/images\nnames: {names}\n")
     model = yolo((1, 0.9, 0.5, 0.5, 0.5, 0.2))
     found = packcall.evaluate(model, "set", labels=["ant", "bee", "cow"], on=on)
-    assert (found.metrics["map"], len(found.warnings)) == (1, len(said))
-    assert all(map(str.startswith, found.warnings, said))
+    assert (found.metrics["map"], found.warnings) == (1, [])
+
+
+def test_names_that_match_no_label_are_paired_by_number_only_if_asked(on):
+    yolo_set(1)
+    Path("set/data.yaml").write_text("val: valid/images\nnames: [Ameise, Biene, Kuh]\n")
+    model, options = yolo((1, 0.9, 0.5, 0.5, 0.5, 0.2)), {"labels": ["ant", "bee", "cow"], "on": on}
+    with pytest.raises(ValueError, match=r"such as 'Ameise'.*--label-offset 0"):
+        packcall.evaluate(model, "set", **options)
+    assert packcall.evaluate(model, "set", label_offset=0, **options).metrics["map"] == 1

@@ -91,10 +91,7 @@ def test_an_unreadable_sample_is_named_and_counted(on, spoilt):
     assert spoilt in found.skipped[0]
     assert "1 of 12" in found.warnings[0]
     gated = packcall.evaluate(COLOURS, "set", labels=NAMES, min="top1=0.1", on=on)
-    assert (found.passed, gated.failures) == (
-        True,
-        ["--min cannot be met by only 11 of 12 samples."],
-    )
+    assert (found.passed, gated.passed, gated.outcome) == (True, False, "incomplete")
 
 
 def test_one_set_of_raw_tensors_serves_a_float_model_and_its_twin(on):
@@ -130,23 +127,25 @@ def one_hots(labels, said, classes=20):
 
 
 @pytest.mark.parametrize("shift", [1, -1])
-def test_labels_that_are_off_by_one_are_named_with_the_cure(on, shift):
+def test_labels_that_are_off_by_one_are_refused_with_the_cure(on, shift):
     model, data = tiny.identity((1, 20)), one_hots(range(1, 19), range(1 + shift, 19 + shift))
-    assert f"with {shift:+d} added" in packcall.evaluate(model, data, on=on).warnings[0]
+    with pytest.raises(ValueError, match=f"100% would with --label-offset {shift}"):
+        packcall.evaluate(model, data, on=on)
+    assert packcall.evaluate(model, data, label_offset=0, on=on).metrics["top1"] == 0
     cured = packcall.evaluate(model, data, label_offset=shift, on=on)
     assert (cured.metrics["top1"], cured.warnings) == (1, [])
 
 
 def test_accuracy_near_chance_points_to_preprocessing(on):
     found = packcall.evaluate(tiny.identity((1, 20)), one_hots(range(20), [7] * 20), on=on)
-    assert "--mean, --std, --bgr" in found.warnings[0]
+    assert "--preset, --bgr" in found.warnings[0]
 
 
 def test_folders_that_match_no_label_are_named(on):
     folders(["red", "green", "teal"])
     found = packcall.evaluate(COLOURS, "set", labels=NAMES, on=on)
     assert (found.samples, len(found.skipped)) == (8, 4)
-    assert "match no label of the model, and are left out: 'teal'" in found.warnings[0]
+    assert "its class 'teal' matches no label" in found.warnings[0]
     with pytest.raises(ValueError, match="match no label of the model, such as 'x', 'y'"):
         packcall.evaluate(COLOURS, "set", labels=["x", "y", "z"], on=on)
 
@@ -187,7 +186,7 @@ def test_a_limit_takes_samples_of_every_class(on):
 @pytest.mark.parametrize(
     ("least", "status", "said"),
     [
-        ("top1=0.9", 0, "inside its interval"),
+        ("top1=0.9", 0, "top-1 91.7%"),
         ("top1=95%", 1, "is below --min top1=0.95"),
         ("top1=90", 2, "from 0 to 1"),
         ("map=0.5", 2, "There are top1, top5"),

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from packcall._data._images import from_image, open_image
-from packcall._data._preparation import Preparation
+from packcall._data._images import open_image
 from packcall.runtime._model._metadata import Normalization
-from support.tensor_info import info
+from support.tensor_info import info, load_inputs
 
 RGB = info((1, 2, 2, 3), "uint8")
+SIGNED = Normalization((127.5,), (127.5,))
 
 
-def read_image(stream, into, asked=None, stated=None):
-    return from_image(open_image(stream), into, Preparation(asked), Preparation(stated))
+def read_image(stream, into, asked=None):
+    return load_inputs([into], [open_image(stream)], **(vars(asked) if asked else {}))[0]
 
 
 def read(picture, into=RGB, normalization=None, format="PNG", **options):
@@ -68,14 +68,13 @@ def test_resizing_is_lanczos_and_keeps_height_and_width_apart():
 @pytest.mark.parametrize(
     ("dtype", "scale", "normalization", "expected"),
     [
-        ("uint8", 0.5, None, [0, 51, 255]),
-        ("int8", 0.5, None, [-128, -77, 127]),
-        ("float32", 0, None, [-1, -0.6, 1]),
+        ("uint8", 0, None, [0, 51, 255]),
+        ("float32", 0, SIGNED, [-1, -0.6, 1]),
         ("float32", 0, Normalization((0,), (255,)), [0, 0.2, 1]),
         ("float32", 0, Normalization((1, 1, 5), (1, 2, 10)), [-1, 25, 25]),
         ("int8", 0.003, Normalization((0,), (255,)), [-10, 57, 127]),
         ("int32", 0, None, [0, 51, 255]),
-        ("int16", 0.001, None, [-1010, -610, 990]),
+        ("int16", 0.001, SIGNED, [-1010, -610, 990]),
     ],
 )
 def test_pixels_become_the_models_numbers(dtype, scale, normalization, expected):
@@ -85,11 +84,28 @@ def test_pixels_become_the_models_numbers(dtype, scale, normalization, expected)
 
 
 @pytest.mark.parametrize(
+    ("dtype", "scale", "zero_point", "expected"),
+    [
+        ("uint8", 1 / 128, 128, [0, 51, 255]),
+        ("uint8", 1 / 255, 0, [0, 51, 255]),
+        ("int8", 1 / 255, -128, [-128, -77, 127]),
+        ("int8", 0.018658, -14, [-128, -75, 127]),  # ImageNet's mean and std, for each channel.
+    ],
+)
+def test_a_quantised_range_that_is_a_presets_says_what_pixels_become(
+    dtype, scale, zero_point, expected
+):
+    into = info((1, 1, 1, 3), dtype, scale=scale, zero_point=zero_point)
+    assert read(Image.new("RGB", (1, 1), (0, 51, 255)), into).ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(
     ("mode", "into", "normalization", "message"),
     [
         ("RGB", info((1, 784)), None, "not that of one image"),
-        ("RGB", info((8, 5, 5, 3)), None, "not that of one image"),
-        ("RGB", info((1, 2, 2, 3), "bool"), None, "cannot hold pixels"),
+        ("RGB", info((1, 2, 2, 3)), None, "Give --preset imagenet, signed"),
+        ("RGB", info((1, 2, 2, 3), "int8", scale=0.5), None, "Give --preset imagenet, signed"),
+        ("RGB", info((1, 2, 2, 3), "bool"), SIGNED, "cannot hold pixels"),
         ("RGB", RGB, Normalization(), "a mean and std do not apply"),
         ("RGB", info((1, 2, 2, 3)), Normalization((1, 2)), "2 values, for a 3-channel"),
         ("F", RGB, None, "no agreed range"),
@@ -107,26 +123,10 @@ def test_a_truncated_image_is_refused():
         read_image(io.BytesIO(stream.getvalue()[:-500]), RGB, None)
 
 
-def gradient(into, asked=None, stated=None):
+def gradient(into, asked=None):
     stream = io.BytesIO()
     Image.linear_gradient("L").save(stream, "PNG")
-    return read_image(stream, into, asked, stated)
-
-
-def test_the_user_overrules_the_model_which_overrules_the_default():
-    into, asked, stated = info((256, 256)), Normalization((0,), (1,)), Normalization((0,), (255,))
-    pictures = gradient(into, asked, stated), gradient(into, None, stated), gradient(into)
-    assert [(each.array.min(), each.array.max()) for each in pictures] == [
-        (0, 255),
-        (0, 1),
-        (-1, 1),
-    ]
-    assert [each.note for each in pictures] == [
-        "256x256 image, as (pixel - 0) / 1",
-        "256x256 image, as (pixel - 0) / 255 by the model's metadata",
-        "256x256 image, as (pixel - 127.5) / 127.5 by default",
-    ]
-    assert not any(each.warning for each in pictures)
+    return read_image(stream, into, asked)
 
 
 def test_a_recipe_for_pixels_from_0_to_1_is_doubted():

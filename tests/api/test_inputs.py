@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from packcall._data._inputs import load_inputs, random_inputs
-from packcall._data._preparation import Preparation
-from packcall.runtime._model._metadata import Normalization
-from support.tensor_info import info
+from packcall._data._inputs import random_inputs
+from support.tensor_info import info, load_inputs
 
 X = np.arange(4, dtype=np.float32).reshape(1, 4)
 ONE = [info((1, 4))]
@@ -125,7 +123,7 @@ def test_every_truncation_is_refused_by_name(save, name):
     whole = Path(name).read_bytes()
     for length in range(len(whole)):
         Path(name).write_bytes(whole[:length])
-        with pytest.raises(ValueError, match=f"^{name}: "):
+        with pytest.raises(ValueError, match=f"^{name}[: ]"):
             load(ONE, name)
 
 
@@ -146,7 +144,7 @@ def test_a_file_of_the_wrong_size(name, size, message):
 def test_a_mean_and_std_are_not_ignored():
     np.save("x.npy", X)
     with pytest.raises(ValueError, match="only to images"):
-        load_inputs(ONE, ["x.npy"], Preparation(Normalization()))
+        load_inputs(ONE, ["x.npy"], preset="unit")
 
 
 @pytest.mark.parametrize(

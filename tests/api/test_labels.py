@@ -33,7 +33,7 @@ def labels(text, encoding="utf-8"):
     ],
 )
 def test_the_forms_that_people_have(text):
-    assert labels(text).for_classes(3) == ({0: "cat", 1: "hot dog", 2: "café"}, "labels.txt", None)
+    assert labels(text).for_classes(3) == ({0: "cat", 1: "hot dog", 2: "café"}, "labels.txt", {})
 
 
 @pytest.mark.parametrize(
@@ -55,12 +55,13 @@ def test_the_forms_that_people_have(text):
 )
 def test_the_class_count_settles_what_is_ambiguous(text, expected):
     naming = labels(text).for_classes(3)
-    assert (naming.names, naming.warning) == (expected, None)
+    assert naming.names == expected
 
 
 @pytest.mark.parametrize("text", ["a\nb\n", "a\nb\nc\nd\n", "0 a\n7 b\n", "0 a\n1 b\n"])
 def test_another_models_labels_do_not_fit(text):
-    assert "for 3 classes, so the names may be wrong" in labels(text).for_classes(3).warning
+    assert labels(text).for_classes(3) is None
+    assert "for 3 classes, so the names would be wrong" in labels(text).misfit(3)
 
 
 @pytest.mark.parametrize(

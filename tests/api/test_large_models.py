@@ -11,7 +11,7 @@ import pytest
 
 import packcall
 from modelgen import tiny
-from packcall._workload import ModelFile
+from packcall._model import ModelFile
 from packcall.ffi._mapped import MappedBytes
 
 

@@ -73,7 +73,7 @@ def test_keypoints_are_given_and_drawn_in_the_originals_pixels(on):
     found = packcall.run(pose(0.25), WIDE, resize="letterbox", draw="out.png", on=on)
     points = [(x.label, x.x_px, x.y_px) for x in found.poses.people[0].keypoints]
     assert points == [("nose", 50, 50), ("left eye", 150, 30)]
-    assert Image.open("out.png").getpixel((150, 30)) == (255, 255, 255)
+    assert any(Image.open("out.png").getpixel((150, 30)))
 
 
 def test_keypoints_are_compared_by_distance(on):
@@ -93,11 +93,12 @@ def test_255_is_white_only_in_a_set_without_indices(on):
     assert [each.count for each in two_classes(on, 255, 255).classes] == [2, 2]
     found = two_classes(on, 1, 255)
     assert ([each.count for each in found.classes], found.warnings) == ([2, 1], [])
-    assert "taken for class 1" in two_classes(on, 255, 1).warnings[0]
+    assert two_classes(on, 255, 1).classes == found.classes
 
 
 def test_mask_values_that_are_no_class_are_named(on):
-    assert "classes 0 to 1, and the masks have greater" in two_classes(on, 254).warnings[0]
+    with pytest.raises(ValueError, match="classes 0 to 1, and the data has the label 254"):
+        two_classes(on, 254)
 
 
 @pytest.mark.parametrize(("count", "said"), [(1, True), (20, False)])

@@ -63,8 +63,8 @@ def test_no_detection_is_dropped_when_a_box_has_several_classes(on, classes_a_bo
 @pytest.mark.parametrize(
     ("quantisation", "mean", "std", "seen", "how"),
     [
-        (("float32",), 0, 255, [0, 0.25, 1], "by the model's metadata"),
-        (("int8", 1 / 127, 0), 0, 255, [0, 0.25, 1], "by the model's metadata"),
+        (("float32",), 0, 255, [0, 0.25, 1], "/ 255 from the model"),
+        (("int8", 1 / 127, 0), 0, 255, [0, 0.25, 1], "/ 255 from the model"),
         (("uint8", 1 / 128, 128), 127.5, 127.5, [-1, -0.5, 0.99], "pixels unchanged"),
         (("uint8", 1 / 255, 0), 127.5, 127.5, [0, 0.25, 1], "was set aside"),
     ],
@@ -140,7 +140,7 @@ def test_class_names_as_training_tools_write_them(on, name, text):
 @pytest.mark.parametrize("text", ["train: images\nval: images\nnc: 3\n", "names: ['red', 'gr"])
 def test_a_settings_file_is_never_taken_for_names(text):
     Path("data.yaml").write_text(text)
-    with pytest.raises(ValueError, match="found no class names"):
+    with pytest.raises(ValueError, match=r"found no class names|malformed YAML at line 1"):
         packcall.run(tiny.mean_colour(), ORANGE, labels="data.yaml")
 
 
@@ -173,8 +173,8 @@ def test_one_unreadable_picture_is_named_and_the_others_are_compared(on):
         Image.effect_noise((64, 64), 50).save(f"photos/{name}.jpg")
     Path("photos/a.jpg").write_bytes(Path("photos/a.jpg").read_bytes()[:-500])
     found = packcall.compare_outputs(tiny.mean_colour(), tiny.mean_colour(), "photos", on=on)
-    assert (found.passed, found.inputs) == (True, 2)
-    assert "1 of 3 inputs could not be used. photos/a.jpg: the image cannot" in found.warnings[0]
+    assert (found.passed, found.inputs) == (False, 2)
+    assert "1 of 3 inputs could not be used. photos/a.jpg: the image cannot" in found.failures[0]
 
 
 def test_compare_says_what_it_fed_and_how_run_can_feed_the_same(on):
@@ -183,8 +183,7 @@ def test_compare_says_what_it_fed_and_how_run_can_feed_the_same(on):
     found = packcall.compare_outputs(real, quantised, ORANGE, tolerance=0, on=on)
     assert found.passed
     assert found.b.fed[0].source == "8x8 image, pixels unchanged"
-    assert found.a.fed[0].source.endswith("converted from the other model's uint8")
-    assert "as --like." in found.warnings[0]
+    assert found.a.fed[0].source == "8x8 image, as (pixel - 0) / 255"
     Path("twin.tflite").write_bytes(quantised)
     fed = packcall.run(real, ORANGE, like="twin.tflite", on=on).arrays[0]
     np.testing.assert_allclose(fed[0], np.asarray(ORANGE) / 255, rtol=1e-6)

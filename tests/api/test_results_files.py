@@ -99,7 +99,7 @@ def test_a_full_disk_keeps_the_old_csv(sweep):
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
         with pytest.raises(OSError, match=r"t\.csv"):
-            rows.to_csv("t.csv")
+            rows.to_csv("t.csv", force=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert Path("t.csv").read_text() == "old"

@@ -117,7 +117,7 @@ def write_rows(name, *rows):
 
 @pytest.mark.parametrize(
     ("ms", "words", "usual", "detailed"),
-    [(8, "Passed: B is within", 0, 0), (10, "Undecided: ", 0, 4), (20, "Failed.", 1, 3)],
+    [(8, "Passed: B is within", 0, 0), (10, "Undecided: ", 1, 4), (20, "Failed.", 1, 3)],
 )
 def test_undecided_is_an_outcome_of_its_own(result, ms, words, usual, detailed):
     write_rows("a.jsonl", result(10))
@@ -167,8 +167,8 @@ def test_rounds_go_on_until_every_limit_is_decided(on, result, monkeypatch):
     taken = iter(range(1000))
 
     def one_round(session, first, second):
-        load_ms = 15 if first.file.facts.name == "slow.tflite" else 10
-        return replace(result(1), load_ms=load_ms, samples_ms=[1, 1 + next(taken)]), 0.0
+        load_ms = 15 if first.workload.file.facts.name == "slow.tflite" else 10
+        return replace(result(1), load_ms=load_ms, samples_ms=[1, 1 + next(taken)]), [0.0] * 3
 
     monkeypatch.setattr(_alternation, "_round", one_round)
     models = "m.tflite", "slow.tflite"

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from modelgen import tiny
+from packcall._render._timings import histogram
 from packcall._text import milliseconds
-from packcall.results._benchmark import histogram
 
 
 @pytest.fixture(autouse=True)

@@ -62,7 +62,7 @@ def test_the_tables(cli, shelf):
 
 def test_json(cli, shelf):
     document = cli.json("boards", shelf.option)
-    assert list(document) == ["schema_version", "tracker", "boards", "waiters", "keys"]
+    assert list(document) == ["schema_version", "tracker", "boards", "waiters", "keys", "refused"]
     assert document["boards"][0] == {
         "name": "a",
         "key": "coral",

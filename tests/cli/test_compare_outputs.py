@@ -10,7 +10,7 @@ from PIL import Image
 
 from modelgen import tiny
 from modelgen._builder import Builder
-from packcall._arguments import share
+from packcall._options._kinds import PERCENTAGE
 from support.lab import ENVIRONMENT, Lab
 
 pytestmark = pytest.mark.one_binding
@@ -52,7 +52,6 @@ def test_the_figures_are_numpys(compare, cli, on):
     assert y["top1_agreement"] == pytest.approx(2 / 3)
     worst = [(each["input"], each["top1"]) for each in y["worst"]]
     assert worst == [("in/0.npy", [0, 1]), ("in/more/2.npy", [1, 1])]
-    assert "in/notes.txt" in found["warnings"][0]
     out, err = cli("compare", "a.tflite", "b.tflite", "in", on, status=1)
     assert "0 -> 1" in out
     assert "differs by up to 3, and the default --tolerance allows 0.04" in err
@@ -64,9 +63,9 @@ def test_a_folder_may_hold_a_video_a_keras_model_and_a_link_to_itself(compare):
     for name in "in/clip.mpg", "in/model.h5":
         Path(name).write_text("not an image")
     Path("in/more/up").symlink_to("..")
-    found = compare(scaled([1, 1]), scaled([1, 1]), "in")
-    assert found["inputs"] == 1
-    assert "2 of 3 files" in found["warnings"][0]
+    found = compare(scaled([1, 1]), scaled([1, 1]), "in", status=1)
+    assert (found["inputs"], "2 of 3 inputs" in found["failures"][0]) == (1, True)
+    assert compare(scaled([1, 1]), scaled([1, 1]), "in", "--allow-skipped")["warnings"]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ def test_limits(compare, option, status):
 
 
 def test_a_percentage_is_met_by_exactly_that_share():
-    assert [share(f"{n / 10}%") for n in range(1001)] == [n / 1000 for n in range(1001)]
+    assert [PERCENTAGE.parse(f"{n / 10}%") for n in range(1001)] == [n / 1000 for n in range(1001)]
 
 
 def test_top1_says_when_it_tests_little(compare):

@@ -15,7 +15,7 @@ from packcall.runtime._measure._timing import Latency
 
 pytestmark = pytest.mark.one_binding
 
-GATE = "--fail-slower=5%"
+GATE = "--fail-slower=10%"  # One result on each side leaves about 9% in doubt.
 
 
 @pytest.fixture(scope="module")
@@ -58,15 +58,30 @@ def verdicts(found):
 
 
 @pytest.mark.parametrize(
-    ("ms", "verdict", "status"),
-    [(10, "within noise", 0), (10.7, "within noise", 0), (12, "slower", 1), (8, "faster", 0)],
+    ("ms", "verdict", "outcome"),
+    [
+        (10, "within noise", "passed"),
+        (10.7, "within noise", "undecided"),
+        (13, "slower", "failed"),
+        (8, "faster", "passed"),
+    ],
 )
-def test_only_a_slowdown_beyond_the_noise_fails(compare, result, ms, verdict, status):
-    found = compare([result(10)], [result(ms)], GATE, status=status)
+def test_a_gate_passes_only_what_is_proven(compare, result, ms, verdict, outcome):
+    a, b = [result(10)], [result(ms)]
+    found = compare(a, b, GATE, status=outcome != "passed")
     (cell,) = found["cells"]
-    assert cell["verdict"] == verdict
+    assert (cell["verdict"], found["outcome"]) == (verdict, outcome)
     assert cell["ratio_low"] < ms / 10 < cell["ratio_high"]
-    assert any("add repeated results" in text for text in found["warnings"]) == (ms == 10.7)
+    assert ("add repeated results" in str(found["failures"])) == (outcome == "undecided")
+    compare(a, b, GATE, "--allow-undecided", status=outcome == "failed")
+
+
+@pytest.mark.parametrize("share", [0.8, 0.3])
+def test_a_gate_sees_a_slowdown_that_spares_the_fastest_runs(compare, result, share):
+    slowed = result(10)
+    is_slow = np.random.default_rng(0).random(100) < share
+    slowed["samples_ms"] = (slowed["samples_ms"] * np.where(is_slow, 3, 1)).tolist()
+    assert compare([result(10)], [slowed], "--fail-slower=25%", status=1)["outcome"] != "passed"
 
 
 def test_without_a_limit_a_slowdown_is_only_shown(compare, result, cli):
@@ -87,13 +102,13 @@ def test_repeats_narrow_or_widen_the_interval_and_copies_do_not(compare, result)
 
 def test_one_disturbed_repeat_hides_nothing(compare, result):
     before = [result(ms) for ms in (10, 10, 30, 10, 10)]
-    compare(before, [result(12) for _ in range(5)], GATE, status=1)
+    compare(before, [result(13) for _ in range(5)], GATE, status=1)
 
 
 def test_correlated_runs_count_for_less():
     stretches = np.exp(np.random.default_rng(0).normal(0, 0.02, 500).cumsum())
     shuffled = np.random.default_rng(0).permutation(stretches)
-    assert _noise.estimate(stretches).variance > 3 * _noise.estimate(shuffled).variance
+    assert _noise.estimates(stretches)["fast"][1] > 3 * _noise.estimates(shuffled)["fast"][1]
 
 
 def test_many_cells_do_not_raise_false_alarms():

@@ -149,11 +149,11 @@ def test_a_board_that_cannot_be_reached(doctor):
     assert "Connection refused. Check the address" in said["connection"]
 
 
-def test_a_busy_board_and_an_older_one(doctor, serve):
+def test_a_busy_board_and_one_that_cannot_check_itself(doctor, serve):
     with serve("packcall.remove_global_func('packcall.doctor')") as server:
         with rpc.connect("127.0.0.1", server.port):
             assert f"(pid {os.getpid()})" in doctor(on(server), status=1)["connection"]
-        assert "too old to run the checks" in doctor(on(server), status=1)["connection"]
+        assert "could not be run" in doctor(on(server), status=1)["connection"]
 
 
 @pytest.mark.slow

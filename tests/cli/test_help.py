@@ -4,15 +4,18 @@ import re
 import subprocess
 import sysconfig
 from collections import defaultdict
+from pathlib import Path
 
 import click
 import pytest
 
+from modelgen import tiny
 from packcall.cli import main
 from support.manual import commands_in, parse
 
 pytestmark = pytest.mark.one_binding
 
+MODELS = {"bench": 1, "recipe": 1, "sweep": 1, "run": 2, "eval": 2, "compare": 2}
 NAMES = main.list_commands(None)
 
 
@@ -63,9 +66,13 @@ def test_bad_usage_has_status_2_and_points_to_help(cli, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_time_is_refused_under_its_own_flag(cli, name):
+    for each in "m.tflite", "n.tflite":
+        Path(each).write_bytes(tiny.affine())
     for option in options_of(name):
         for value in ["soon", "-1", "nan"] * (option.metavar == "SECONDS"):
-            assert f"for '{option.opts[0]}'" in cli(name, option.opts[0], value, status=2).err
+            arguments = ["m.tflite", "n.tflite"][: MODELS.get(name, 0)]
+            error = cli(name, *arguments, option.opts[0], value, status=2).err
+            assert option.opts[0] in error.partition("Error:")[2]
 
 
 def test_the_commands_are_grouped_by_job(cli):

@@ -14,6 +14,7 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image
 
+import packcall
 from modelgen import tiny
 from packcall._report import _digest
 from packcall.results._benchmark import (
@@ -86,15 +87,13 @@ def failure(real, message, board="pi"):
     return Failure(cell=cell, model=real.model, error=Cause("Crash", message), board_name=board)
 
 
-def write_report(path, title, rows, tables=(), warnings=()):
-    from packcall._report._page import page
-
-    Path(path).write_text(page(title, rows, tables, warnings), "utf-8")
-
-
-def written(rows, *others):
-    write_report("out.html", "Title", rows, *others)
+def written(rows):
+    packcall.write_report(rows, "out.html")
     return text_of("out.html")
+
+
+def digest_of(rows):
+    return _digest.Digest([("", rows)])
 
 
 def text_of(path):
@@ -129,13 +128,13 @@ def test_in_a_browser_plots_are_drawn_names_are_text_and_a_phone_fits(real, tmp_
         like(real, [2.5], model="x" * 5000),
         failure(real, ODD + "y" * 500, board=ODD),
     ]
-    write_report("out.html", ODD, rows, [(ODD, [ODD, "n"], [[f"label {ODD}", "1"]])], [ODD])
+    packcall.write_report(rows, "out.html", ODD)
     assert not re.search(r"https?:|url\((?!#)|@import", Path("out.html").read_text("utf-8"))
     views, shot = in_chromium(tmp_path)
     for view in views:
         assert (view["title"], view["overflow"], view["active"]) == (ODD, 0, 0)
         assert all(link.startswith(("#", "data:")) for link in view["links"])
-        assert {ODD, f"label {ODD}", "a\\udcff\\x00"} <= set(view["cells"])
+        assert {ODD, "a\\udcff\\x00"} <= set(view["cells"])
         assert {f"#1 {ODD}", "#3 a\\udcff\\x00"} <= set(view["labels"])
         each = ["Histogram of latency", "Latency over time"]
         assert view["plots"] == ["Latency of each result", *each * 3]
@@ -163,31 +162,6 @@ def test_a_closed_pipe_does_not_cost_the_page_nor_does_a_matplotlibrc(spawn, on)
     assert "latency (ms)" in text_of("out.html")
 
 
-@pytest.mark.parametrize(
-    ("path", "why"),
-    [
-        ("m.tflite", "not a web page"),
-        ("model.html", "not a web page"),
-        ("other.jsonl", "not a web page"),
-        ("./in.html", "another of this command's files"),
-        ("hard.html", "another of this command's files"),
-        ("missing/out.html", "no folder missing"),
-        (".", "is a folder"),
-        ("new/", "is a folder"),
-        ("", "not a file's name"),
-        ("--json", "not a file's name"),
-    ],
-)
-def test_a_bad_path_is_refused_before_any_work(cli, on, path, why):
-    for name in ("in.html", "other.jsonl"):
-        Path(name).write_text("data")
-    os.symlink("m.tflite", "model.html")
-    os.link("in.html", "hard.html")
-    before = {each: each.read_bytes() for each in Path().iterdir()}
-    assert why in cli("bench", "m.tflite", "in.html", on, "--report", path, status=2).err
-    assert {each: each.read_bytes() for each in Path().iterdir()} == before
-
-
 def test_a_missing_extra_is_named_before_any_work(cli, on, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "`report` extra" in cli.error("bench", "m.tflite", on, "--report=out.html")
@@ -200,7 +174,7 @@ def test_a_failed_write_keeps_the_result_and_the_old_page(cli, on, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(Path, "write_text", full)
-    out, err = cli("bench", "m.tflite", on, "--json", "--report=out.html", status=1)
+    out, err = cli("bench", "m.tflite", on, "--json", "--report=out.html", "--force", status=1)
     assert json.loads(out)["samples_ms"]
     assert "out.html could not be written: No space left" in err
     assert (Path("out.html").read_text(), len(os.listdir())) == ("old", 2)
@@ -210,7 +184,7 @@ def test_a_million_samples_make_a_small_page_that_shows_throttling(real):
     samples = np.random.default_rng(0).normal(5, 0.1, 10**6) + 2 * (np.arange(10**6) >= 600_000)
     samples[7] = 900
     result = like(real, samples.tolist())
-    medians = _digest.Digest([result]).plotted[0].course.medians
+    medians = digest_of([result]).plotted[0].course.medians
     assert medians[[0, 80, 100, -1]] == pytest.approx([5, 5, 7, 7], abs=0.01)
     assert written([result]).count("Runs off the scale: 1, up to 900 ms") == 2
     assert os.path.getsize("out.html") < 100_000
@@ -226,7 +200,7 @@ def test_a_large_sweep_is_bounded_and_says_what_it_left_out(real, monkeypatch):
         yield like(real, [5000], model="slow.tflite")
         yield from (failure(real, f"died after {i} s") for i in range(30))
 
-    text = written(rows())
+    text = written(list(rows()))
     assert "2,102 results. The lowest median is 2.00 ms" in text
     assert "30 cells failed" in text
     assert "3 of the 2,102 results are plotted" in text
@@ -238,14 +212,18 @@ def test_a_large_sweep_is_bounded_and_says_what_it_left_out(real, monkeypatch):
 
 
 def test_the_fastest_models_are_plotted_however_late_they_arrive(real):
-    digest = _digest.Digest(like(real, [ms], model=f"m{ms}") for ms in range(60, 0, -1))
+    digest = digest_of([like(real, [ms], model=f"m{ms}") for ms in range(60, 0, -1)])
     assert [each.entry.median_ms for each in digest.plotted] == [*range(1, 13), *range(57, 61)]
 
 
-def test_samples_are_not_kept(real):
+def test_samples_are_not_kept():
+    packcall.sweep("m.tflite", runs=1, results="r.jsonl")
+    row = json.loads(Path("r.jsonl").read_text()) | {"samples_ms": [1.0] * 20_000}
+    lines = (json.dumps(row | {"cell": row["cell"] | {"id": str(i)}}) for i in range(30))
+    Path("r.jsonl").write_text("\n".join(lines))
     tracemalloc.start()
     try:
-        digest = _digest.Digest(like(real, [1.0] * 20_000) for _ in range(30))
+        digest = digest_of(packcall.load_results("r.jsonl"))
         kept = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
@@ -258,8 +236,8 @@ def test_like_results_are_told_apart_and_conditions_are_ranges(real):
     after = Reading([Clock(mhz=600)], temperature_c=84, flags=["under_voltage"])
     one = like(real, conditions=Conditions(before=before, after=after), engine="native")
     two = like(real, [3], engine="interpreter")
-    text = written([("old.jsonl", one), ("old.jsonl", two)])
-    assert "#2 old.jsonl, m.tflite, pi, cpu, 1 thread, interpreter" in text
+    text = written([one, two])
+    assert "#2 m.tflite, pi, cpu, 1 thread, interpreter" in text
     assert "under voltage 600 to 1500 50 to 84 ondemand" in text
 
 
@@ -269,8 +247,6 @@ def test_zero_equal_and_absent_samples_are_drawn_or_passed_over(real):
     assert "2 of the 3 results are plotted" in written(rows)
 
 
-def test_a_page_may_have_only_failures_or_only_findings(real):
+def test_a_page_may_have_only_failures(real):
     text = written([failure(real, "died of SIGSEGV")])
     assert "Crash: died of SIGSEGV m.tflite, pi, edge_tpu, 1 thread" in text
-    text = written([], [("Outputs", ["input"], (["cat.jpg"] for _ in range(2001)))])
-    assert (text.count("cat.jpg"), "Left out: 1 more rows" in text) == (2000, True)

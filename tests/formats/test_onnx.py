@@ -179,7 +179,7 @@ def test_a_dask_job_takes_the_weights_along(tmp_path):
     from packcall._sweep import _dask
 
     models.save_with_external_weights(models.affine(), path := tmp_path / "m.onnx", "m.data")
-    assert _dask._weights_of(str(path)) == {"m.data": (tmp_path / "m.data").read_bytes()}
+    assert _dask._contents(path) == {each.name: each.read_bytes() for each in tmp_path.iterdir()}
 
 
 def test_every_cut_of_a_file_is_refused_and_no_damage_crashes():
@@ -381,13 +381,13 @@ def test_a_layer_and_its_activation_pair_with_a_fused_layer_of_another_name(sess
     assert [x.name + x.name_b for x in layers] == ["bp", "cq", "dr"]
 
 
-def test_every_input_that_lacks_a_size_is_named_at_once(session):
+def test_a_named_size_is_set_once_for_all_inputs(session):
     inputs = [port(name, ["batch", "length"]) for name in "abc"]
     content = models.model([node("Sum", [*"abc"], ["y"])], inputs, [port("y", [1, "length"])])
-    with pytest.raises(
-        ValueError, match="with --shape a=1,SIZE --shape b=1,SIZE --shape c=1,SIZE,"
-    ):
+    with pytest.raises(ValueError, match=r"with --shape length=SIZE\."):
         packcall.bench(content, on=session)
+    timed = packcall.bench(content, shape="length=5", runs=1, on=session)
+    assert [tuple(each.shape) for each in timed.inputs] == [(1, 5)] * 3
     with pytest.raises(ValueError, match="with --shape a=1,SIZE --shape c=1,SIZE,"):
         packcall.run(content, "zeros", np.ones((1, 2), "float32"), "zeros", on=session)
 

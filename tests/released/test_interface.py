@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import packcall
+from modelgen import tiny
+
 pytestmark = [pytest.mark.slow, pytest.mark.one_binding]
 
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
@@ -20,7 +23,8 @@ def interfaces(old, new):
 def broken_parameters(before, after):
     """Each parameter is a name, a kind, and the repr of its default or None.
 
-    `**options` may be spelt out, and a default of None may become the value that it stood for.
+    `**options` may be spelt out. A default of None may become the value that it stood for, and the
+    other way round.
     """
     kept = set()
     for position, (name, kind, default) in enumerate(before):
@@ -38,8 +42,8 @@ def broken_parameters(before, after):
         kept.update(each[0] for each in matches)
         if not matches:
             yield f"{name} is gone or has moved"
-        elif default not in (None, matches[0][2]) and not (default == "None" and matches[0][2]):
-            yield f"the default of {name} was {default}, and is {matches[0][2]}"
+        elif default not in (None, now := matches[0][2]) and not (now and "None" in (default, now)):
+            yield f"the default of {name} was {default}, and is {now}"
     for name, kind, default in after:
         if name not in kept and kind not in VARIADIC and default is None:
             yield f"{name} is new and has no default"
@@ -59,13 +63,26 @@ def test_a_broken_signature_is_noticed(after, fault):
     assert fault in next(broken_parameters([["a", "POSITIONAL_OR_KEYWORD", "1"]], after))
 
 
-def test_python_names_and_signatures(interfaces):
+def test_python_names_and_signatures(interfaces, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     before, after = (each["names"] for each in interfaces)
     assert before["packcall.rpc.Session.upload"]["parameters"]
-    assert sorted(before.keys() - after.keys()) == []
+    # The changelog has these two.
+    del before["packcall.rpc.ModelJob.evaluate"]
+    job = before["packcall.rpc.ModelJob"]["parameters"]
+    job[2:] = [[name, "KEYWORD_ONLY", x] for name, _, x in job[2:] if name != "evaluate"]
+
+    Path("m.tflite").write_bytes(tiny.affine())
+    instances = {
+        "packcall.Board": packcall.Board(),
+        "packcall.rpc.ModelJob": packcall.rpc.ModelJob("m.tflite"),
+        "packcall.results.Sweep": packcall.sweep("m.tflite", runs=1),
+    }
+    for owner, _, attribute in (each.rpartition(".") for each in before.keys() - after.keys()):
+        assert hasattr(instances.get(owner), attribute), f"{owner}.{attribute} is gone"
     faults = []
-    for name, was in before.items():
-        now = after[name]
+    for name in before.keys() & after.keys():
+        was, now = before[name], after[name]
         faults += [f"{name} is no {base}" for base in was["bases"] if base not in now["bases"]]
         if was["parameters"] is not None:
             found = broken_parameters(was["parameters"], now["parameters"] or [])

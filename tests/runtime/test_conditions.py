@@ -6,12 +6,8 @@ import msgspec
 import numpy as np
 import pytest
 
-import packcall
 from modelgen import tiny
 from packcall import rpc
-from packcall._bench import benchmark
-from packcall._job import Job
-from packcall._workload import Workload
 from packcall.ffi._local import LOCAL
 from packcall.results._benchmark import Benchmark
 from packcall.runtime._measure import _sensors
@@ -22,6 +18,8 @@ from packcall.runtime._measure._conditions import (
     Watch,
 )
 from packcall.runtime._measure._warnings import drift, measurement_warnings
+from support import jobs
+from support.jobs import time_loaded
 from support.machine import CPUS, PI_4_FIRMWARE, PI_5_FIRMWARE
 from support.machine import machine as machine
 
@@ -33,8 +31,8 @@ def read():
 
 
 def time_model(dev=None, runs=20, **options):
-    loaded = Workload(Job(tiny.affine(), runs=runs)).load(dev or packcall.cpu(0))
-    return benchmark(loaded, **options)
+    loaded = jobs.load(tiny.affine(), runs=runs, dev=dev)
+    return time_loaded(loaded, **options)
 
 
 def assert_warns(found, expected):
@@ -193,15 +191,13 @@ def test_a_hot_tpu_matters_only_to_a_model_on_it(machine):
 
 def test_a_real_rival_for_the_core_is_noticed():
     spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
-    loaded = Workload(Job(tiny.affine((1000, 1000)), runs=10**6, max_secs=0.3)).load(
-        packcall.cpu(0)
-    )
+    loaded = jobs.load(tiny.affine((1000, 1000)), runs=10**6, max_secs=0.3)
     os.sched_setaffinity(0, CPUS[:1])
     try:
         with subprocess.Popen(spin, stdout=subprocess.PIPE) as rival:
             try:
                 rival.stdout.readline()
-                result = benchmark(loaded)
+                result = time_loaded(loaded)
             finally:
                 rival.kill()
     finally:

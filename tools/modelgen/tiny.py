@@ -223,7 +223,7 @@ def fixed_outputs(*outputs: NDArray[Any], size: int = 32) -> bytes:
     """It takes a picture, and gives these float32 arrays whatever the picture is"""
     model = Builder()
     graph = model.graph()
-    graph.input("image", (1, size, size, 3))
+    graph.input("image", (1, size, size, 3), "uint8")
     for position, array in enumerate(outputs):
         operands = [graph.constant(x.astype(np.float32)) for x in (array, np.zeros_like(array))]
         graph.op("ADD", operands, [graph.output(f"y{position}", array.shape)], "AddOptions")

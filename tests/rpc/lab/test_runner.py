@@ -116,6 +116,7 @@ def test_a_model_job_gives_the_document_of_bench(shelf, runner_of, tmp_path):
 
     options = f"bench {model} {a} {b} --threads=2 --runs=7 --warmup=1 --json".split()
     printed = json.loads(subprocess.check_output([sys.executable, "-m", "packcall", *options]))
+    printed["options"]["input"] = {"a": "a.npy", "b": "b.npy"}
     assert outline(result.document) == outline(printed)
     printed["board"]["name"] = result.board  # A private worker has only its host name.
     for key in "schema_version", "model", "inputs", "board", "plan", "threads", "engine":

@@ -67,7 +67,7 @@ def test_run_takes_a_delegate_by_a_relative_path(cli, tmp_path):
             "Use m_edgetpu.tflite, which `edgetpu_compiler m.tflite`",
         ),
         ("m_edgetpu.tflite", 1, "compiled from, m.tflite, or the target edge_tpu"),
-        ("m.tflite --target tpu", 2, "it must be 'cpu', 'edge_tpu' or"),
+        ("m.tflite --target tpu", 2, "must be 'cpu', 'edge_tpu' or"),
         ("m.tflite --delegate-option a=b", 2, "need a delegate"),
         ("m.tflite --delegate x --delegate-option a", 2, "is not KEY=VALUE"),
         ("m.tflite --delegate x --delegate-option a=1 --delegate-option a=2", 2, "given twice"),

@@ -73,7 +73,7 @@ class Skipped:
             raise error
         is_named = isinstance(error, OSError) and error.filename
         reason = f"{error.filename}: {error.strerror}" if is_named else str(error)  # type: ignore[attr-defined]
-        is_clear = is_named or case.name.partition(", window ")[0] in reason
+        is_clear = is_named or case.sample_name in reason
         self.by_position[position] = reason if is_clear else f"{case.name}: {reason}"
 
     def all_failed(self) -> ValueError:

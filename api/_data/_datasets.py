@@ -48,6 +48,10 @@ _PARTS = {*_IMAGE_FOLDERS, *_MASK_FOLDERS[1:], *SPLITS, "train", "gtfine", "left
 _PAIRS = ("inputs", "labels"), ("x_test", "y_test"), ("x", "y"), ("images", "labels")
 
 
+class NoLabelsError(ValueError):
+    """A folder is in none of the layouts of labelled sets."""
+
+
 class _Samples:
     """Samples that are read anew each time, so that they need not fit in memory."""
 
@@ -168,7 +172,7 @@ def _class_folders(path: Path, files: Sequence[str]) -> Dataset:
         kinds = Counter(Path(each).suffix.lower() or "other" for each in files).most_common(3)
         found = [f"{top}/" for top in sorted({x[0] for x in parts.values() if len(x) > 1})[:5]]
         found += (f"{count} {suffix} files" for suffix, count in kinds)
-        raise ValueError(
+        raise NoLabelsError(
             f"{path} has {', '.join(found) or 'nothing'}, which is no layout with labels. "
             f"{_LAYOUTS}"
         )

@@ -42,6 +42,11 @@ class Case(NamedTuple):
     window: tuple[int, int] = (0, 1)  # Which part of a long recording it is, and of how many.
     fault: Exception | None = None  # Why it has no values, if a caller's `preprocess` refused it.
 
+    @property
+    def sample_name(self) -> str:
+        """Its name, without the part that tells one window of a recording from another."""
+        return self.name.rpartition(", window ")[0] or self.name
+
 
 def is_sample(path: str) -> bool:
     """Return whether a file's name is that of a picture, an array or a recording."""

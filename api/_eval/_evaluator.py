@@ -39,6 +39,7 @@ class Evaluator:
 
     Attributes:
         recipe, head, attempts: What `settle` found, and what it tried.
+        scorer, scored: What `run` scored with, and the name of each sample that it counted.
     """
 
     def __init__(
@@ -56,6 +57,8 @@ class Evaluator:
         self.recipe: Recipe | None = None
         self.head: Head | None = None
         self.attempts: list[Attempt] = []
+        self.scorer: Scorer | None = None
+        self.scored: list[str] = []
         if self._hooks.metric and (
             workload.job.meaning.labels or job.scoring.label_offset or job.scoring.label_map
         ):
@@ -73,6 +76,10 @@ class Evaluator:
     def first_sample(self, infos: Sequence[TensorInfo]) -> list[Input]:
         """Return the first sample's inputs, with a stand-in for any mean that is open."""
         return self._read_first(infos).inputs
+
+    def prepared(self, infos: Sequence[TensorInfo]) -> Iterator[Prepared]:
+        """Yield the inputs of each sample that can be read."""
+        return prepare(self._cases(self.dataset.samples, infos), self._loader(infos), Skipped())
 
     def settle(self, model: Model, progress: Progress = quiet) -> Scorer | None:
         """Find the head and what is open in the recipe. Return the scorer, or None for a metric."""
@@ -127,11 +134,12 @@ class Evaluator:
             functools.partial(self.head.step, detail=SCORING) if self.head and is_reduced else None
         )
         prepared = prepare(self._cases(samples, model.inputs), self._loader(model.inputs), skipped)
-        remarks, first, done = _Remarks(), None, 0
+        remarks, first, self.scorer, self.scored = _Remarks(), None, scorer, []
         for number, windows in enumerate(_by_sample(infer(model, prepared, step_for))):
             progress("Evaluating", number, dataset.size)
             try:
-                done += tally.add(windows, is_reduced)
+                if tally.add(windows, is_reduced):
+                    self.scored.append(windows[0].case.sample_name)
             except (ValueError, OSError) as error:
                 skipped.add(windows[0].position, windows[0].case, error)
                 continue
@@ -139,7 +147,7 @@ class Evaluator:
             remarks.add(windows)
             for each in windows if writer else ():
                 writer.add(each.case.name, each.outputs)  # type: ignore[union-attr]
-        if not (done and first):
+        if not ((done := len(self.scored)) and first):
             raise skipped.all_failed()
 
         scores = tally.scores()

@@ -48,18 +48,21 @@ class _TopK(Scorer):
     def __init__(self, task: Task, truth: Truth) -> None:
         super().__init__(task, truth)
         self._in_top5 = self._not_numbers = 0
+        self._hits = bytearray()  # For each sample, whether its best class was right.
 
     def add(self, prediction: Any, truth: Any) -> Verdict:
         """A tie goes to the lower index, as it does for `argmax`. NaN is always wrong."""
         if isinstance(prediction, int):
             self.pairs[truth, prediction] += 1
             self._in_top5 += prediction == truth
+            self._hits.append(prediction == truth)
             return (
                 Verdict(0)
                 if prediction == truth
                 else Verdict(-1, 1, self._taken(truth, prediction))
             )
         best = int(prediction.argmax())
+        self._hits.append(best == truth and not math.isnan(prediction[best]))
         if math.isnan(prediction[best]):
             self.pairs[truth, NO_CLASS] += 1
             self._not_numbers += 1
@@ -92,6 +95,9 @@ class _TopK(Scorer):
             {name: wilson(hits, samples) for name, hits in right.items()},
             [ClassScore(i, called(i), n, self.pairs[i, i] / n) for i, n in sorted(totals.items())],
         )
+
+    def weighted(self, weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        return {"top1": weights @ np.array(self._hits, float) / weights.sum(axis=1)}
 
     def is_above_chance(self) -> bool:
         """Chance is what its answers would score if they were dealt to the samples at random."""

@@ -131,9 +131,11 @@ class AveragePrecision:
 
         The first round has each picture once, and the others are those of a bootstrap.
         """
-        weights = np.array(
-            [np.ones(self._pictures), *resamplings(self._pictures, rounds)], np.float32
-        )
+        weights = [np.ones(self._pictures), *resamplings(self._pictures, rounds)]
+        return self.weighted(np.array(weights, np.float32))
+
+    def weighted(self, weights: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return what `by_class` does, with a round for each row of the pictures' weights."""
         objects, verdicts = self.objects, np.frombuffer(bytes(self._verdicts), _VERDICT)
         verdicts = verdicts[np.lexsort((-verdicts["score"], verdicts["class"]))]
         classes = np.unique(objects[:, 0])

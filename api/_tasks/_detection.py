@@ -126,6 +126,14 @@ class _MeanAveragePrecision(Scorer):
                 )
         return scores
 
+    def weighted(self, weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # A row may have no object.
+            return {
+                f"{kind}map": np.nanmean(tally.weighted(weights)[1], axis=(0, 1))
+                for kind, tally in self._tallies.items()
+            }
+
     def is_above_chance(self) -> bool:
         _, precisions = next(iter(self._tallies.values())).by_class(rounds=0)
         return bool(precisions.size and precisions[:, 0].mean() >= 0.05)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -135,6 +135,15 @@ class _MeanIou(Scorer):
         return Verdict(iou, 1 - iou, f"mIoU {iou:.1%}")
 
     def scores(self) -> Scores:
+        overall, by_class = self._totals()
+        return Scores(*bootstrap(len(self._counts), overall), by_class)
+
+    def weighted(self, weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        overall, _ = self._totals()
+        return {"miou": np.array([overall(each).get("miou", np.nan) for each in weights])}
+
+    def _totals(self) -> tuple[Callable[[NDArray[Any]], dict[str, float]], list[ClassScore]]:
+        """Return what gives the metrics for the pictures' weights, and the score of each class."""
         pictures = np.repeat(np.arange(len(self._counts)), list(map(len, self._counts)))
         indices, shared, either, own = np.concatenate(self._counts).T
         if not own.any():
@@ -156,7 +165,7 @@ class _MeanIou(Scorer):
             ClassScore(index, self.task.called(index), int(seen[i]), float(both[i] / union[i]))
             for i, index in enumerate(classes.tolist())
         ]
-        return Scores(*bootstrap(len(self._counts), overall), by_class)
+        return overall, by_class
 
     def is_above_chance(self) -> bool:
         """One class can be found by giving it to every pixel, so the second best must be too."""

@@ -103,6 +103,13 @@ class Scorer(abc.ABC):
     def scores(self) -> Scores: ...
 
     @abc.abstractmethod
+    def weighted(self, weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """Return the main metric of each kind of finding, for each row of weights.
+
+        A row says how often each sample counts. So two models can be scored on the same draws.
+        """
+
+    @abc.abstractmethod
     def is_above_chance(self) -> bool: ...
 
     def confusions(self) -> list[Confusion]:

@@ -25,6 +25,7 @@ METRIC_TITLES = {
     "keypoint_map50": "keypoint mAP50",
     "miou": "mIoU",
     "pixel_accuracy": "pixel accuracy",
+    "agreement": "agreement",  # With the original model, where a set has no labels.
 }
 
 

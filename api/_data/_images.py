@@ -233,15 +233,30 @@ def _scaled(
     """Pillow's filters widen as they shrink a picture. `linear` reads only the nearest four."""
     from PIL import Image
 
-    if image.size == size and box == (0, 0, *size):
-        scaled = image
-    elif name == "linear" and (box[2] - box[0] > size[0] or box[3] - box[1] > size[1]):
-        scaled = image.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
-    else:
-        scaled = image.resize(
-            size, Image.Resampling["BILINEAR" if name == "linear" else name.upper()], box
+    if name == "linear" and (box[2] - box[0] > size[0] or box[3] - box[1] > size[1]):
+        return _interpolated(np.asarray(image).reshape(image.height, image.width, -1), size, box)
+    if image.size != size or box != (0, 0, *size):
+        method = Image.Resampling["BILINEAR" if name == "linear" else name.upper()]
+        image = image.resize(size, method, box)
+    return np.asarray(image).reshape(size[1], size[0], -1)
+
+
+def _interpolated(
+    pixels: NDArray[Any], size: tuple[int, int], box: tuple[float, float, float, float]
+) -> NDArray[Any]:
+    """Pillow's `transform` does this too, but rounds down, which moved a detector's mAP by 0.5."""
+    values = pixels
+    for axis, start, end, count in (0, box[1], box[3], size[1]), (1, box[0], box[2], size[0]):
+        last = values.shape[axis] - 1
+        centres = (start + (np.arange(count) + 0.5) * (end - start) / count - 0.5).clip(0, last)
+        before = centres.astype(np.intp)
+        shares = (centres - before).astype(np.float32)[:, None]
+        after = values.take(np.minimum(before + 1, last), axis)
+        values = values.take(before, axis).astype(np.float32, copy=False)
+        values += (after - values) * (
+            shares.repeat(pixels.shape[2], 1) if axis else shares[:, None]
         )
-    return np.asarray(scaled).reshape(size[1], size[0], -1)
+    return (values + 0.5).astype(np.uint8) if pixels.dtype == np.uint8 else values
 
 
 def encoded(pixels: Pixels, info: TensorInfo, recipe: Recipe) -> Picture:

@@ -77,6 +77,14 @@ class Trial:
             best.fields = {**best.fields, "bgr": is_blue_first}
             title = "--no-bgr" if is_blue_first else "--bgr"
             best = self._challenge(best, best.varied({"bgr": not is_blue_first}, title), 1, lead=2)
+            if best.fields["bgr"]:  # Most normalisations have been tried only in the wrong order.
+                plain = Candidate({}, best.scorer, "")
+                others = (
+                    plain.varied({**fields, "bgr": True}, f"{title} --bgr")
+                    for title, fields in choices.items()
+                    if {**fields, "bgr": True} != best.fields
+                )
+                best = self._race([best, *others], 2)
         if recipe and is_open(recipe, "resize") and (other := self._resizing(best, recipe)):
             best.fields = {**best.fields, "resize": recipe.resize}
             title = " ".join(f"{flag(name)} {value}" for name, value in other.items())

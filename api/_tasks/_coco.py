@@ -149,6 +149,24 @@ class AveragePrecision:
                 row[:, some] = _average_precisions(verdicts[start:end], weights[some], totals[some])
         return classes, found
 
+    def interval(self, rounds: NDArray[Any]) -> tuple[float, float]:
+        """Return a 95% interval for the mAP of all the pictures that these were drawn from.
+
+        `rounds` has the mAP of the pictures, and then that of each resampling. A class with few
+        objects scores too high on average, as few false detections come before them. A resampling
+        has fewer still, and so shows which way the value leans: the interval reaches further that
+        way. A class in one picture is the same in every resampling, so rare classes widen it.
+        """
+        value, drawn = float(rounds[0]), rounds[1:][np.isfinite(rounds[1:])]
+        if len(drawn) < 2:
+            return 0, 1
+        _, pictures = np.unique(np.unique(self.objects, axis=0)[:, 0], return_counts=True)
+        reach = 2 * (1 + float(np.mean(1 / pictures)))
+        # No resampling varies a perfect score, which two more objects, or a step of recall, would.
+        margin = max(reach * float(drawn.std(ddof=1)) + 2 / len(self.objects), 1 / len(_RECALLS))
+        lean = reach * float(drawn.mean() - value)
+        return max(value - margin - max(lean, 0), 0), min(value + margin - min(lean, 0), 1)
+
     def thresholds(self) -> list[Threshold]:
         verdicts = np.frombuffer(bytes(self._verdicts), _VERDICT)
         verdicts, objects = verdicts[verdicts["ignored"] & 1 == 0], len(self.objects)
@@ -197,20 +215,3 @@ def _average_precisions(
             reached = np.searchsorted(_RECALLS, true / np.maximum(objects, 1)[:, None], "right")
             row[:] = (best * np.diff(reached, prepend=0)).sum(axis=1) / len(_RECALLS)
     return np.where(objects > 0, found, np.nan)
-
-
-def interval(rounds: NDArray[Any]) -> tuple[float, float]:
-    """Return a 95% interval for the mAP of all the pictures that these were drawn from.
-
-    `rounds` has the mAP of the pictures, and then that of each resampling. A class with few objects
-    scores too high on average, as few false detections come before them. A resampling has fewer
-    still, and so shows how far the value leans: the interval reaches further that way.
-    """
-    value, drawn = float(rounds[0]), rounds[1:][np.isfinite(rounds[1:])]
-    if len(drawn) < 2:
-        return value, value
-    margin, lean = _MARGIN * float(drawn.std(ddof=1)), _LEAN * float(drawn.mean() - value)
-    return max(value - margin - max(lean, 0), 0), min(value + margin - min(lean, 0), 1)
-
-
-_MARGIN, _LEAN = 2.0, 2.0

@@ -117,7 +117,7 @@ class _MeanAveragePrecision(Scorer):
             by_name = {"map": means.mean(axis=0), "map50": means[0]}
             for name, rounds in (by_name if kind else {**by_name, "map75": means[5]}).items():
                 scores.metrics[kind + name] = float(rounds[0])
-                scores.intervals[kind + name] = _coco.interval(rounds)
+                scores.intervals[kind + name] = tally.interval(rounds)
             if tally is first:
                 counts, called = np.bincount(tally.objects[:, 0]), self.task.called
                 scores.classes.extend(

@@ -65,6 +65,13 @@ def test_resizing_is_lanczos_and_keeps_height_and_width_apart():
     np.testing.assert_array_equal(planes, expected.transpose(2, 0, 1))
 
 
+def test_the_linear_filter_rounds_the_nearest_four_pixels_as_opencv_does():
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8)
+    (found,) = load_inputs([info((4, 6, 3), "uint8")], [Image.fromarray(pixels)], filter="linear")
+    middles = pixels.reshape(4, 4, 6, 4, 3)[:, 1:3, :, 1:3]
+    np.testing.assert_array_equal(found.array, np.floor(middles.mean(axis=(1, 3)) + 0.5))
+
+
 @pytest.mark.parametrize(
     ("dtype", "scale", "normalization", "expected"),
     [

@@ -1,15 +1,17 @@
-"""Whether the median that `packcall bench` reports is the one that a bare loop finds."""
+"""Whether `packcall bench` finds the median of a bare loop, and how soon `run` answers."""
 
 import json
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
+from modelgen import tiny
 from ratios import Measured
 
 pytestmark = pytest.mark.timeout(300)
@@ -48,3 +50,21 @@ def test_the_median_is_that_of_a_bare_loop(ratio, figure, quick, real_models, en
     )
     value = ratio(name, ours, peer, peer_name="Interpreter.invoke", seconds=45)
     figure(name, 100 * abs(value - 1), "% off", at_most=3)
+
+
+ONE_LINER = """import sys, numpy as np; from ai_edge_litert.interpreter import Interpreter
+m = Interpreter(sys.argv[1]); m.allocate_tensors()
+m.set_tensor(m.get_input_details()[0]["index"], np.load(sys.argv[2])); m.invoke()
+print(m.get_tensor(m.get_output_details()[0]["index"]))"""
+
+
+def test_run_starts_quickly(ratio, tmp_path):
+    (model := tmp_path / "m.tflite").write_bytes(tiny.affine())
+    np.save(values := tmp_path / "x.npy", np.ones((1, 4), np.float32))
+
+    def running(*line):
+        return lambda: subprocess.run([*line, model, values], capture_output=True, check=True)
+
+    ours = running(Path(sys.executable).with_name("packcall"), "run")
+    peer = running(sys.executable, "-c", ONE_LINER)
+    ratio("run on a tiny model", ours, peer, peer_name="a one-liner", at_most=2.7, seconds=15)

@@ -110,7 +110,7 @@ def _transformers(documents: Mapping[str, Any], layout: Layout | None, info: Mod
     is_normalised = stated.get("do_normalize", "image_mean" in stated)
     mean, std = (stated["image_mean"], stated["image_std"]) if is_normalised else (0, 1)
     fields = _in_pixels(mean, std, scale)
-    fields["filter"] = _PILLOWS_FILTERS.get(stated.get("resample"))
+    fields["filter"] = _PILLOWS_FILTERS.get(stated.get("resample", 2))  # Bilinear is usual.
     fields["bgr"] = bool(stated.get("do_flip_channel_order"))
     size = stated.get("size")
     if stated.get("crop_size") and stated.get("do_center_crop", True):

@@ -114,8 +114,8 @@ def class_runs(
         _centres(size[0], window[0], window[2], grid.shape[1]),
     )
     if grid.shape[2] == 1:
-        mask = grid[(ys + 0.5).astype(np.intp), :, 0][:, (xs + 0.5).astype(np.intp)]
-        mask = mask.astype(np.int32)
+        classes = grid[..., 0].astype(np.int16 if grid.dtype.itemsize == 1 else np.int32)
+        mask = _at(classes, (ys + 0.5).astype(np.intp), (xs + 0.5).astype(np.intp))
     else:
         mask = _enlarged_argmax(grid, ys, xs)
     mask[outside_rows] = mask[:, outside_columns] = NO_CLASS
@@ -135,6 +135,11 @@ def _centres(size: int, start: float, end: float, cells: int) -> tuple[NDArray[A
     return (places - 0.5).clip(0, cells - 1), (places < 0) | (places >= cells)
 
 
+def _at(grid: NDArray[Any], rows: NDArray[np.intp], columns: NDArray[np.intp]) -> NDArray[Any]:
+    """Indexing gives the same values, but not row after row in memory."""
+    return grid.take(columns, axis=1).take(rows, axis=0)
+
+
 def _enlarged_argmax(scores: NDArray[Any], ys: NDArray[Any], xs: NDArray[Any]) -> NDArray[Any]:
     """Return the best class at each place, of scores that are interpolated bilinearly.
 
@@ -147,8 +152,8 @@ def _enlarged_argmax(scores: NDArray[Any], ys: NDArray[Any], xs: NDArray[Any]) -
     around = np.pad(best, (0, 1), "edge")
     is_border = (best != around[1:, :-1]) | (best != around[:-1, 1:]) | (best != around[1:, 1:])
     tops, lefts = ys.astype(np.intp), xs.astype(np.intp)
-    mask: NDArray[Any] = best[:, lefts][tops]
-    pixels = np.flatnonzero((is_border & (best != NO_CLASS))[:, lefts][tops])
+    mask = _at(best, tops, lefts)
+    pixels = np.flatnonzero(_at(is_border & (best != NO_CLASS), tops, lefts))
     for start in range(0, len(pixels), _PIXELS_AT_ONCE):
         rows, columns = np.divmod(pixels[start : start + _PIXELS_AT_ONCE], len(xs))
         top, left = tops[rows], lefts[columns]

@@ -227,10 +227,14 @@ def _shares(mask: RunLengthMask) -> Counter[Any]:
 
 def _joint_counts(truth: RunLengthMask, said: RunLengthMask) -> dict[tuple[int, int], int]:
     """Count the pixels of each pair of classes, run by run. Those of no true class are left out."""
-    ends = np.sort(np.concatenate([truth.ends, said.ends]), kind="stable")
-    ours, theirs = (x.values[np.searchsorted(x.ends, ends)].astype(np.int64) for x in (truth, said))
+    ends = np.concatenate([truth.ends, said.ends])
+    order = ends.argsort(kind="stable")
+    lengths, is_ours = np.diff(ends[order], prepend=0), order < len(truth.ends)
+    passed = np.cumsum(is_ours) - is_ours  # How many of the truth's runs end before each stretch.
+    ours = truth.values.take(passed, mode="clip").astype(np.int64)
+    theirs = said.values.take(np.arange(len(ends)) - passed, mode="clip").astype(np.int64)
     codes, places = np.unique(ours << 32 | theirs.clip(NO_CLASS) + 1, return_inverse=True)
-    pixels = np.bincount(places, np.diff(ends, prepend=0))
+    pixels = np.bincount(places, lengths)
     pairs = zip((codes >> 32).tolist(), ((codes & 0xFFFFFFFF) - 1).tolist())
     return {pair: int(n) for pair, n in zip(pairs, pixels) if pair[0] >= 0 and n}
 

@@ -1,4 +1,4 @@
-"""How `packcall sweep` scales: its memory with the cells, and its speed with the boards."""
+"""How `packcall sweep` scales: the cost of a cell, memory with cells, and speed with boards."""
 
 import json
 import subprocess
@@ -7,7 +7,10 @@ import time
 
 import pytest
 
+import packcall
 from modelgen import tiny
+from ratios import Measured
+from support.boards import Board
 from support.lab import Lab
 
 pytestmark = pytest.mark.timeout(900)
@@ -36,6 +39,29 @@ def sweep(folder, lab, cells, *options):
     with open(folder / "r.jsonl") as rows:
         assert sum("latency_ms" in json.loads(row) for row in rows) == cells
     return seconds, int((folder / "status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def test_a_local_cell(ratio, quick, tmp_path):
+    """Each side is a whole sweep, so the local one includes starting and stopping its server."""
+    models = [tmp_path / f"{number}.tflite" for number in range(2 if quick else 20)]
+    for each in models:
+        each.write_bytes(tiny.affine())
+
+    def time_a_cell(on):
+        start = time.perf_counter()
+        rows = packcall.sweep(*models, on=on)
+        seconds = time.perf_counter() - start
+        assert [len(row.samples_ms) for row in rows] == [100] * len(models)
+        return seconds / len(models)
+
+    with Board(tmp_path) as board:
+        ratio(
+            "A cell of a local sweep of 20",
+            Measured(lambda: time_a_cell(None)),
+            Measured(lambda: time_a_cell(f"127.0.0.1:{board.port}")),
+            peer_name="one on a running server",
+            at_most=1.5,
+        )
 
 
 def test_memory_does_not_grow_with_the_cells(benchmark, figure, quick, tmp_path):

@@ -17,7 +17,7 @@ from concurrent.futures import Executor, Future
 from packcall.rpc._client._lab import TrackerSession
 from packcall.rpc._runner._jobs import Job, JobResult
 from packcall.rpc._runner._run import Order, Stop, run_job
-from packcall.rpc._runner._source import Source, TrackerSource
+from packcall.rpc._runner._source import OneAtATime, Source, TrackerSource
 
 MAX_RETRIES = 100
 _CLOSE_SECS = 3.0  # `close` waits this long for stopped jobs to give up boards and places.
@@ -67,6 +67,9 @@ class Runner:
     @classmethod
     def _on(cls, source: Source, retries: int, executor: Executor | None) -> Runner:
         """A runner for boards that need not be a tracker's."""
+        # This machine has no key. Starting a server here for each job would outweigh most jobs.
+        if not source.key and executor is None and not isinstance(source, OneAtATime):
+            source = OneAtATime(source)
         runner = cls.__new__(cls)
         runner._begin(source, retries, executor)
         return runner
@@ -122,6 +125,7 @@ class Runner:
             if self._lingering:
                 time.sleep(_STOP_SECS)
         finally:
+            self._source.close()
             lingering, self._lingering = self._lingering, []
             for stop in lingering:
                 stop.clear_up()

@@ -127,7 +127,7 @@ class OneAtATime(Source):
     """The one board of another source, which a runner's threads take in turn. It does not pickle.
 
     A server that was started for the first session serves the later ones too, until `close`. So
-    ssh logs in once, and each job still has a fresh worker.
+    Python starts once and ssh logs in once, and each job still has a fresh worker.
     """
 
     def __init__(self, source: Source) -> None:
@@ -135,7 +135,8 @@ class OneAtATime(Source):
         self._source = source
         self._turn = threading.Lock()
         self._server: PrivateServer | None = None
-        self._keeping = contextlib.ExitStack()
+        self._let_go: Callable[[], None] = lambda: None
+        self._is_closed = False
 
     def lease(
         self, session_timeout: float, avoid: Sequence[str], on_wait: Callable[..., None]
@@ -157,15 +158,18 @@ class OneAtATime(Source):
         if self._server:
             with contextlib.suppress(RPCError):  # It is lost or busy, and the source can wait.
                 return self._server.open(session_timeout)
-        self.close()
+        self._drop_server()
         session = self._source.lease(session_timeout, avoid, on_wait)
         self._server = session._private_server
         if self._server:
-            self._keeping.callback(self._server.keep())
+            self._let_go = self._server.keep()
         return session
 
     def release(self, session: Session) -> None:
         self._source.release(session)
+        # A job may outlast `close`. A session that outlasts its release keeps its server busy.
+        if self._is_closed or not session._peer.control.causes:
+            self._drop_server()
         with contextlib.suppress(KeyError):  # Only the first release passes the turn on.
             self._held.remove(id(session))
             self._turn.release()
@@ -177,5 +181,9 @@ class OneAtATime(Source):
         self._source.use_credentials(path)
 
     def close(self) -> None:
+        self._is_closed = True
+        self._drop_server()
+
+    def _drop_server(self) -> None:
         self._server = None
-        self._keeping.close()
+        self._let_go()

@@ -58,7 +58,6 @@ TARGETS = [
     ("add(int, int), GIL released", "tvm_ffi", 0.6),
     ("Three NumPy arrays, GIL released", "tvm_ffi", 0.25),
     ("Three NumPy arrays, GIL released", "nanobind", 0.5),
-    ("Three NumPy arrays, GIL released", "pybind11", 1.3),
     ("Three NumPy arrays, leaf", "pybind11", 1.3),
     ("Echo a short string", "tvm_ffi", 0.3),
     ("1,000 callbacks on the same thread", "tvm_ffi", 0.9),

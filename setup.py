@@ -1,10 +1,12 @@
 """Finds the packages, and builds the native parts. Everything else is in pyproject.toml.
 
-The Cython binding is built if Python's headers are present. Without it, nothing in the wheel
+The Cython modules are built if Python's headers are present. Without them, nothing in the wheel
 depends on a version of Python, and it is tagged so. PACKCALL_BUILD=ctypes asks for such a wheel.
 """
 
+import hashlib
 import os
+import shutil
 import sys
 import sysconfig
 import zipfile
@@ -21,6 +23,11 @@ ORIGIN = "@loader_path" if MACOS else "$ORIGIN"
 CFLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden", "-D_GNU_SOURCE"]
 HEADERS = sorted(glob("ffi/**/*.h", recursive=True))
 MODEL_CORE = "runtime/_model/core"  # Each model format's library is compiled with it.
+COMPILED = "ffi/**/*.[ch]", "ffi/*.pxd", "ffi/*.pyx", "rpc/_calls/*.pxd", "runtime/**/*.[ch]"
+NATIVE_SOURCES = [name for pattern in COMPILED for name in sorted(glob(pattern, recursive=True))]
+CHANNEL = "rpc/_calls/_channel.py"  # This is both compiled and installed as it is.
+DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
+STAMP = "ffi/lib/native_sources.py"
 
 
 def files(folders, pattern):
@@ -63,7 +70,7 @@ def packages():
     return ["_packcall_start", "packcall", *(f"packcall.{name}" for name in inside)]
 
 
-def cython_binding():
+def cython_modules():
     wanted = os.environ.get("PACKCALL_BUILD") or "auto"
     if wanted not in ("auto", "ctypes"):
         sys.exit(f"PACKCALL_BUILD must be auto or ctypes, not {wanted!r}")
@@ -72,16 +79,24 @@ def cython_binding():
 
     import numpy
 
-    extension = Extension(
+    cflags = [flag for flag in CFLAGS if flag != "-D_GNU_SOURCE"]
+    binding = Extension(
         "packcall.ffi._cython_binding",
         ["ffi/_cython_binding.pyx"],
         depends=[*HEADERS, "ffi/_core.pxd"],
         include_dirs=["ffi", "ffi/include", numpy.get_include()],
         libraries=["packcall_python", "packcall"],
-        extra_compile_args=[flag for flag in CFLAGS if flag != "-D_GNU_SOURCE"],
+        extra_compile_args=cflags,
         extra_link_args=[f"-Wl,-rpath,{ORIGIN}/lib"],
     )
-    return [extension]
+    # It has a folder of its own, so that its source is imported when the binding is ctypes.
+    channel = Extension(
+        "packcall.rpc._calls.compiled._channel",
+        [CHANNEL],
+        depends=files(["rpc/_calls"], "*.pxd"),
+        extra_compile_args=cflags,
+    )
+    return [binding, channel]
 
 
 class BuildNative(build_ext):
@@ -104,21 +119,41 @@ class BuildNative(build_ext):
                 "-dynamiclib" if word == "-bundle" and is_library else word for word in linker
             ]
             self.build_extension(extension if is_library else self.translate(extension))
+        self.stamp()
+
+    def stamp(self):
+        """Record what was compiled in a .py file, since a build is named by a digest of those."""
+        digest = hashlib.sha256()
+        for name in *NATIVE_SOURCES, CHANNEL:
+            digest.update(b"%s\0%s\0" % (name.encode(), Path(name).read_bytes()))
+        text = f"# setup.py compiled sources whose SHA-256 is\n# {digest.hexdigest()}\n"
+        Path(self.build_lib, "packcall", STAMP).write_text(text)
 
     def translate(self, extension):
         from Cython.Compiler.Main import compile_single
         from Cython.Compiler.Options import CompilationOptions, default_options
 
-        output = Path(self.build_temp, "_cython_binding.c")
+        source, name = extension.sources[0], extension.name.replace(".compiled", "")
+        output = Path(self.build_temp, *name.split(".")).with_suffix(".c")
         output.parent.mkdir(parents=True, exist_ok=True)
-        options = CompilationOptions(default_options, output_file=str(output), include_path=["ffi"])
-        if compile_single(extension.sources[0], options, extension.name).num_errors:
-            sys.exit(f"Cython could not translate {extension.sources[0]}")
+        for types in Path(source).parent.glob("*.pxd"):  # Cython finds them by module name.
+            shutil.copyfile(types, output.with_name(types.name))
+        options = CompilationOptions(
+            default_options,
+            output_file=str(output),
+            include_path=["ffi", self.build_temp],
+            compiler_directives=DIRECTIVES,
+        )
+        if compile_single(source, options, name).num_errors:
+            sys.exit(f"Cython could not translate {source}")
         extension.sources = [str(output)]
         return extension
 
     def copy_extensions_to_source(self):
-        Path("ffi", "lib").mkdir(exist_ok=True)
+        for folder in "ffi/lib", "rpc/_calls/compiled":
+            Path(folder).mkdir(exist_ok=True)
+        Path("ffi/lib/.gitignore").write_text("*\n")
+        shutil.copyfile(Path(self.build_lib, "packcall", STAMP), STAMP)
         super().copy_extensions_to_source()
 
 
@@ -130,8 +165,7 @@ class BuildPython(build_py):
         if self.editable_mode:
             return
         names = ["LICENSE", "README.md", "pyproject.toml", "setup.py", "tools/wheels"]
-        for pattern in "ffi/**/*.[ch]", "ffi/*.pxd", "ffi/*.pyx", "runtime/**/*.[ch]":
-            names += sorted(glob(pattern, recursive=True))
+        names += NATIVE_SOURCES
         with zipfile.ZipFile(Path(self.build_lib, "packcall/_deploy/sources.zip"), "w") as archive:
             for name in names:  # A ZipInfo has a fixed date, so equal sources give equal archives.
                 content = Path(name).read_bytes()
@@ -147,6 +181,6 @@ class BuildWheel(bdist_wheel):
 
 setup(
     packages=packages(),
-    ext_modules=LIBRARIES + cython_binding(),
+    ext_modules=LIBRARIES + cython_modules(),
     cmdclass={"build_py": BuildPython, "build_ext": BuildNative, "bdist_wheel": BuildWheel},
 )

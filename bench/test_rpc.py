@@ -31,6 +31,7 @@ pytestmark = pytest.mark.timeout(300)
 OTHER_CORE, BOARD_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 MIB = 1 << 20
 IMAGE = 224 * 224 * 3
+CALLS = 10_000
 JOBS = {
     "Small call": ("call", 0),
     "Send a 150 KB tensor": ("send", IMAGE),
@@ -42,6 +43,7 @@ ARGUMENTS = {
     "Pass a 150 KB array to a function": ("pass", IMAGE),
     "Pass a 64 MiB array to a function": ("pass", 64 * MIB),
 }
+OVER_A_RAW_SOCKET = {**dict.fromkeys(JOBS, 1.5), "Small call": 1.7, "Send a 150 KB tensor": 1.3}
 
 
 @contextlib.contextmanager
@@ -153,7 +155,7 @@ def theirs(client, kind, size):
 
 @pytest.mark.parametrize("name", [*JOBS, *ARGUMENTS])
 def test_beside_a_raw_socket(ratio, remote, raw, name, job):
-    most = {"call": 1.7, "pass": None}.get(job[0], 1.5)
+    most = OVER_A_RAW_SOCKET.get(name)
     ratio(name, ours(remote, *job), theirs(raw, *job), peer_name="raw socket", at_most=most)
 
 
@@ -183,6 +185,19 @@ def test_beside_tvm(ratio, remote, tvm, name, job):
     ratio(name, ours(remote, *job), tvm(*job), peer_name="TVM", at_most=most)
 
 
+@pytest.mark.parametrize("source", ["list", "generator"])
+def test_many_small_calls(ratio, remote, tvm, source):
+    echo, calls = remote.get_function("board.echo"), [(number,) for number in range(CALLS)]
+    assert list(echo.map(calls)) == list(range(CALLS))
+    ratio(
+        f"{CALLS:,} small calls through map, from a {source}",
+        lambda: list(echo.map(calls if source == "list" else (args for args in calls))),
+        Measured(functools.partial(tvm("call").timeit, CALLS)),
+        peer_name="TVM, one by one",
+        at_most=0.35,
+    )
+
+
 @pytest.fixture(scope="module")
 def for_tvm(tmp_path_factory):
     with Board(tmp_path_factory.mktemp("for_tvm"), "--tvm-compat") as running:
@@ -190,8 +205,9 @@ def for_tvm(tmp_path_factory):
 
 
 def test_a_tvm_clients_call(ratio, for_tvm, tvm):
+    """It has no target: the call is relayed, so that a crash has a name, and TVM's is not."""
     name, to_us = "A TVM client's small call", tvm("call_packcall", for_tvm.port)
-    ratio(name, to_us, tvm("call"), peer_name="TVM's server", at_most=1.5)
+    ratio(name, to_us, tvm("call"), peer_name="TVM's server")
 
 
 def test_a_tvm_clients_upload(figure, for_tvm, tvm, quick):

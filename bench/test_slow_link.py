@@ -32,11 +32,12 @@ def bench(round_trip):
 
 first = bench({ROUND_TRIP})
 pairs = [(bench({ROUND_TRIP}), bench(0)) for _ in range(int(sys.argv[3]))]
-with mock.patch.object(Peer, "_pack", autospec=True, side_effect=Peer._pack) as packing:
+with mock.patch.object(Peer, "call", autospec=True, side_effect=Peer.call) as calling:
     bench(0)
 waiting = statistics.median(slow - fast for slow, fast in pairs)
 later = statistics.median(slow for slow, _ in pairs)
-print(json.dumps([first, later, waiting, packing.call_count]))
+calls = calling.call_count - 1  # The first opens a connection, and then calls itself.
+print(json.dumps([first, later, waiting, calls]))
 """
 
 

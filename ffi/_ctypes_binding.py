@@ -13,6 +13,7 @@ import numpy as np
 from packcall.ffi import _abi
 from packcall.ffi import _libraries as c
 from packcall.ffi._errors import exception_for, raise_as_it_is
+from packcall.ffi._function import call_each
 from packcall.ffi._scalars import DTYPES
 
 _Owner = TypeVar("_Owner", bound="Object")
@@ -53,6 +54,7 @@ class Function(Object):
     """A packed function in this process."""
 
     __slots__ = ()
+    map = call_each
 
     def __call__(self, *args: Any) -> Any:
         keep: list[Object] = []

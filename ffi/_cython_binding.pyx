@@ -1,4 +1,4 @@
-# cython: language_level=3, auto_pickle=False, binding=False
+# cython: binding=False
 """The fast binding. It has the interface and the behaviour of _ctypes_binding.py."""
 
 from cpython.bytes cimport PyBytes_FromStringAndSize, PyBytes_GET_SIZE
@@ -17,6 +17,7 @@ from types import FunctionType
 
 from packcall.ffi._abi import Scalar
 from packcall.ffi._errors import exception_for, raise_as_it_is
+from packcall.ffi._function import call_each
 
 
 cdef extern from "Python.h":
@@ -65,6 +66,9 @@ cdef class Function(Object):
 
     def __call__(self, *args):
         return vectorcall(self, PySequence_Fast_ITEMS(args), len(args), NULL)
+
+    def map(self, calls):
+        return call_each(self, calls)
 
     def __repr__(self):
         return f"<packcall.Function at {<uintptr_t>self.handle:#x}>"

@@ -51,8 +51,8 @@ class RemoteTraceback(Exception):
     """The `__cause__` of a rebuilt exception, so that Python prints where it came from."""
 
 
-def describe(error: BaseException, peer: Endpoint) -> tuple[Raise, list[Any]]:
-    """Return a message for `error`, and the values that go in it."""
+def describe(error: BaseException, peer: Endpoint) -> Raise:
+    """Return a message for `error`, whose values have yet to be packed."""
     kind = type(error)
     summary = _clip("".join(traceback.format_exception_only(kind, error)).strip())
     trace = _clip("".join(traceback.format_exception(kind, error, error.__traceback__)))
@@ -67,8 +67,8 @@ def describe(error: BaseException, peer: Endpoint) -> tuple[Raise, list[Any]]:
             arguments = (_clip(str(error)),)
     elif known is Exception:
         known = RemoteError
-    original = Held(error) if peer.talks_to_board else vars(error).get(_ORIGINAL)
-    return Raise([], [], [], known.__name__, summary, trace), [original, *arguments]
+    original: Any = Held(error) if peer.talks_to_board else vars(error).get(_ORIGINAL)
+    return Raise([], [], [original, *arguments], known.__name__, summary, trace)
 
 
 def rebuild(message: Raise, values: list[Any], peer: Endpoint, call: str) -> BaseException:

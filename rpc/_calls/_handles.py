@@ -10,66 +10,61 @@ import abc
 import contextlib
 import itertools
 import threading
-from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from packcall.ffi import DataType, Device, Function, Module, Tensor
 from packcall.ffi._binding import binding
 from packcall.ffi._host import Host
-from packcall.rpc._errors import ProtocolError
+from packcall.rpc._errors import ProtocolError, RPCError
 from packcall.rpc._wire._messages import FETCH
-from packcall.rpc._wire._payload import Outflow
+from packcall.rpc._wire._payload import Outflow, Progress
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
-@dataclass
-class _Entry:
-    value: Any
-    references: int = 0
+class Exports(dict[int, Any]):
+    """The objects that the other end holds, by handle.
 
-
-class Exports:
-    """Each `add` is undone by one `release`. While an object is held, its handle stays the same."""
+    Each `add` is undone by one `release`. While an object is held, its handle stays the same.
+    """
 
     def __init__(self) -> None:
-        self._entries: dict[int, _Entry] = {}
         self._handles: dict[Hashable, int] = {}
+        self._references: Counter[int] = Counter()
         self._numbers = itertools.count(1)
         self._lock = threading.RLock()  # A finaliser may make a call at any point.
 
-    def __contains__(self, value: object) -> bool:
-        return _identity(value) in self._handles
+    def __missing__(self, handle: int) -> NoReturn:
+        raise ProtocolError(f"the peer used handle {handle}, which it does not hold")
 
-    def __getitem__(self, handle: int) -> Any:
-        return (self._entries.get(handle) or self._entry(handle)).value
+    def holds(self, value: object) -> bool:
+        return _identity(value) in self._handles
 
     def add(self, value: object) -> int:
         with self._lock:
             handle = self._handles.setdefault(_identity(value), next(self._numbers))
-            self._entries.setdefault(handle, _Entry(value)).references += 1
+            self._references[handle] += 1
+            self.setdefault(handle, value)
             return handle
 
     def release(self, handles: Iterable[int]) -> None:
         for handle in handles:
             with self._lock:
-                entry = self._entry(handle)
-                entry.references -= 1
-                if not entry.references:
-                    del self._entries[handle], self._handles[_identity(entry.value)]
-            del entry  # This is outside the lock, since a destructor may be slow.
+                value = self[handle]
+                self._references[handle] -= 1
+                if not self._references[handle]:
+                    del self[handle], self._references[handle], self._handles[_identity(value)]
+            del value  # This is outside the lock, since a destructor may be slow.
 
     def clear(self) -> None:
         with self._lock:
-            dropped = self._entries, self._handles
-            self._entries, self._handles = {}, {}
+            dropped = [*self.values()]
+            super().clear()
+            self._handles, self._references = {}, Counter()
         del dropped
-
-    def _entry(self, handle: int) -> _Entry:
-        try:
-            return self._entries[handle]
-        except KeyError:
-            raise ProtocolError(f"the peer used handle {handle}, which it does not hold") from None
 
 
 def _identity(value: object) -> Hashable:
@@ -86,15 +81,13 @@ def drain(released: deque[int], most: int) -> list[int]:
     return taken
 
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-
 class Endpoint(abc.ABC):
-    """The other end of a session, as far as its proxies and the values sent to it need to know."""
+    """The other end of a session, as far as its channels, proxies and values need to know."""
 
     #: This is true if the other end is the board, so that this one is the client.
     talks_to_board: bool
+    services: Mapping[str, Callable[..., Any]] = {}
+    progress: Progress | None = None
 
     def __init__(self, name: str, released: deque[int]) -> None:
         self.name = name
@@ -111,8 +104,27 @@ class Endpoint(abc.ABC):
     def call(self, target: int | str, name: str, args: Sequence[Any], flags: int = 0) -> Any:
         """Call a function by its handle, or a service by its name."""
 
+    @abc.abstractmethod
+    def call_each(self, function: RemoteFunction, calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
+        """Do what `Function.map` says."""
+
+    @abc.abstractmethod
+    def fail(self, channel: Any, error: BaseException) -> NoReturn:
+        """Give up a channel on which an exchange was cut short, and raise the reason."""
+
     def ask(self, service: str, *args: Any) -> Any:
         return self.call(service, service, args)
+
+    def report(self, done: int, total: int) -> None:
+        """Tell the progress function, if there is one, how far a transfer has come."""
+        try:
+            if progress := self.progress:
+                progress(done, total)
+        except Exception as error:  # It must not be taken for the connection's, or a value's.
+            raise RPCError(
+                f"the session with {self.name} ended, as its progress function raised "
+                f"{type(error).__name__} part-way through a transfer: {error}"
+            ) from None
 
 
 class Proxy:
@@ -166,6 +178,9 @@ class RemoteFunction(Proxy, Function):
 
     def __call__(self, *args: Any) -> Any:
         return self._peer.call(self._handle, self.name, args, self._flags)
+
+    def map(self, calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
+        return self._peer.call_each(self, calls)
 
     def __repr__(self) -> str:
         return f"<packcall.Function {self.name!r} on {self._peer.name}>"
@@ -229,4 +244,4 @@ class RemoteTensor(Proxy, Tensor):
         return array
 
     def _assign(self, array: NDArray[Any]) -> None:
-        self._peer.call("write_tensor", "copyfrom", (self, Outflow.of_array(array)))
+        self._peer.call("write_tensor", "copyfrom", (self._handle, Outflow.of_array(array)))

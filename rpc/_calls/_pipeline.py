@@ -6,15 +6,19 @@ it next collects their outcomes first, so the consumer may make other calls, or 
 
 from __future__ import annotations
 
+import select
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
 from packcall.ffi._errors import raise_as_it_is
+from packcall.rpc._calls._channel import Channel, Failure, pack, writes
 from packcall.rpc._calls._handles import RemoteFunction
-from packcall.rpc._calls._peer import CallChannel, Failure, Peer
-from packcall.rpc._wire._channel import Buffer
+from packcall.rpc._calls._peer import Peer
+from packcall.rpc._wire._channel import Buffer, wait_for, would_block
+from packcall.rpc._wire._codec import CLOSED
+from packcall.rpc._wire._messages import PIPELINED, Call
 
 MAX_IN_FLIGHT = 8
 
@@ -46,7 +50,7 @@ def pipeline(
 class _PendingCalls:
     """The calls that have been sent and whose results have not been taken."""
 
-    _channel: CallChannel
+    _channel: Channel
 
     def __init__(self, peer: Peer, function: RemoteFunction) -> None:
         self.size = 0
@@ -60,9 +64,11 @@ class _PendingCalls:
             while self.size > len(self._outcomes) and channel is not self._channel:
                 self._collect()  # The iterator has moved to another thread.
             self._channel = channel
-            head, payload = self._peer.pack_pipelined(function._handle, args, function._flags)
+            call = Call([], function._handle, list(args), function._flags | PIPELINED)
+            head, packer = pack(self._peer, call, None, False, None)
             with self._peer.exchange(channel):
-                channel.send(head, payload, self._write)
+                for parts in writes(head, packer.payload().parts if packer else ()):
+                    self._write(parts)
                 # The function is kept along with its arguments, until the worker has used them.
                 channel.calls.append((function.name, (*args, function), monotonic()))
                 channel.pipelined.append(self._outcomes)
@@ -84,12 +90,27 @@ class _PendingCalls:
     def _collect(self) -> None:
         with self._peer.exchange(self._channel):
             if self._channel.pipelined:
-                self._peer.collect(self._channel)
+                self._channel.collect(self._peer)
 
-    def _write(self, data: Buffer) -> None:
-        self._channel.write_listening(data, self._listen)
-
-    def _listen(self) -> None:
-        if not self._channel.pipelined:
-            raise EOFError("the connection closed")
-        self._peer.collect(self._channel)
+    def _write(self, parts: Iterable[Buffer]) -> None:
+        """Write, but collect whenever the worker is trying to write too, so neither is stuck."""
+        channel, sock = self._channel, self._channel.socket
+        for part in parts:
+            rest = memoryview(part)
+            while rest:
+                sock.setblocking(False)
+                try:
+                    rest = rest[sock.send(rest) :]
+                    continue
+                except OSError as error:
+                    if not would_block(error):
+                        raise
+                finally:
+                    sock.setblocking(True)
+                channel.waits += 1
+                events = wait_for(sock, select.POLLIN | select.POLLOUT, None)
+                channel.waits += 1
+                if events != select.POLLOUT:
+                    if not channel.pipelined:
+                        raise EOFError(CLOSED)
+                    channel.collect(self._peer)

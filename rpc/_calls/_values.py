@@ -6,11 +6,12 @@ listed here goes through a local call first, and what comes out is sent.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -92,16 +93,18 @@ class Packer:
     that is to be fetched, or are arguments for a callback that the client has no handle to.
     """
 
-    def __init__(self, peer: Endpoint, message: wire.CallMessage, fetch: bool) -> None:
+    def __init__(self, peer: Endpoint, call: wire.Call | None = None, fetch: bool = False) -> None:
         self.tokens: list[wire.Token] = []
         self.size = 0
+        #: The tensors that stay here, and are sent as handles, take this many bytes.
+        self.size_of_handles = 0
         #: The receiver may change these arrays.
         self.writable: list[NDArray[Any]] = []
         #: These objects of the receiver's must not be released before it has read the message.
         self.borrowed: list[Proxy] = []
         self._peer = peer
         self._fetch = fetch
-        self._call = message if type(message) is wire.Call else None
+        self._call = call
         self._flows: list[Iterable[Buffer]] = []
         self._exported: list[int] = []
         self._ancestors: list[int] = []
@@ -114,12 +117,20 @@ class Packer:
         self.size += flow.size
         self._flows.append(flow.parts)
 
-    def payload(self) -> Iterable[Buffer]:
-        return itertools.chain.from_iterable(self._flows)
+    def payload(self) -> Outflow:
+        return Outflow(self.size, itertools.chain.from_iterable(self._flows))
 
     def abandon(self) -> None:
         """The message will not be sent."""
         self._peer.exports.release(self._exported)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[Packer]:
+        """Pack values only to learn their size, and whether they can be sent."""
+        try:
+            yield self
+        finally:
+            self.abandon()
 
     def _plain(self, value: bool | float | None) -> None:
         self.tokens.append(value)
@@ -140,10 +151,6 @@ class Packer:
     def _mapped(self, value: MappedBytes) -> None:
         self.tokens.append(wire.Blob(len(value), False))
         self.add_payload(Outflow(len(value), value.pieces(PIECE)))
-
-    def _stream(self, value: Outflow) -> None:
-        self.tokens.append(wire.Stream())
-        self.add_payload(value)
 
     def _container(self, value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> None:
         if id(value) in self._ancestors:
@@ -171,7 +178,7 @@ class Packer:
         self.add_payload(Outflow.of_array(array))
 
     def _tensor(self, tensor: NativeTensor) -> None:
-        by_value = self._fetch or (self._call and tensor not in self._peer.exports)
+        by_value = self._fetch or (self._call and not self._peer.exports.holds(tensor))
         if by_value or self._peer.talks_to_board:
             try:
                 return self._array(as_array(tensor))
@@ -179,6 +186,7 @@ class Packer:
                 if self._peer.talks_to_board or tensor.device.kind == "cpu":
                     raise
         _, _, device, dtype, shape, _ = tensor._layout()
+        self.size_of_handles += math.prod(shape) * dtype.itemsize
         where = wire.BoardDevice(device.kind, device.index)
         self.tokens.append(wire.TensorHandle(self._export(tensor), str(dtype), shape, where))
 
@@ -262,7 +270,6 @@ _PACK: dict[type, Callable[[Packer, Any], None]] = {
     **dict.fromkeys(
         (RemoteFunction, BorrowedFunction, RemoteModule, RemoteObject, RemoteTensor), Packer._proxy
     ),
-    Outflow: Packer._stream,
     Held: _held,
 }
 
@@ -285,7 +292,6 @@ class Unpacker:
         self._payload = payload
         self._request = request
         self._depth = 0
-        self._streaming = False
         self._writable: list[tuple[NDArray[Any], bytes]] = []
 
     def read(self, tokens: list[wire.Token]) -> list[Any]:
@@ -299,16 +305,12 @@ class Unpacker:
             )
             self._payload.skip_rest()
             return []
-        if self._payload.remaining and not self._streaming:
+        if self._payload.remaining and not (self._request and self._request.flags & wire.STREAMED):
             raise ProtocolError("the peer sent a payload that is longer than its values")
         return values
 
-    def finish(self) -> dict[int, NDArray[Any]]:
-        """After the call: skip what it left unread, and return the arrays that it changed."""
-        if self._streaming:
-            self._payload.skip_rest()
-        if not self._writable:
-            return {}
+    def changed(self) -> dict[int, NDArray[Any]]:
+        """Return the arrays that have been written to since they were read, by position."""
         return {
             position: array
             for position, (array, before) in enumerate(self._writable)
@@ -350,12 +352,6 @@ class Unpacker:
         # A client's callbacks are called directly, so their tensors are made here.
         return through_ffi(array) if self._peer.talks_to_board else array
 
-    def _stream(self, _: wire.Stream) -> Inflow:
-        if self._request is None or not isinstance(self._request.target, str):
-            raise ProtocolError("the peer sent a stream, which only a service can read")
-        self._streaming = True
-        return self._payload
-
     def _device(self, token: wire.BoardDevice) -> Device:
         return Device(token.kind, token.index, _host=self._peer.board)
 
@@ -372,7 +368,6 @@ _UNPACK: dict[type, Callable[[Unpacker, Any], Any]] = {
     wire.Container: Unpacker._container,
     wire.Blob: Unpacker._blob,
     wire.Array: Unpacker._array,
-    wire.Stream: Unpacker._stream,
     wire.BoardDevice: Unpacker._device,
     wire.TensorHandle: Unpacker._tensor,
     wire.TypeName: lambda _, token: checked_dtype(token.name),

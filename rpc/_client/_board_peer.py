@@ -12,12 +12,13 @@ from packcall.ffi import Function
 from packcall.ffi._host import DeviceInfo, Host
 from packcall.ffi._mapped import sha256
 from packcall.ffi._registry import check_name
+from packcall.rpc._calls._channel import Channel
 from packcall.rpc._calls._handles import BorrowedFunction, RemoteFunction
-from packcall.rpc._calls._peer import CallChannel, Peer, ThreadState
+from packcall.rpc._calls._peer import Peer, ThreadState
 from packcall.rpc._calls._pipeline import pipeline
 from packcall.rpc._client._control import Control, Listener
 from packcall.rpc._errors import RPCError
-from packcall.rpc._wire._codec import CALLS, Role
+from packcall.rpc._wire._codec import Role
 from packcall.rpc._wire._messages import FETCH
 
 _OWN = "packcall."
@@ -82,7 +83,7 @@ class BoardPeer(Peer, Host):
         return self.ask("recall", digest) or self.ask("remember", digest, data)
 
     @contextlib.contextmanager
-    def channel(self) -> Iterator[CallChannel]:
+    def channel(self) -> Iterator[Channel]:
         self.control.check()
         thread = self.thread
         own = None if thread.channel and thread.channel.refusal else thread.channel
@@ -94,7 +95,7 @@ class BoardPeer(Peer, Host):
         finally:
             thread.channel = own or thread.channel
 
-    def fail(self, channel: CallChannel, error: BaseException) -> NoReturn:
+    def fail(self, channel: Channel, error: BaseException) -> NoReturn:
         try:
             self.control.fail(error)
         finally:
@@ -136,13 +137,13 @@ def _serve_callbacks(control: Control, reference: weakref.ref[BoardPeer]) -> Non
             return
         try:
             while True:
-                request = CALLS.read(channel)
+                request = channel.read_message()
                 if getattr(request[0], "closing", False):  # The board's thread gets the error.
                     return
                 if (peer := reference()) is None:
                     return
                 peer.thread.channel = channel
-                peer.answer(channel, *request)
+                channel.answer(peer, *request)
                 del peer
         except Exception as error:
             control.fail(error)

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from packcall.rpc._calls._channel import Channel
 from packcall.rpc._calls._exceptions import located
 from packcall.rpc._calls._handles import RemoteFunction, drain
-from packcall.rpc._calls._peer import CallChannel
 from packcall.rpc._client._dialer import Dialer
 from packcall.rpc._client._recovery import StallDetector, abandon, abandoned
 from packcall.rpc._errors import (
@@ -69,7 +69,7 @@ class Control:
         self._timeout = hello.heartbeat_timeout
         self._ended = threading.Event()
         self._sockets: list[weakref.ref[socket.socket]] = []
-        self._channels: dict[int, weakref.ref[CallChannel]] = {}
+        self._channels: dict[int, weakref.ref[Channel]] = {}
         self._numbers = itertools.count()
         self._opening: set[int] = set()  # These connections are still in their handshake.
         self._stalls = StallDetector(self._timeout)
@@ -93,12 +93,12 @@ class Control:
         if self.causes:
             raise copy.copy(self.causes[0]) from None
 
-    def open_channel(self, role: Role) -> CallChannel:
+    def open_channel(self, role: Role) -> Channel:
         self.check()
         number, channels = next(self._numbers), self._channels
         self._opening.add(number)
         try:
-            channel = CallChannel(self._dialer.open_call(role, number, self.welcome, self._track))
+            channel = Channel(self._dialer.open_call(role, number, self.welcome, self._track))
         except BaseException as error:
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
                 raise located(
@@ -204,7 +204,7 @@ class Control:
     def _receive(self) -> ControlMessage:
         """Return the next message. The end of the session is raised."""
         try:
-            message, _ = CONTROL.read(self._link.stream)
+            message = CONTROL.read(self._link.stream)
         except (EOFError, OSError) as error:
             raise self._lost(str(error)) from None
         if isinstance(message, Ended):
@@ -275,7 +275,7 @@ def explain(ended: Ended, board: str, during: str) -> RPCError:
     return _KINDS.get(ended.cause, RPCError)(message)
 
 
-def activity(channels: Iterable[CallChannel]) -> str:
+def activity(channels: Iterable[Channel]) -> str:
     """Name the calls in flight, as in ' in "invoke" after 0.4 s'."""
     calls = [call for channel in channels for call in list(channel.calls)[-1:]]
     if not calls:

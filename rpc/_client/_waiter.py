@@ -131,7 +131,7 @@ class Call:
         """Return the next answer, keeping up the heartbeat until then. A refusal is raised."""
         while True:
             try:
-                message, _ = FROM_TRACKER.read(self._link.stream)
+                message = FROM_TRACKER.read(self._link.stream)
             except (EOFError, OSError) as error:
                 raise ConnectionLostError(f"lost {self._name}: {error}.") from None
             if isinstance(message, Beat):

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import enum
 import struct
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import IO, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -34,11 +34,11 @@ MAX_RELEASED_IN_BEAT = 4096
 MAGIC = b"PACKCALL"
 CLOSED = "the connection closed"
 
-_HEADER_SIZE = HEADER.size
+MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+
 _MIB = 1 << 20
-_MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
-_pack_header, _unpack_header = HEADER.pack, HEADER.unpack
-_encode = msgspec.msgpack.Encoder().encode
+
+encode_envelope = msgspec.msgpack.Encoder().encode
 
 Message = TypeVar("Message")
 
@@ -46,14 +46,6 @@ Message = TypeVar("Message")
 def beat_interval(*silence_limits: float) -> float:
     """The seconds between heartbeats that suit these limits, of which 0 is none."""
     return max(0.01, min([5, *filter(None, silence_limits)]) / 5)
-
-
-class Readable(Protocol):
-    """Each method gives less than was asked only at the end of the stream."""
-
-    def read(self, size: int, /) -> bytes: ...
-
-    def readinto(self, buffer: Any, /) -> int: ...
 
 
 class Role(enum.IntEnum):
@@ -85,45 +77,32 @@ class Codec(Generic[Message]):
     """The frames of one kind of connection, and their limits."""
 
     def __init__(self, messages: object, *, max_envelope: int, max_payload: int) -> None:
-        self._decode = msgspec.msgpack.Decoder(messages).decode
+        self.decode = msgspec.msgpack.Decoder(messages).decode
         self.max_envelope = max_envelope
         self.max_payload = max_payload
 
     def encode(self, message: Message, payload_size: int = 0) -> bytes:
         """Return the header and the envelope. The caller sends the payload after them."""
-        envelope = _encode(message)
-        envelope_size = len(envelope)
-        if envelope_size > self.max_envelope or payload_size > self.max_payload:
-            raise ValueError(f"cannot send {self._describe(envelope_size, payload_size)}")
-        return _pack_header(envelope_size, payload_size) + envelope
+        envelope = encode_envelope(message)
+        if len(envelope) > self.max_envelope or payload_size > self.max_payload:
+            raise ValueError(f"cannot send {self._describe(len(envelope), payload_size)}")
+        return HEADER.pack(len(envelope), payload_size) + envelope
 
-    def read(self, stream: Readable) -> tuple[Message, int]:
-        """Read a frame up to its payload. Return the message and the payload's size."""
-        header = stream.read(_HEADER_SIZE)
-        if len(header) != _HEADER_SIZE:
-            raise EOFError(CLOSED)
-        # Every call passes here twice, so the two decoders below are called only to raise.
-        envelope_size, payload_size = _unpack_header(header)
-        if envelope_size > self.max_envelope or payload_size > self.max_payload:
-            self.decode_header(header)
-        envelope = stream.read(envelope_size)
-        if len(envelope) != envelope_size:
-            raise EOFError(CLOSED)
-        try:
-            return self._decode(envelope), payload_size
-        except _MALFORMED:
-            return self.decode_envelope(envelope), payload_size
+    def read(self, stream: IO[bytes]) -> Message:
+        """Read a frame that has no payload."""
+        size, _ = self.decode_header(_read_exactly(stream, HEADER.size))
+        return self.decode_envelope(_read_exactly(stream, size))
 
     def decode_header(self, header: bytes) -> tuple[int, int]:
-        envelope_size, payload_size = _unpack_header(header)
+        envelope_size, payload_size = HEADER.unpack(header)
         if envelope_size > self.max_envelope or payload_size > self.max_payload:
             raise ProtocolError(f"the peer sent {self._describe(envelope_size, payload_size)}")
         return envelope_size, payload_size
 
     def decode_envelope(self, envelope: bytes) -> Message:
         try:
-            message: Message = self._decode(envelope)
-        except _MALFORMED as error:
+            message: Message = self.decode(envelope)
+        except MALFORMED as error:
             raise ProtocolError(f"the peer sent a malformed message: {error}") from None
         return message
 
@@ -132,6 +111,12 @@ class Codec(Generic[Message]):
             f"a message with {envelope_size:,} bytes of plain values and {payload_size:,} of "
             f"tensors and bytes; the limits are {self.max_envelope:,} and {self.max_payload:,}"
         )
+
+
+def _read_exactly(stream: IO[bytes], size: int) -> bytes:
+    if len(data := stream.read(size)) != size:
+        raise EOFError(CLOSED)
+    return data
 
 
 CALLS: Codec[CallMessage] = Codec(CallMessage, max_envelope=16 * _MIB, max_payload=16384 * _MIB)

@@ -5,7 +5,7 @@ Messages on a call connection are arrays with integer tags, for speed. Control m
 msgspec evaluates these annotations, so they are spelt as Python 3.9 spells them.
 """
 
-from typing import Annotated, Literal, Optional, Union
+from typing import Annotated, Literal, Optional, Union, final
 
 from msgspec import Meta, Struct
 
@@ -85,10 +85,6 @@ class YourHandle(_Packed, tag=10):
     handle: int
 
 
-class Stream(_Packed, tag=11):
-    """The rest of the payload, which the receiver reads straight into where it belongs."""
-
-
 Token = Union[
     None,
     bool,
@@ -98,7 +94,6 @@ Token = Union[
     Container,
     Blob,
     Array,
-    Stream,
     TypeName,
     Address,
     BoardDevice,
@@ -115,15 +110,17 @@ Token = Union[
 
 FETCH = 1  # Tensors in the result travel by value.
 PIPELINED = 2  # More calls may be close behind, so callbacks must use another connection.
+STREAMED = 4  # What the values leave of the payload is one more argument, which a service reads.
 
 
+@final
 class Call(_Packed, tag=0):
     """Call a function by handle, or one of the worker's services by name."""
 
     released: list[int]
     target: Union[int, str]
     values: list[Token]
-    flags: Annotated[int, Meta(ge=0, le=FETCH | PIPELINED)]
+    flags: Annotated[int, Meta(ge=0, le=FETCH | PIPELINED | STREAMED)]
 
 
 class Return(_Packed, tag=1):

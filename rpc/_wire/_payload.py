@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from packcall.rpc._errors import ProtocolError
 from packcall.rpc._wire._channel import Buffer
-from packcall.rpc._wire._codec import CLOSED, Readable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -22,11 +21,21 @@ Progress = Callable[[int, int], object]
 """Takes the bytes moved so far, and the total."""
 
 
-class Outflow(NamedTuple):
-    """Bytes to send that need not all be in memory. As the last argument, it is a `Stream`."""
+class Readable(Protocol):
+    """Each method gives all that was asked, or raises EOFError."""
 
-    size: int
-    parts: Iterable[Buffer]
+    def read(self, size: int, /) -> bytes: ...
+
+    def readinto(self, target: Buffer, /) -> None: ...
+
+
+class Outflow:
+    """Bytes to send that need not all be in memory. As the last argument, it is a stream."""
+
+    __slots__ = ("parts", "size")
+
+    def __init__(self, size: int, parts: Iterable[Buffer]) -> None:
+        self.size, self.parts = size, parts
 
     @classmethod
     def of_array(cls, array: NDArray[Any]) -> Outflow:
@@ -38,12 +47,12 @@ class Outflow(NamedTuple):
         return cls(len(data), (view[at : at + PIECE] for at in range(0, len(data), PIECE)))
 
 
-def reporting(parts: Iterable[Buffer], total: int, progress: Progress) -> Iterator[Buffer]:
+def reporting(flow: Outflow, progress: Progress) -> Iterator[Buffer]:
     done = 0
-    for part in parts:
+    for part in flow.parts:
         yield part
         done += len(part)
-        progress(done, total)
+        progress(done, flow.size)
 
 
 class Inflow:
@@ -65,8 +74,6 @@ class Inflow:
     def read(self, size: int) -> bytes:
         self.require(size)
         data = self._stream.read(size)
-        if len(data) != size:
-            raise EOFError(CLOSED)
         self._advance(size)
         return data
 
@@ -74,8 +81,7 @@ class Inflow:
         self.require(array.nbytes)
         for piece in _pieces(array):
             landing = piece if piece.flags.c_contiguous else np.empty(piece.shape, piece.dtype)
-            if self._stream.readinto(_bytes_of(landing)) != piece.nbytes:
-                raise EOFError(CLOSED)
+            self._stream.readinto(_bytes_of(landing))
             if landing is not piece:
                 piece[...] = landing
             self._advance(piece.nbytes)

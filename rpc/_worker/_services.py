@@ -1,8 +1,9 @@
-"""What a client may ask of a worker by name: globals, tensors, its folder and the cache."""
+"""What a client may ask of a worker by name: globals, batches, tensors, files and the cache."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -16,11 +17,13 @@ from typing import Any, BinaryIO
 from packcall.ffi import Function, Module, get_global_func, list_global_func_names, load_module
 from packcall.ffi._native import NativeModule, NativeTensor, as_array
 from packcall.rpc._arguments import check_file_name
+from packcall.rpc._calls._batches import run_batch
+from packcall.rpc._calls._handles import Endpoint
 from packcall.rpc._calls._values import Held
 from packcall.rpc._wire._payload import PIECE, Inflow
 
 
-def services(root: Path, cache: Cache) -> dict[str, Callable[..., Any]]:
+def services(root: Path, cache: Cache, client: Endpoint) -> dict[str, Callable[..., Any]]:
     folder = SessionFolder(root, cache)
 
     def recall(digest: str) -> Held | None:
@@ -39,8 +42,9 @@ def services(root: Path, cache: Cache) -> dict[str, Callable[..., Any]]:
         "get_function": get_global_func,
         "get_functions": _get_functions,
         "find": NativeModule._find,
+        "map": functools.partial(run_batch, client),
         "read_tensor": as_array,
-        "write_tensor": _write_tensor,
+        "write_tensor": lambda handle, stream: _write_tensor(client.exports[handle], stream),
         "upload": lambda name, digest, stream: folder.upload(name, digest, stream.rest()),
         "restore": folder.restore,
         "download": folder.download,

@@ -18,15 +18,16 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from packcall.ffi import Error, load_module
 from packcall.ffi._host import Host
 from packcall.ffi._local import LOCAL
+from packcall.rpc._calls._channel import Channel
 from packcall.rpc._calls._handles import drain
-from packcall.rpc._calls._peer import CallChannel, Peer
+from packcall.rpc._calls._peer import Peer
 from packcall.rpc._credentials import tls_context
 from packcall.rpc._errors import ConnectionLostError, ProtocolError
 from packcall.rpc._wire._channel import is_disconnection, receive_exactly
@@ -112,13 +113,11 @@ class _Worker:
         self._tls = server_context(setup.credentials)
         self._link = link
         self._sending = threading.Lock()
-        self._channels: weakref.WeakValueDictionary[int, CallChannel] = (
-            weakref.WeakValueDictionary()
-        )
+        self._channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
         self._reserve: list[int] = []
         self._handshakes = threading.Semaphore(MAX_HANDSHAKES)
         cache = Cache(Path(setup.cache_dir), setup.cache_size)
-        self._client = ClientPeer(services(self._folder / "files", cache), self._send)
+        self._client = ClientPeer(self._folder / "files", cache, self._send)
 
     def run(self, handoff: socket.socket) -> None:
         threading.Thread(target=self._answer_beats, daemon=True).start()
@@ -175,19 +174,20 @@ class _Worker:
         if channel and role == Role.CALLBACK:
             self._client.arrivals.put(channel)
         elif channel:
+            self._client.thread.channel = channel
             try:
-                self._client.serve(channel)
+                channel.serve(self._client)
             except Exception as error:
                 self._client.give_up(channel, error)
 
-    def _authenticate(self, sock: socket.socket, role: int) -> CallChannel | None:
+    def _authenticate(self, sock: socket.socket, role: int) -> Channel | None:
         try:
             sock.settimeout(HANDSHAKE_TIMEOUT)
             if self._tls:
                 sock = self._tls.wrap_socket(sock, server_side=True)
             if secrets.compare_digest(receive_exactly(sock, TOKEN_SIZE), self._ticket):
                 (number,) = CONNECTION_NUMBER.unpack(receive_exactly(sock, CONNECTION_NUMBER.size))
-                channel = self._channels[number] = CallChannel(sock)
+                channel = self._channels[number] = Channel(sock)
                 return channel
         except (EOFError, OSError):
             pass
@@ -199,7 +199,7 @@ class _Worker:
     def _answer_beats(self) -> None:
         stream = self._link.makefile("rb")
         with contextlib.suppress(EOFError, OSError):
-            while isinstance(beat := CONTROL.read(stream)[0], Beat):
+            while isinstance(beat := CONTROL.read(stream), Beat):
                 try:
                     self._client.exports.release(beat.released)
                 except ProtocolError as error:
@@ -222,14 +222,12 @@ class _Worker:
 class ClientPeer(Peer):
     talks_to_board = False
 
-    def __init__(
-        self, services: Mapping[str, Callable[..., Any]], send: Callable[[ControlMessage], None]
-    ) -> None:
+    def __init__(self, folder: Path, cache: Cache, send: Callable[[ControlMessage], None]) -> None:
         super().__init__("the client", deque())
-        self.services = services
+        self.services = services(folder, cache, self)
         #: The client has opened these channels for callbacks from threads that serve none.
-        self.arrivals: queue.SimpleQueue[CallChannel | Exception] = queue.SimpleQueue()
-        self._idle: list[CallChannel] = []
+        self.arrivals: queue.SimpleQueue[Channel | Exception] = queue.SimpleQueue()
+        self._idle: list[Channel] = []
         self._send = send
 
     @property
@@ -237,7 +235,7 @@ class ClientPeer(Peer):
         return LOCAL
 
     @contextlib.contextmanager
-    def channel(self) -> Iterator[CallChannel]:
+    def channel(self) -> Iterator[Channel]:
         try:
             channel = self._idle.pop()
         except IndexError:
@@ -253,13 +251,13 @@ class ClientPeer(Peer):
             if not channel.busy:
                 self._idle.append(channel)
 
-    def fail(self, channel: CallChannel, error: BaseException) -> NoReturn:
+    def fail(self, channel: Channel, error: BaseException) -> NoReturn:
         self.give_up(channel, error)
         raise ConnectionLostError(
             f"a callback lost its connection to the client: {error}"
         ) from None
 
-    def give_up(self, channel: CallChannel, error: BaseException) -> None:
+    def give_up(self, channel: Channel, error: BaseException) -> None:
         """A channel closes when its client thread ends. Any other fault ends the session."""
         if not (channel.closed or is_disconnection(error)):
             self._send(Ended("garbled", f"{type(error).__name__}: {error}"[:1024]))

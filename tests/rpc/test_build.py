@@ -1,6 +1,7 @@
 """What identifies the software of a board: packcall's build, and each model runtime's version."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -17,7 +18,8 @@ from packcall.runtime._system import build
 pytestmark = pytest.mark.one_binding
 
 VERSIONS = """
-import json, sys
+import json, os, sys
+os.environ.pop("PACKCALL_BACKEND", None)
 sys.path.insert(0, sys.argv[1])
 import packcall
 print(json.dumps(packcall.get_global_func("packcall.board_facts")()["versions"]))
@@ -48,6 +50,22 @@ def test_the_build_follows_the_source_and_not_its_layout(tmp_path):
     with (package / "rpc" / "_wire" / "_codec.py").open("a") as module:
         module.write("\n")
     assert versions_with(tmp_path)["packcall"] != build()
+
+
+@pytest.mark.very_slow
+@pytest.mark.timeout(300)
+def test_the_build_follows_the_c_too(tmp_path):
+    unwanted = shutil.ignore_patterns(".*", "build", "dist", "tests", "*.so")
+    copy = shutil.copytree(Path(__file__).parents[2], tmp_path / "copy", ignore=unwanted)
+    with (copy / "ffi" / "tvm" / "errors.c").open("a") as source:
+        source.write("\n")
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", f"--target={site}", copy]
+    subprocess.run(install, env=os.environ | {"PACKCALL_BUILD": "ctypes"}, check=True)
+    assert versions_with(site)["packcall"] != build()
+    stamp = "lib/native_sources.py"  # Nothing else has changed.
+    shutil.copy(Path(packcall.ffi.__file__).parent / stamp, site / "packcall" / "ffi" / stamp)
+    assert versions_with(site)["packcall"] == build()
 
 
 def test_each_installed_runtime_is_named_without_being_imported(tmp_path):

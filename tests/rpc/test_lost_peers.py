@@ -201,15 +201,16 @@ def test_a_client_that_holds_the_gil_past_its_own_heartbeat_limit_keeps_the_boar
     assert busy.communicate() == ("[]\n", "")
 
 
-def test_ctrl_c_returns_at_once_and_leaves_the_board_free(board, client):
+@pytest.mark.parametrize("call", ["hang(started)", "list(hang.map([(started,)] * 3))"])
+def test_ctrl_c_returns_at_once_and_leaves_the_board_free(board, client, call):
     holder = client(
         board,
-        """
+        f"""
         hang = remote.get_function("board.hang")
         def started():
             threading.Timer(0.1, print, ["in"]).start()
         try:
-            hang(started)
+            {call}
         except KeyboardInterrupt:
             print("interrupted")
         try:

@@ -42,11 +42,12 @@ def test_a_call_is_one_round_trip(proxy):
 
 
 def test_a_short_benchmark_of_a_cached_model_is_six_calls(board, monkeypatch):
-    def counting(peer, message, *args, pack=Peer._pack):
-        calls.append(message)
-        return pack(peer, message, *args)
+    def counting(peer, target, *args, call=Peer.call):
+        if peer.thread.channel:  # Without one, it opens one and calls itself.
+            calls.append(target)
+        return call(peer, target, *args)
 
-    monkeypatch.setattr(Peer, "_pack", counting)
+    monkeypatch.setattr(Peer, "call", counting)
     for _ in range(2):
         calls = []
         result = packcall.bench(tiny.affine(), on=f"127.0.0.1:{board.port}")

@@ -52,7 +52,7 @@ def test_a_board_without_memory_says_so_and_leaks_no_handle(remote, make):
     with pytest.raises(MemoryError, match=words):
         ignore([before], make(128 << 20), {"after": after})
     remote.listdir()
-    assert (before in remote._peer.exports, after in remote._peer.exports) == (False, False)
+    assert [*map(remote._peer.exports.holds, (before, after))] == [False, False]
 
 
 def test_a_client_without_memory_says_so_and_leaks_no_handle(remote, monkeypatch):

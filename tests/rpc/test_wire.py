@@ -1,10 +1,13 @@
 """Frames, whole and in pieces, sound and not. Bad ones end in ProtocolError, and nothing else."""
 
 import contextlib
-import io
 import random
+import socket
+import threading
 import tracemalloc
+import weakref
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -14,59 +17,53 @@ from hypothesis import strategies as st
 
 from packcall import rpc
 from packcall.ffi._local import LOCAL
-from packcall.rpc._calls._peer import Failure, Peer
+from packcall.rpc._calls._channel import Channel, Failure
+from packcall.rpc._calls._peer import Peer
 from packcall.rpc._wire import _messages as wire
+from packcall.rpc._wire._channel import TLS_RECORD
 from packcall.rpc._wire._codec import CALLS, CONTROL, HEADER
 from support.values import DTYPES, same, values
 
 
 class Offline(Peer):
-    """One end of a session, and its channel, with bytes in place of a connection."""
+    """One end of a session, whose connection brings `data` and then ends."""
 
     talks_to_board, board = False, LOCAL
     channel = fail = None
-    closed, pipelined = False, ()
 
-    def __init__(self, data=b"", stream=io.BytesIO):
+    def __init__(self, data=b"", piece=1 << 20):
         super().__init__("the peer", deque())
         self.services = {"count": lambda *args: len(args)}
         self.exports.add(self.services["count"])
-        self.stream, self.lent, self.sent = stream(data), [], b""
-
-    def read(self, size):
-        return self.stream.read(size)
-
-    def readinto(self, buffer):
-        return self.stream.readinto(buffer)
-
-    def write(self, data):
-        self.sent += data
-
-    def send(self, head, payload):
-        self.sent += head + b"".join(payload)
+        near, self.far = socket.socketpair()
+        self.near = Channel(near)
+        weakref.finalize(self, self.far.close)
+        if len(data) <= min(piece, 4096):
+            arrive(self.far, data, piece)
+        else:
+            threading.Thread(target=arrive, args=(self.far, data, piece), daemon=True).start()
 
     def receive(self):
-        message, size = CALLS.read(self.stream)
+        message, size = self.near.read_message()
         if isinstance(message, wire.Call):
-            return self.answer(self, message, size)
-        return self._read_outcome(self, message, size, "f", None)
+            return self.near.answer(self, message, size)
+        return self.near.read_outcome(self, message, size, "f", None)
 
 
-class Trickle(io.RawIOBase):
-    def __init__(self, data):
-        self.source = io.BytesIO(data)
-
-    def readable(self):
-        return True
-
-    def readinto(self, buffer):
-        return self.source.readinto(memoryview(buffer)[:1])
+def arrive(sock, data, piece):
+    with contextlib.suppress(OSError), memoryview(data) as view:
+        for start in range(0, len(data), piece):
+            sock.sendall(view[start : start + piece])
+        sock.shutdown(socket.SHUT_WR)
 
 
 def frame_of(outcome):
     sender = Offline()
-    sender._reply(sender, outcome, None, 0)
-    return sender.sent
+    with ThreadPoolExecutor(1) as pool, sender.far.makefile("rb") as stream:
+        sent = pool.submit(stream.read)
+        with contextlib.closing(sender.near):
+            sender.near.reply(sender, outcome, None, False)
+        return sent.result()
 
 
 def frame(message, payload=b""):
@@ -84,12 +81,21 @@ def test_the_example_in_the_protocols_description():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stream", [io.BytesIO, lambda data: io.BufferedReader(Trickle(data))])
+@pytest.mark.parametrize("piece", [1 << 20, 1])
 @given(values)
-def test_a_frame_is_read_exactly_whole_or_byte_by_byte(stream, value):
-    receiver = Offline(frame_of(value) + b"trailing", stream)
+def test_a_frame_is_read_exactly_whole_or_byte_by_byte(piece, value):
+    receiver = Offline(frame_of(value) + b"trailing", piece)
     assert same(receiver.receive(), value)
-    assert receiver.stream.read() == b"trailing"
+    assert receiver.near.read(8) == b"trailing"
+
+
+def test_a_header_may_lie_across_the_end_of_the_buffer():
+    for short in range(HEADER.size + 2):
+        first = frame(result("x" * (TLS_RECORD - short - HEADER.size - 8)))
+        assert len(first) == TLS_RECORD - short
+        receiver = Offline(first + frame(result(short)))
+        receiver.receive()
+        assert receiver.receive() == short
 
 
 def test_a_frame_cut_anywhere_is_a_closed_connection():
@@ -115,7 +121,7 @@ UNSOUND = {
     "longer than its values": frame(result(None), b"extra"),
     "2 results": frame(result(1, 2)),
     "array that it was not sent": frame(result(None, changed=[0]), b"a"),
-    "only a service": frame(wire.Call([], 1, [wire.Stream()], 0)),
+    "only a service": frame(wire.Call([], 1, [], wire.STREAMED)),
     "unknown service 'later'": frame(wire.Call([], "later", [], 0)),
     f"handle {id(print)}, which": frame(wire.Call([], id(print), [], 0)),
     "handle -1, which": frame(result(wire.YourHandle(-1))),
@@ -158,7 +164,6 @@ tokens = st.lists(
         st.builds(wire.Blob, numbers, st.booleans()),
         st.builds(wire.Array, dtypes, shapes, st.booleans()),
         st.builds(wire.TypeName, dtypes),
-        st.builds(wire.Stream),
         *(
             st.builds(kind, numbers)
             for kind in (wire.Address, wire.FunctionHandle, wire.YourHandle)
@@ -171,7 +176,7 @@ tokens = st.lists(
 few = st.just([]) | st.lists(numbers, max_size=2)
 kinds = st.sampled_from(["OSError", "SyntaxError", "UnicodeDecodeError", "WorkerCrashedError"])
 messages = st.one_of(
-    st.builds(wire.Call, few, st.sampled_from(["count", 1]), tokens, st.integers(0, 3)),
+    st.builds(wire.Call, few, st.sampled_from(["count", 1]), tokens, st.integers(0, 7)),
     st.builds(wire.Return, few, few, tokens),
     st.builds(wire.Raise, few, few, tokens, kinds, st.just(""), st.just("")),
 )

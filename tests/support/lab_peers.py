@@ -35,7 +35,7 @@ class Peer:
         self.sock.sendall(TO_TRACKER.encode(message))
 
     def read(self):
-        return FROM_TRACKER.read(self._stream)[0]
+        return FROM_TRACKER.read(self._stream)
 
     def expect(self, kind, passing=()):
         """Return the next message that is not a beat, which is answered, or one of `passing`."""

@@ -48,7 +48,7 @@ class PlayedTracker:
         return self.hear()
 
     def hear(self):
-        return TO_TRACKER.read(self._stream)[0]
+        return TO_TRACKER.read(self._stream)
 
     def hang_up(self):
         if self._stream:

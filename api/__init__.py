@@ -74,6 +74,7 @@ __all__ = [
     "list_global_func_names",
     "load_module",
     "load_results",
+    "quantize",
     "recipe",
     "register_func",
     "remove_global_func",
@@ -97,6 +98,7 @@ _LATE = {
     "evaluate": "_eval._verbs",
     "inspect": "_inspect",
     "load_results": "_sweep._choose",
+    "quantize": "_quantize._verb",
     "recipe": "_eval._verbs",
     "run": "_run",
     "sweep": "_sweep._sweep",
@@ -113,6 +115,7 @@ if TYPE_CHECKING:
     from packcall._eval._verbs import evaluate, recipe
     from packcall._inspect import inspect as inspect
     from packcall._places import Board
+    from packcall._quantize._verb import quantize
     from packcall._report import write_report
     from packcall._run import run
     from packcall._sweep._choose import load_results

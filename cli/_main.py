@@ -31,6 +31,7 @@ _JOBS = {
     "Choose between models": {
         "sweep": "Measure many models on many boards, and name the best.",
         "compare": "Compare two models' outputs or timings.",
+        "quantize": "Make the fastest 8-bit model that stays accurate on a board.",
     },
     "Set up a board": {
         "deploy": "Install packcall on a board, through ssh.",

@@ -241,6 +241,31 @@ def compare(
 
 
 @click.command()
+@click.argument("model")
+@click.argument("data")
+@json_flag
+@flags_of(_options.QUANTIZE)
+def quantize(model: str, data: str, as_json: bool, **options: Any) -> None:
+    """Quantise a float ONNX or TFLite model, and write the fastest candidate within --max-loss.
+
+    DATA is a labelled set as for `packcall eval`, or a folder of unlabelled pictures. Half of it
+    calibrates and chooses, and the rest measures the loss. Each candidate is timed and scored on
+    the board. If none is within the limit, the layers where most error enters are left in float.
+    If that fails too, nothing is written and the status is 1. After Ctrl-C or a kill, the same
+    command resumes.
+
+    \b
+    Examples:
+      packcall quantize model.onnx val/ --max-loss 1% --on ssh://pi@board --output small.onnx
+      packcall quantize float.tflite photos/ --preset signed --max-loss 5% --output int8.tflite
+    """
+    found = present(
+        packcall.quantize, model, data, as_json=as_json, stage="Quantising", **given(options)
+    )
+    _exit(0 if found.passed else 1)
+
+
+@click.command()
 @click.argument("model", required=False)
 @json_flag
 @flags_of(_options.DOCTOR)

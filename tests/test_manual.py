@@ -17,6 +17,7 @@ from modelgen._builder import Builder
 from packcall import rpc
 from packcall.cli import main
 from packcall.ffi import _paths
+from support import quantizable
 from support.manual import Reader, examples_in, parse
 from support.native import compiler_for, need_cmake
 from support.tvm import tvm_python
@@ -101,6 +102,18 @@ def provide_files(text, build_library):
         Path("kernels.so").symlink_to(build_library("kernels.cpp"))
 
 
+def provide_float_models():
+    """Their classes are colours, which the folders of `val` name by number."""
+    if not (find_spec("ai_edge_quantizer") and find_spec("onnx")):
+        pytest.skip("needs the quantize extra")
+    Path("resnet18.onnx").write_bytes(quantizable.onnx_model())
+    Path("resnet18.onnx.packcall.toml").write_text('preset = "unit"')
+    Path("float.tflite").write_bytes(quantizable.tflite_model())
+    Path("int8.tflite").unlink()  # The page writes it.
+    quantizable.pictures("photos", labelled=False)
+    quantizable.pictures("val", names="012")
+
+
 def run_cpp(statements):
     include, _, body = statements.partition("\n")
     Path("main.cpp").write_text(f"{include}\nint main() {{{body}}}\n")
@@ -119,6 +132,8 @@ def test_the_examples_run(page, folder, ports, build_library):
     if any(text.startswith("cmake ") for _, text in runnable(page)):
         need_cmake()
     provide_files(PAGES[page], build_library)
+    if page == "how-to/quantize.md":
+        provide_float_models()
     script = ""
     with Reader(folder, ports) as reader:
         for language, text in runnable(page):

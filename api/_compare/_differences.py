@@ -84,7 +84,7 @@ class Tally:
         self._peak = max(self._peak, float(np.abs(a).max(initial=0)))
         self._total += float(gaps.sum())
         self._size += gaps.size
-        self._cosines.append(_cosine(a, b))
+        self._cosines.append(cosine(a, b))
         return CaseDifference(case, largest, self._cosines[-1], top1)
 
     def _scores(self, array: NDArray[Any]) -> NDArray[np.float64] | None:
@@ -156,7 +156,7 @@ def _score_gap(a: NDArray[Any], b: NDArray[Any]) -> float:
     return float(np.abs(a - b)[:, is_score].max(initial=0)) if a.max(initial=0) > 2 else 0
 
 
-def _cosine(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
+def cosine(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
     if np.array_equal(a, b):
         return 1.0
     if not (a.any() and b.any()):

@@ -64,10 +64,28 @@ class LayerTally:
 
     def result(self) -> tuple[list[LayerDifference], str | None]:
         """The layers in running order, and the name of the one where most error enters."""
+        found, noisier = self._differences(_ROUNDINGS, _NEGLIGIBLE)
+        worst = max(noisier or found, key=lambda each: each.added_db)
+        differs = any(each.sqnr_db < _MAX_DB for each in found)
+        return found, worst.name if differs else None
+
+    def suspects(self) -> list[LayerDifference]:
+        """Return the layers at which error enters, the worst first.
+
+        This allows for less than `result`, which looks for a fault. A healthy layer's error can be
+        removed too, and so can a small early one that later layers enlarge.
+        """
+        _, noisier = self._differences(_ROUNDINGS / 10, _NEGLIGIBLE / 100)
+        return sorted(noisier, key=lambda each: -each.added_db)
+
+    def _differences(
+        self, roundings: float, negligible: float
+    ) -> tuple[list[LayerDifference], list[LayerDifference]]:
+        """Return every layer, and those that more noise leaves than came in."""
         with np.errstate(all="ignore"):
             signal = np.maximum(self._signal, 1e-30)
             shares = np.nan_to_num(self._noise / signal, nan=1e20).clip(1e-20, 1e20)
-        negligible = max(_NEGLIGIBLE * min(shares.max(), 1), 1e-20)
+        negligible = max(negligible * min(shares.max(), 1), 1e-20)
         measured = {a.name: i for i, (a, _) in enumerate(self._pairs)}
         carried: dict[str, float] = {}  # The share of noise in each tensor, or in its sources.
         found, noisier = [], []
@@ -80,12 +98,10 @@ class LayerTally:
                 carried[tensor.name] = share = float(shares[i])
                 a, b = self._pairs[i]
                 rounding = (a.info.scale**2 + b.info.scale**2) / 12 * self._sizes[i] / signal[i]
-                allowed = min(came_in, 1) + _ROUNDINGS * rounding + negligible
+                allowed = min(came_in, 1) + roundings * rounding + negligible
                 added = 10 * math.log10(max(min(share, 1) / allowed, 1e-20))
                 sqnr = min(-10 * math.log10(share), _MAX_DB)
                 found.append(LayerDifference(a.name, layer.operator, sqnr, added, b.name))
                 if share > 1.001 * came_in:  # A layer that only passes noise on is never blamed.
                     noisier.append(found[-1])
-        worst = max(noisier or found, key=lambda each: each.added_db)
-        differs = any(each.sqnr_db < _MAX_DB for each in found)
-        return found, worst.name if differs else None
+        return found, noisier

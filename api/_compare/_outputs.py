@@ -311,7 +311,7 @@ class _Comparer:
             paths = [each.file.source.name for each in self._workloads]
             for side, name in zip((a, b), distinct_names(paths)):
                 side.model = replace(side.model, name=name)
-        limits, quantised = self._limits, any(map(_is_quantised, self._workloads))
+        limits, quantised = self._limits, any(map(is_quantised, self._workloads))
         outputs = [tally.result(limits, quantised) for tally in self._tallies]
         if limits.min_top1 is not None and all(each.top1_agreement is None for each in outputs):
             raise ValueError("--min-top1 needs an output that is one row of class scores")
@@ -375,7 +375,7 @@ def _fall_short(result: OutputComparison, outcome: str, text: str, is_allowed: b
     result.passed = not result.failures
 
 
-def _is_quantised(workload: Workload) -> bool:
+def is_quantised(workload: Workload) -> bool:
     info = workload.file.info
     # Among these are DEQUANTIZE, QuantizeLinear and DynamicQuantizeLinear.
     inside = any("quantize" in name.lower() for name in info.operators)

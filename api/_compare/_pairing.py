@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from packcall.runtime import TensorInfo
-from packcall.runtime._model._graph import Graph
+from packcall.runtime._model._graph import Graph, Layer
 
 # These patterns match an operator's name in capitals, without underscores. They put the operators
 # of every format, and their quantised forms, into kinds.
@@ -151,6 +151,11 @@ def _measure(nodes: Sequence[_Node], outputs: Sequence[_Node]) -> None:
 def _kind(operator: str) -> str:
     name = operator.upper().replace("_", "").removeprefix("QLINEAR")
     return next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name)), name)
+
+
+def is_product(layer: Layer) -> bool:
+    """Return whether a layer is a convolution, a matrix product or a recurrent cell."""
+    return _kind(layer.operator) == "product"
 
 
 def _products_in(node: _Node) -> int:

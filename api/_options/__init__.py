@@ -467,6 +467,24 @@ class Sweeping(Reporting):
 
 
 @dataclass(frozen=True)
+class Quantizing(Reporting):
+    output: Path | None = option(
+        kinds.path("FILE"), "Write the quantised model here, with its recipe and labels beside it."
+    )
+    max_loss: float = option(
+        kinds.LOSS,
+        "Lose at most this much accuracy on the data, where 1% is one point. Without labels, it "
+        "limits the disagreement with the original.",
+        0.01,
+    )
+    results: Path | None = option(
+        kinds.path("FILE"),
+        "Keep each candidate's result in this JSON Lines file, and measure none that it has. "
+        "Without it, they are kept beside the output until the search ends.",
+    )
+
+
+@dataclass(frozen=True)
 class Examining(Saving):
     target: str = option(
         kinds.TARGET,
@@ -516,4 +534,9 @@ COMPARE_TIMINGS = {
     **twins_of(OF_A_SIDE),
 }
 SWEEP = {**options_of(Limits, Proof, Sweeping), **OF_A_MODEL, **options_of(Reach, Boards)}
+QUANTIZE = {
+    **options_of(Quantizing, Proof, Meaning, Scoring, OtherInputs, but=["data"]),
+    **{name: BENCH[name] for name in ("runs", "warmup", "max_secs", "cpus")},
+    **options_of(Preprocess, Load, Reach, but=["signature"]),
+}
 MODEL_JOB = options_of(Load, Preprocess, Meaning, Timing, Scoring)

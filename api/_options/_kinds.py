@@ -218,6 +218,12 @@ def _agreement(value: Any) -> float:
     return found
 
 
+def _loss(value: Any) -> float:
+    """Read 0.01 or "1%". The text "1" would allow any loss, so it is refused."""
+    amount, is_percentage = _tolerance(value)
+    return amount if amount < 1 and not is_percentage else _agreement(value)
+
+
 def _share(value: Any) -> float:
     if not 0 < (found := _tolerance(value).amount) <= 1:
         raise ValueError(f"must be above 0 and at most 1, such as 0.875 or 87.5%, not {value}")
@@ -434,6 +440,7 @@ TOLERANCE = Kind("float | str", _tolerance, "NUMBER|PERCENT")
 PERCENTAGE = Kind("float | str", _percentage, "PERCENT")
 AGREEMENT = Kind("float | str", _agreement, "PERCENT")
 SHARE = Kind("float | str", _share, "SHARE")
+LOSS = Kind("float | str", _loss, "SHARE")
 LATENCY = Kind("float | str", _latency_limit, "[p99=]MS")
 SHAPES = Kind("Iterable[Any] | str", _shapes, "[NAME=]SIZES", repeats=True)
 SETTINGS = Kind(f"Mapping[str, Any] | {_TEXTS}", _settings, "KEY=VALUE", repeats=True)

@@ -363,6 +363,51 @@ class SweepKeywords(TypedDict, total=False):
     credentials: StrPath | None
     each_board: bool | None
 
+class QuantizeKeywords(TypedDict, total=False):
+    force: bool | None
+    report: StrPath | None
+    output: StrPath | None
+    max_loss: float | str | None
+    results: StrPath | None
+    allow_skipped: bool | None
+    allow_undecided: bool | None
+    labels: StrPath | Iterable[str] | Mapping[Any, Any] | None
+    task: str | None
+    limit: int | None
+    label_column: str | int | None
+    label_offset: int | None
+    label_map: StrPath | Mapping[Any, Any] | None
+    input: StrPath | Iterable[StrPath] | Mapping[Any, StrPath] | None
+    runs: int | None
+    warmup: int | None
+    max_secs: float | None
+    cpus: int | Iterable[int] | str | None
+    preset: str | None
+    mean: float | Iterable[float] | str | None
+    std: float | Iterable[float] | str | None
+    resize: str | None
+    crop: float | str | None
+    filter: str | None
+    bgr: bool | None
+    head: str | None
+    recipe: StrPath | None
+    like: StrPath | None
+    raw: str | type | Sequence[Any] | None
+    target: str | None
+    delegate: StrPath | None
+    delegate_option: Mapping[str, Any] | Iterable[str] | str | None
+    threads: int | None
+    engine: str | None
+    shape: Iterable[Any] | str | None
+    xnnpack: bool | None
+    on: Board | Session | str | None
+    tracker: str | tuple[str, int] | None
+    board: str | None
+    priority: int | None
+    max_wait: float | None
+    wait_for_key: bool | None
+    credentials: StrPath | None
+
 class ModelJobKeywords(TypedDict, total=False):
     target: str | None
     delegate: StrPath | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 from packcall._arguments import UsageError, check_keywords
 from packcall._data._documents import parse_document, read_toml
-from packcall._files import RECIPE_START, read_text
+from packcall._files import RECIPE_START, read_text, sha256_of
+from packcall._heads._head import Head
 from packcall._options import Preprocess
 from packcall._options._declaring import options_of, parse
 from packcall.results._document import Recipe, plain
@@ -37,6 +39,20 @@ def path_for(model: Path) -> Path:
 
 def beside(model: Path | None) -> list[Path]:
     return [path_for(model)] if model and path_for(model).exists() else []
+
+
+def marks_as_ours(model: Path) -> bool:
+    """Return whether the recipe beside a model says that packcall wrote that very model."""
+    with contextlib.suppress(OSError, ValueError):
+        return read(path_for(model)).sha256 == sha256_of(model)
+    return False
+
+
+def labels_of(head: Head | None) -> list[str] | None:
+    """Return the name of each of a head's classes, if they are known."""
+    if not (head and head.naming):
+        return None
+    return [head.naming.names.get(each, "") for each in range(head.class_count)]
 
 
 def read(path: Path) -> Saved:
@@ -73,12 +89,14 @@ def _checked(document: Any) -> Saved:
 
 
 def write(path: Path, recipe: Recipe, labels: Sequence[str] | None, sha256: str = "") -> None:
-    """Write a recipe, with the source of each field as a comment."""
-    lines = [
-        f"{RECIPE_START} Pixels from 0 to 255 become (pixel - mean) / std.",
-        f"version = {_VERSION}",
-    ]
-    for key, value in {**plain(recipe), "sources": None, "sha256": sha256 or None}.items():
+    """Write a recipe, with the source of each field as a comment.
+
+    One without a layout is of a model that takes no picture, and so states only its head.
+    """
+    about = " Pixels from 0 to 255 become (pixel - mean) / std." if recipe.layout else ""
+    lines = [RECIPE_START + about, f"version = {_VERSION}"]
+    fields = plain(recipe) if recipe.layout else {"head": recipe.head}
+    for key, value in {**fields, "sources": None, "sha256": sha256 or None}.items():
         if value is not None and (key != "crop" or recipe.resize == "crop"):
             source = recipe.sources.get(key)
             lines.append(f"{key} = {_toml(value)}" + (f"  # Source: {source}" if source else ""))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 
-from packcall._render import _comparisons, _findings, _setup, _timings  # noqa: F401
+from packcall._render import _comparisons, _findings, _quantization, _setup, _timings  # noqa: F401
 from packcall._render._blocks import Block, Line, remarks, summary, view
 from packcall._render._csv import write_csv
 from packcall._render._html import notebook_html

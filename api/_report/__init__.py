@@ -19,13 +19,14 @@ from packcall.results._benchmark import Benchmark
 from packcall.results._comparison import Comparison
 from packcall.results._document import Result
 from packcall.results._findings import Evaluation
+from packcall.results._quantization import Quantization
 from packcall.runtime._atomic import replacing
 
 _R = TypeVar("_R", bound=Result)
 
 
 def write_report(
-    results: Results | Comparison | Evaluation,
+    results: Results | Comparison | Evaluation | Quantization,
     path: StrPath,
     title: str | None = None,
     *,
@@ -33,14 +34,14 @@ def write_report(
 ) -> None:
     """Write a page of tables and plots, which works offline. This needs the `report` extra.
 
-    `results` is what `bench`, `sweep`, `load_results`, `evaluate` or a comparison returned, a list
-    of rows, or a results file. An older page is replaced only by a whole one. A file that is not a
-    page of packcall's is replaced only with `force`.
+    `results` is what `bench`, `sweep`, `load_results`, `evaluate`, `quantize` or a comparison
+    returned, a list of rows, or a results file. An older page is replaced only by a whole one. A
+    file that is not a page of packcall's is replaced only with `force`.
     """
     options = parse(Reporting, {"report": path, "force": force})
     check_files(options, lambda: [results] if is_path(results) else [])
     result: Any = results
-    if not isinstance(results, (Comparison, Evaluation, Benchmark)):
+    if not isinstance(results, (Comparison, Evaluation, Benchmark, Quantization)):
         result = load_results(results)
     _write(result, options.report or Path(path), title)
 

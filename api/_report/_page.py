@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from packcall._files import PAGE_START
-from packcall._render import _comparisons, _findings
+from packcall._render import _comparisons, _findings, _quantization
 from packcall._render._blocks import Table, summary
 from packcall._render._html import Html, join, left_out, note, table, tag
 from packcall._report import _plots
@@ -20,6 +20,7 @@ from packcall.results import (
     Benchmark,
     Evaluation,
     OutputComparison,
+    Quantization,
     Result,
     Sweep,
     TimingComparison,
@@ -53,6 +54,11 @@ def _contents(result: Result) -> _Contents:
         tables += [_findings.trial_table(result.trial)] if result.trial else []
         title, verdict = f"{result.model.name} on {result.data}", [summary(result), *facts]
         return _Contents(title, (), ("Accuracy", verdict), tables, result.warnings)
+    if isinstance(result, Quantization):
+        facts = map(": ".join, _quantization.facts(result))
+        verdict = [*result.failures, *facts, *result.notes]
+        title = f"Quantising {result.model.name}"
+        return _Contents(title, [("", result.rows)], ("Loss", verdict), (), result.warnings)
     assert isinstance(result, (OutputComparison, TimingComparison))
     if isinstance(result, OutputComparison):
         title, timings = f"{result.a.model.name} and {result.b.model.name}", []
@@ -69,7 +75,7 @@ def page(result: Result, title: str | None = None) -> str:
     contents = _contents(result)
     digest, title = Digest(contents.timings), title or contents.title
     fields, is_several = digest.telling_fields(), digest.results > 1
-    choice = result.choice if isinstance(result, Sweep) else None
+    choice = result.choice if isinstance(result, (Sweep, Quantization)) else None
     ratios = choice is None or all(each.baseline is None for each in choice.rankings)
     with _plots.style():
         sections = [

@@ -13,7 +13,7 @@ from packcall._render._html import Html, join, left_out, note, table, tag
 from packcall._render._timings import ranking_table, recipe_table
 from packcall._report import _plots
 from packcall._report._digest import MAX_LISTED
-from packcall.results import Choice, Evaluation, OutputComparison, Sweep
+from packcall.results import Choice, Evaluation, OutputComparison, Quantization, Sweep
 
 _MOST_BOARDS = 16
 _MOST_CLASSES = 20
@@ -28,7 +28,7 @@ def pictures(result: object) -> Iterator[tuple[str, Html]]:
         caption = "" if worst is None else f"Most error enters at the dot: {result.worst_layer}."
         figure = tag("figure", plot, tag("figcaption", f"Higher is closer. {caption}"))
         yield "Error by layer", tag("div", figure, class_="pair")
-    if isinstance(result, Sweep) and result.choice is not None:
+    if isinstance(result, (Sweep, Quantization)) and result.choice is not None:
         yield "Which to ship", join(_rankings(result.choice))
     if isinstance(result, Evaluation):
         yield "Precision and recall", join(_thresholds(result))

@@ -8,6 +8,7 @@ from packcall.results._benchmark import Benchmark, Failure
 from packcall.results._comparison import OutputComparison, TimingComparison
 from packcall.results._document import Result
 from packcall.results._findings import Evaluation, Inspection, Run, Runs, SavedRecipe
+from packcall.results._quantization import Quantization
 from packcall.results._setup import Deployment, Diagnosis, SelfTest, Trial
 from packcall.results._sweep import Choice, Sweep
 
@@ -20,6 +21,7 @@ __all__ = [
     "Failure",
     "Inspection",
     "OutputComparison",
+    "Quantization",
     "Result",
     "Run",
     "Runs",

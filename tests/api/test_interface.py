@@ -61,6 +61,7 @@ def test_every_public_name_is_there_and_inspect_hides_nothing():
         ("eval", [packcall.evaluate]),
         ("doctor", [packcall.doctor]),
         ("sweep", [packcall.sweep]),
+        ("quantize", [packcall.quantize]),
         ("deploy", [packcall.deploy]),
         ("compare", [packcall.compare_outputs, packcall.compare_timings]),
     ],

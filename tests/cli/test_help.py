@@ -15,7 +15,7 @@ from support.manual import commands_in, parse
 
 pytestmark = pytest.mark.one_binding
 
-MODELS = {"bench": 1, "recipe": 1, "sweep": 1, "run": 2, "eval": 2, "compare": 2}
+MODELS = {"bench": 1, "recipe": 1, "sweep": 1, "run": 2, "eval": 2, "compare": 2, "quantize": 2}
 NAMES = main.list_commands(None)
 
 

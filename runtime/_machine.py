@@ -12,7 +12,13 @@ from packcall.ffi import DeviceUnavailableError, backend, register_func
 from packcall.ffi._host import DeviceInfo
 from packcall.ffi._local import LOCAL
 from packcall.runtime import _formats
-from packcall.runtime._system import peak_rss_bytes, reset_peak_rss, usable_cores, versions
+from packcall.runtime._system import (
+    machine_name,
+    peak_rss_bytes,
+    reset_peak_rss,
+    usable_cores,
+    versions,
+)
 
 
 class Machine(NamedTuple):
@@ -33,7 +39,7 @@ class Accelerator(NamedTuple):
 @register_func("packcall.board_facts")
 def board_facts() -> dict[str, Any]:
     return {
-        "name": platform.node(),
+        "name": machine_name(),
         "machine": platform.machine(),
         "system": f"{platform.system()} {platform.release()}",
         "cores": usable_cores(),

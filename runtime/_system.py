@@ -19,6 +19,13 @@ import numpy as np
 if TYPE_CHECKING:
     from pathlib import Path
 
+#: This variable has what `packcall deploy` takes to reach this machine, so remedies can give it.
+LOGIN = "PACKCALL_LOGIN"
+#: This one names the system, if its drivers are for another C library than the runtimes are.
+CPU_ONLY = "PACKCALL_CPU_ONLY"
+
+_ANSWER_SECS = 2
+_GETPROP = "system/bin/getprop"
 _LAYERS = "ffi", "runtime", "rpc", "cli"
 _RUNTIME_METADATA = (
     r"(?P<name>(ai_edge_litert|tflite_runtime|onnxruntime|apache_tvm|tvm)(_\w+)?)"
@@ -60,6 +67,37 @@ def thousands(path: Path | str) -> float | None:
     """The kernel counts in kHz and millidegrees, and we in MHz and degrees."""
     value = integer(path)
     return None if value is None else value / 1000
+
+
+def ask(program: Path | str, *question: str) -> str:
+    """Return what a program under the root answers, or "" if it cannot be asked."""
+    import subprocess
+
+    command = [str(root() / program), *question]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        answer = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_SECS
+        )
+        return answer.stdout.decode(errors="replace").strip()
+    return ""
+
+
+def is_android() -> bool:
+    """A Linux that only borrows a phone's drivers has Android's programs too, beside its own."""
+    return os.path.exists(root() / _GETPROP) and not os.path.exists(root() / "usr/bin")
+
+
+def android_property(name: str) -> str:
+    """Return one of Android's read-only properties, or "" on another system."""
+    return _ask_once(root() / _GETPROP, name) if is_android() else ""
+
+
+_ask_once = functools.cache(ask)
+
+
+def machine_name() -> str:
+    """Return the host's name or, as every phone is called localhost, a phone's model."""
+    return android_property("ro.product.model") or platform.node()
 
 
 def user_cache(*parts: str) -> str:

@@ -72,19 +72,27 @@ def facts(result: Benchmark) -> Iterator[tuple[str, str]]:
     yield "first run", milliseconds(result.first_run_ms)
     yield "peak memory", f"{result.peak_rss_mb:.0f} MiB for the whole worker process"
     yield "board", f"{board.name}, {board.machine}, {count(board.cores, 'core')}"
+    conditions = result.conditions
+    if conditions and (android := conditions.versions.get("android")):
+        phone = conditions.board_model, conditions.chip, f"Android {android}"
+        yield "phone", ", ".join(filter(None, phone))
     if result.pinned:
         yield "pinned", f"to {','.join(map(str, result.pinned.cpus))}: {result.pinned.kind}"
+    elif conditions and conditions.after.core:
+        yield "core", f"ended on {conditions.after.core}. Choose the cores with --cpus."
     if (load := result.sustained) and load.power_w and load.energy_mj:
         drawn = f"{load.power_w:.3g} W, or {load.energy_mj:.3g} mJ a frame"
         yield "power", f"{drawn}, from {load.power_source}"
-    if result.conditions:
-        yield "conditions", ", ".join(_conditions(result.conditions))
+    if conditions:
+        yield "conditions", ", ".join(_conditions(conditions))
     engine = f"{result.engine} ({result.engine_version}), {count(result.threads, 'thread')}"
     yield "engine", engine if result.xnnpack else f"{engine}, without XNNPACK"
     if result.placement:
         yield "ran", str(result.placement)
     elif result.engine_note:
         yield "", result.engine_note
+    if conditions and conditions.scope:
+        yield "", conditions.scope
     if result.tag:
         yield "tag", result.tag
     if result.signature:
@@ -104,6 +112,9 @@ def _conditions(conditions: Conditions) -> Iterator[str]:
     yield from _change("{} C", [end.temperature_c for end in ends])
     for tpus in zip(*(end.tpus for end in ends)):
         yield from _change("TPU {} C", [tpu.temperature_c for tpu in tpus])
+    batteries = [end.battery for end in ends if end.battery]
+    yield from _change("battery {}%", [each.percent for each in batteries])
+    yield from _change("battery {} C", [each.temperature_c for each in batteries])
     if ends[0].load is not None:
         yield f"load {ends[0].load:.2f}"
 
@@ -228,6 +239,7 @@ def _sweep(rows: Sweep) -> Iterator[Block]:
             figures = [*map(milliseconds, times), f"{row.peak_rss_mb:.0f} MiB"]
             said = [*([row.sustained.verdict] if row.sustained else []), *row.warnings]
             said += row.accuracy.warnings if row.accuracy is not None else []
+            said += [row.conditions.scope] if row.conditions and row.conditions.scope else []
         marks = ",".join(str(notes.setdefault(each, len(notes) + 1)) for each in said)
         where = name.on, name.board, name.target, str(name.threads), name.settings_text
         versions[name.model].add(row.model.sha256)

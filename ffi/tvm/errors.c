@@ -8,7 +8,7 @@
 
 #include "tvm.h"
 
-static const char TVM_FFI[] = "libtvm_ffi.so";
+static const char TVM_FFI[] = PC_TVM_LIBRARY("tvm_ffi");
 
 typedef struct {
     PCObject header;

@@ -5,6 +5,12 @@
 
 #include "../core/core.h"
 
+#ifdef __APPLE__
+#define PC_TVM_LIBRARY(name) "@rpath/lib" name ".dylib"
+#else
+#define PC_TVM_LIBRARY(name) "lib" name ".so"
+#endif
+
 /* A function of one of TVM's own libraries, or NULL if that is not in this process. */
 void *pc_tvm_real(const char *library, const char *name);
 

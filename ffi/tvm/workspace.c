@@ -5,7 +5,7 @@
 
 #include "tvm.h"
 
-static const char TVM_RUNTIME[] = "libtvm_runtime.so";
+static const char TVM_RUNTIME[] = PC_TVM_LIBRARY("tvm_runtime");
 
 void *pc_tvm_allocate(int device, int index, uint64_t size, int kind, int bits) {
     if (device != PC_CPU) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+
+from packcall.runtime._system import LOGIN
 
 OK, WARNING, FAULT, SKIPPED = "ok", "warning", "fault", "skipped"
 
@@ -62,7 +65,8 @@ _PIP_COMMAND = re.compile(
 def for_this_install(remedy: str) -> str:
     """Remedies are written for pip, which a release from `packcall deploy` does not have."""
     deployed = Path(sys.prefix).resolve().parts[-3:-1] == ("packcall", "releases")
-    return _PIP_COMMAND.sub(_deploy_command, remedy) if deployed else remedy
+    remedy = _PIP_COMMAND.sub(_deploy_command, remedy) if deployed else remedy
+    return remedy.replace("deploy USER@HOST", f"deploy {os.environ.get(LOGIN, 'USER@HOST')}")
 
 
 def _deploy_command(pip: re.Match[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
+import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +29,7 @@ from packcall.runtime._measure import _sensors, _warnings
 from packcall.runtime._measure._conditions import Reading
 from packcall.runtime._model import Format
 from packcall.runtime._pairings import LITERT, NEWEST_LITERT
-from packcall.runtime._system import glibc_version, versions
+from packcall.runtime._system import CPU_ONLY, glibc_version, versions
 from packcall.runtime.tflite._format import FORMAT
 from packcall.runtime.tflite._runtime import has_googles_pycoral
 
@@ -60,13 +61,15 @@ def glibc(case: Case) -> Iterator[Finding]:
     elif not version:
         yield warning(
             "This system's C library is not glibc, which TFLite's wheels and libedgetpu need.",
-            "Use a system with glibc, such as Debian 12, or build them from source.",
+            "Run `packcall deploy USER@HOST`, which brings a glibc of its own.",
         )
     elif tuple(map(int, version.split(".")[:2])) < _OLDEST_GLIBC:
         yield fault(
             f"glibc {version} is too old for the wheels of ai-edge-litert and tflite-runtime.",
-            "Upgrade the system, to Debian 12 or later if you can.",
+            "Run `packcall deploy USER@HOST`, which brings a newer one, or upgrade the system.",
         )
+    elif system := os.environ.get(CPU_ONLY):
+        yield ok(f"{version}, which deploy brought. On {system}, models run only on the CPU.")
     else:
         yield ok(version)
 
@@ -145,7 +148,9 @@ def conditions(case: Case) -> Iterator[Finding]:
     if not warnings:
         heat = "" if now.temperature_c is None else f"{now.temperature_c:.0f} C"
         load = "" if now.load is None else f"load {now.load:.2f}"
-        yield ok(", ".join(filter(None, [setting["board_model"], setting["cpu"], heat, load])))
+        battery = f"battery {now.battery.percent}%" if now.battery else ""
+        hardware = setting["board_model"], setting.get("chip"), setting["cpu"]
+        yield ok(", ".join(filter(None, [*hardware, heat, battery, load])))
 
 
 def pycoral(case: Case) -> Iterator[Finding]:

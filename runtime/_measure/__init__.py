@@ -6,6 +6,7 @@ The board's side is global functions. What only some of them need is imported wh
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ def _pin(cpus: Sequence[int]) -> tuple[list[int], str]:
 
     Return the cores that it had before, and what kind the new ones are.
     """
-    if not hasattr(os, "sched_setaffinity"):
+    if sys.platform != "linux":
         raise ValueError("--cpus needs a board that runs Linux")
     before = sorted(os.sched_getaffinity(0))
     try:

@@ -36,6 +36,12 @@ class TpuHeat(msgspec.Struct):
     throttles_at_c: Optional[float] = None
 
 
+class Battery(msgspec.Struct):
+    percent: int = 0
+    temperature_c: Optional[float] = None
+    plugged_in: bool = False
+
+
 class Reading(msgspec.Struct):
     clocks: list[Clock] = []
     temperature_c: Optional[float] = None
@@ -45,6 +51,8 @@ class Reading(msgspec.Struct):
     tpus: list[TpuHeat] = []
     running_ms: Optional[float] = None  # Since they began, the worker's threads had a core...
     waiting_ms: Optional[float] = None  # ...and were ready to run, but had none.
+    core: str = ""  # Where cores differ, the kind that the worker's busiest thread was last on.
+    battery: Optional[Battery] = None  # A phone's.
 
 
 class Conditions(msgspec.Struct):
@@ -54,6 +62,8 @@ class Conditions(msgspec.Struct):
     versions: dict[str, str] = {}
     before: Reading = msgspec.field(default_factory=Reading)
     after: Reading = msgspec.field(default_factory=Reading)
+    chip: str = ""  # A phone's, such as "Google Tensor G3".
+    scope: str = ""  # On a phone, what the figures do and do not stand for.
 
 
 class Watch:

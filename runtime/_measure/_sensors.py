@@ -8,6 +8,7 @@ drivers. Those of power are the kernel's hwmon, power_supply and powercap classe
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -17,11 +18,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from packcall.ffi import register_func
+from packcall.runtime._measure import _android
 from packcall.runtime._system import (
+    android_property,
+    ask,
     find,
     glibc_version,
     integer,
-    root,
+    is_android,
     text,
     thousands,
     usable_cores,
@@ -34,43 +38,72 @@ if TYPE_CHECKING:
 # Bits 0 to 3 of the firmware's word. From bit 16, the same ones say that it has happened.
 _PI_FLAGS = "under_voltage", "frequency_capped", "throttled", "soft_temperature_limit"
 _PI_PAST = 16
-_VCGENCMD_SECS = 2
+_VCGENCMD = "usr/bin/vcgencmd"
+_USER_TIME, _LAST_CPU = 11, 36  # These are fields of a thread's stat, counted from after its name.
 _CPU_SENSOR = re.compile("cpu|soc|core|pkg|k10temp|bcm2835|imx", re.IGNORECASE)
 _OTHER_SENSOR = re.compile(
     "bat|bms|charg|pmic|wifi|wlan|iwl|modem|nvme|ssd|disk|skin|ambient|usb|cam|disp|pch",
     re.IGNORECASE,
 )
 _INPUT_RAIL = re.compile(r"^(VDD_IN|POM_5V_IN|VIN)$|total|input", re.IGNORECASE)
-_ARM_CORES = {
+# These Jetsons have no rail for their input. An AGX Orin's fourth rail is fed by its third.
+_MODULE_RAILS = (
+    ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),
+    ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),
+)
+# A core is known by its implementer, in the top byte, and its part. The names are lscpu's.
+_CORTEXES = {
     0xC07: "A7", 0xD03: "A53", 0xD04: "A35", 0xD05: "A55", 0xD07: "A57", 0xD08: "A72",
-    0xD09: "A73", 0xD0A: "A75", 0xD0B: "A76", 0xD41: "A78", 0xD42: "A78AE",
+    0xD09: "A73", 0xD0A: "A75", 0xD0B: "A76", 0xD0D: "A77", 0xD41: "A78", 0xD42: "A78AE",
+    0xD44: "X1", 0xD46: "A510", 0xD47: "A710", 0xD48: "X2", 0xD4B: "A78C", 0xD4D: "A715",
+    0xD4E: "X3", 0xD80: "A520", 0xD81: "A720", 0xD82: "X4", 0xD85: "X925", 0xD87: "A725",
 }  # fmt: skip
+_ARM_CORES = {
+    **{0x41_000 | part: f"Cortex-{name}" for part, name in _CORTEXES.items()},
+    0x41_D8A: "C1-Nano", 0x41_D8B: "C1-Pro", 0x41_D8C: "C1-Ultra", 0x41_D90: "C1-Premium",
+    0x51_001: "Oryon", 0x51_802: "Kryo-3XX-Gold", 0x51_803: "Kryo-3XX-Silver",
+    0x51_804: "Kryo-4XX-Gold", 0x51_805: "Kryo-4XX-Silver",
+    0x53_002: "Exynos-M3", 0x53_003: "Exynos-M4", 0x53_004: "Exynos-M5",
+}  # fmt: skip
+_ON_ANDROID = (
+    "This is the CPU only, on the runtime's Linux build. An app's Android build may differ."
+)
 
 
 @register_func("packcall.conditions.setting")
 def setting() -> dict[str, Any]:
     """The fields of `Conditions` that a measurement does not change."""
     known = {**versions(), "kernel": platform.release(), "glibc": glibc_version()}
+    known["android"] = android_property("ro.build.version.release")
     return {
         "cpu": cpu_kind(),
         "board_model": _board_model(),
         "cores": usable_cores(),
         "versions": {name: version for name, version in known.items() if version},
+        **({**_android.setting(), "scope": _ON_ANDROID} if is_android() else {}),
     }
 
 
 @register_func("packcall.conditions.reading")
-def reading() -> dict[str, Any]:
-    """The fields of a `Reading`. The clocks come first, as an idle core soon slows down."""
-    clocks, times, word = list(_clocks()), _scheduling(), _pi_word()
+def reading(max_age: float = 0) -> dict[str, Any]:
+    """The fields of a `Reading`. The clocks come first, as an idle core soon slows down.
+
+    Under a load, `max_age` keeps this light: Android's answers may then be that many seconds old,
+    and the kind of core is left out.
+    """
+    clocks, times = list(_clocks()), _scheduling()
+    core, word = "" if max_age else _busiest_core(), _pi_word()
     if _is_pi():
         _correct_pi_clocks(clocks, throttled=bool(_pi_flags(word)))
     flags = _pi_flags(word)
-    if _kernel_is_cooling():
+    degrees, is_throttled = _android.heat(max_age) if is_android() else (None, False)
+    if is_throttled or _kernel_is_cooling():
         flags.append("thermal_cap")
     return {
         "clocks": clocks,
-        "temperature_c": _temperature(),
+        "core": core,
+        "temperature_c": degrees or _temperature(),
+        "battery": _android.battery(max_age) if is_android() else None,
         "load": _load(),
         "flags": flags,
         "past_flags": _pi_flags(word >> _PI_PAST),
@@ -94,14 +127,20 @@ def cpu_kind(cpus: Sequence[int] = ()) -> str:
     chosen = [x for x in cpuinfo.split("\n\n") if _first("processor", x) in map(str, cpus)]
     cpuinfo = "\n\n".join(chosen) or cpuinfo
     names = [
-        f"Cortex-{_ARM_CORES[int(part, 16)]}"
-        if maker == "0x41" and int(part, 16) in _ARM_CORES
-        else f"ARM implementer {maker} part {part}"
+        _ARM_CORES.get(int(maker, 16) << 12 | int(part, 16), f"ARM implementer {maker} part {part}")
         for maker, part in re.findall(
             r"CPU implementer\s*: (0x[0-9a-f]+).*?CPU part\s*: (0x[0-9a-f]+)", cpuinfo, re.DOTALL
         )
     ]
     return " + ".join(dict.fromkeys(names)) or _first("model name", cpuinfo) or platform.machine()
+
+
+def _busiest_core() -> str:
+    """Return the kind of core that this process's busiest thread was last on, if cores differ."""
+    rows = [text(file).rpartition(")")[2].split() for file in find("proc/self/task/*/stat")]
+    threads = [(int(row[_USER_TIME]), int(row[_LAST_CPU])) for row in rows if len(row) > _LAST_CPU]
+    kind = cpu_kind([max(threads)[1]]) if threads else ""
+    return "" if kind == cpu_kind() else kind
 
 
 def _clocks() -> Iterator[dict[str, Any]]:
@@ -196,21 +235,8 @@ def _pi_word() -> int:
 
 def _ask_vcgencmd(*question: str) -> int | None:
     with contextlib.suppress(ValueError):
-        return int(_vcgencmd(*question).partition("=")[2], 0)
+        return int(ask(_VCGENCMD, *question).partition("=")[2], 0)
     return None
-
-
-def _vcgencmd(*question: str) -> str:
-    """What a Raspberry Pi's firmware answers, or "" if it cannot be asked."""
-    import subprocess
-
-    command = [str(root() / "usr/bin/vcgencmd"), *question]
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        answer = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_VCGENCMD_SECS
-        )
-        return answer.stdout.decode(errors="replace")
-    return ""
 
 
 def _tpus() -> Iterator[dict[str, Any]]:
@@ -237,6 +263,9 @@ def _meters() -> Iterator[Meter]:
         yield Meter("the PMIC's rails, which leave out USB and 5 V devices", _pmic_watts)
     rails = [rail for chip in find("sys/class/hwmon/hwmon*") for rail in _rails(chip)]
     yield from (rail for label, rail in rails if _INPUT_RAIL.search(label))
+    for labels in _MODULE_RAILS:
+        if len(parts := [rail for label, rail in rails if label in labels]) == len(labels):
+            yield Meter(f"the sum of the rails {', '.join(labels)}", functools.partial(_sum, parts))
     if len(rails) == 1:
         yield rails[0][1]
     for supply in find("sys/class/power_supply/*"):
@@ -271,10 +300,16 @@ def _product(unit: float, *files: Path) -> Callable[[], float | None]:
     return watts
 
 
+def _sum(meters: Sequence[Meter]) -> float | None:
+    watts = [each.watts() for each in meters]
+    return None if None in watts else sum(filter(None, watts))
+
+
 def _pmic_watts() -> float | None:
     """A Raspberry Pi 5 lists a current and a voltage for each rail."""
     rails: dict[str, list[float]] = defaultdict(list)
-    for rail, value in re.findall(r"(\w+)_[AV]\b[^=\n]*=(\d+\.\d+)", _vcgencmd("pmic_read_adc")):
+    listed = ask(_VCGENCMD, "pmic_read_adc")
+    for rail, value in re.findall(r"(\w+)_[AV]\b[^=\n]*=(\d+\.\d+)", listed):
         rails[rail].append(float(value))
     products = [each[0] * each[1] for each in rails.values() if len(each) == 2]
     return sum(products) if products else None

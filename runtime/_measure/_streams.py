@@ -28,6 +28,7 @@ _STOP, _FRAMES, _LATE, _SUM, _SUM_OF_SQUARES, _LEAST, _MOST, _LAST_END, _KEPT, _
 
 _BUCKETS = 44 * BUCKETS_PER_OCTAVE  # They reach 20 days.
 _SAMPLES = 2048
+_SLOW_SENSOR_SECS = 5
 _LEAD_SECS = 0.01  # Every thread leaves the barrier within this time.
 
 
@@ -95,7 +96,7 @@ class Streams:
             "secs": float(elapsed),
             "done": done,
             "groups": groups,
-            "reading": reading(),
+            "reading": reading(0 if done else _SLOW_SENSOR_SECS),
             "watts": self._meter.watts() if self._meter else None,
             "power_source": self._meter.source if self._meter else None,
             "peak_rss_mb": peak_rss_bytes() / 2**20,

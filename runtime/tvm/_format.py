@@ -14,6 +14,7 @@ from packcall.runtime._model._tensors import infos
 
 load_module(f"{LIB_DIR}/libpackcall_relax.so")
 
+_ELF, _MACH_O = b"\x7fELF", b"\xcf\xfa\xed\xfe"
 _GZIP, _GZIP_WINDOW = b"\x1f\x8b", 31
 _MAX_UNPACKED = 2**31 - 1
 
@@ -38,7 +39,7 @@ def _unpacked(model: ModelBytes) -> bytes:
 
 
 def _recognises(header: bytes) -> bool:
-    return header.startswith(b"\x7fELF") or _is_archive(header)
+    return header.startswith((_ELF, _MACH_O)) or _is_archive(header)
 
 
 def _inspect(model: ModelBytes) -> ModelInfo:

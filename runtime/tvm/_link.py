@@ -9,6 +9,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -66,8 +67,11 @@ def _linker(name: str, machine: int) -> list[str]:
     is_native = (platform.system(), platform.machine()) == ("Linux", processor)
     if found := shutil.which(f"{tools}-gcc") or (is_native and shutil.which("cc")):
         return [found]
+    if zig := shutil.which("zig") or shutil.which("python-zig"):
+        return [zig, "cc", "-target", f"{tools}.2.17"]
     package = "gcc" if is_native else f"gcc-{tools.replace('_', '-')}"
+    command = f"sudo apt install {package}" if sys.platform == "linux" else "pip install ziglang"
     raise ModelError(
-        f"{name} must be linked, and this machine has no compiler for {processor}. Run `sudo apt "
-        f"install {package}`, name a compiler in {SETTING}, or export the model as a .so."
+        f"{name} must be linked, and this machine has no compiler for {processor}. Run "
+        f"`{command}`, name a compiler in {SETTING}, or export the model as a .so."
     )

@@ -1,7 +1,10 @@
 """Each runtime's own GPU path, on drivers that run in software. A worker holds each driver."""
 
 import json
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,3 +179,34 @@ def test_a_software_driver_does_not_hide_a_missing_permission():
                 print(error)
     """
     assert "no permission to open the GPU" in formats.python(code)
+
+
+@pytest.fixture
+def drivers(tmp_path, monkeypatch):
+    source, library = Path(__file__).with_name("drivers.c"), tmp_path / "libvulkan.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    return library
+
+
+def test_a_pis_gpu_is_asked_for_webgpu_and_is_never_passed_over_for_software(drivers, monkeypatch):
+    def find(index):
+        with rpc.local_session() as fresh:
+            return fresh.get_function("packcall.tflite.gpu")(index)[0]
+
+    with pytest.raises(DeviceUnavailableError, match=r"V3D .* too old.* Install Mesa 26\.2"):
+        find(0)
+    assert find(1) == "llvmpipe"
+    monkeypatch.setenv("NEW_MESA", "1")
+    assert find(0) == "V3D 7.1.7.0"
+
+
+@pytest.mark.parametrize(("options", "sent"), [({}, "0"), ({"use_tf32": "1"}, "1")])
+def test_cuda_rounds_to_tf32_only_if_asked(drivers, monkeypatch, options, sent):
+    package = Path(pytest.importorskip("onnxruntime").__file__).parent
+    monkeypatch.setenv("REAL_RUNTIME", str(next(package.glob("capi/libonnxruntime.so.*"))))
+    monkeypatch.setenv("PACKCALL_ONNXRUNTIME_LIBRARY", str(drivers))
+    model = formats.onnx_models().affine()
+    with rpc.local_session() as fresh, pytest.raises(DeviceUnavailableError) as refused:
+        runtime.load(model, fresh.cpu(0), delegate="CUDA", delegate_options=options)
+    assert re.findall(r"use_tf32=(\w)", str(refused.value)) == [sent]

@@ -126,6 +126,13 @@ def test_a_model_for_another_processor_is_described_and_not_loaded(relax):
         runtime.load(relax / "aarch64.tar")
 
 
+def test_a_model_for_a_mac_is_described_and_not_loaded(relax):
+    mach_o = b"\xcf\xfa\xed\xfe" + (relax / "dense.so").read_bytes()[4:]
+    assert runtime.inspect(mach_o).description.endswith("for macOS")
+    with pytest.raises(ModelError, match="built for macOS, which this machine is not"):
+        runtime.load(mach_o)
+
+
 def test_the_target_must_be_the_one_that_it_was_compiled_for(relax):
     with pytest.raises(ModelError, match="compiled for OpenCL, and cannot run on the CPU"):
         runtime.load(relax / "opencl.so")

@@ -12,6 +12,7 @@ from packcall.ffi._local import LOCAL
 from packcall.results._benchmark import Benchmark
 from packcall.runtime._measure import _sensors
 from packcall.runtime._measure._conditions import (
+    Battery,
     Clock,
     Reading,
     TpuHeat,
@@ -252,3 +253,32 @@ def test_a_zone_with_an_unfamiliar_name_serves_when_no_other_does(machine):
     assert read().temperature_c == 55
     machine.zone(2, "cpu-thermal", 50_000)
     assert read().temperature_c == 50
+
+
+def test_a_phone_is_named_and_its_services_are_asked(machine):
+    machine.phone(thermal_status=2)
+    machine.cores(0xD46, 0xD4D, 0xD4E)
+    for thread, ticks, cpu in (1, 3, 0), (2, 900, 2):
+        fields = ["R", *["0"] * 10, str(ticks), *["0"] * 24, str(cpu)]
+        machine.write(f"proc/self/task/{thread}", stat=f"{thread} (a b) {' '.join(fields)}")
+    result = time_model()
+    assert (result.board.name, result.conditions.after.battery) == (
+        "Pixel 8",
+        Battery(85, 30.1, True),
+    )
+    shown = " ".join(str(result).split())
+    assert "Google Pixel 8, Google Tensor G3, Android 15" in shown
+    assert "Cortex-A510 + Cortex-A715 + Cortex-X3, 48 C, battery 85%, battery 30 C" in shown
+    assert "ended on Cortex-X3" in shown
+    assert "CPU only, on the runtime's Linux build" in shown
+    assert "throttled for heat, at 48 C" in result.warnings[-1]
+
+
+def test_a_phones_services_are_asked_seldom_under_load_and_may_refuse(machine):
+    machine.phone()
+    assert read().temperature_c == 47.7
+    machine.write("system/bin", dumpsys="#!/bin/sh\necho Permission Denial")
+    assert _sensors.reading(5)["temperature_c"] == 47.7
+    assert read() == Reading()
+    machine.write("sys/class/power_supply/battery", capacity=9, temp=250, status="Discharging")
+    assert read().battery == Battery(9, 25, False)

@@ -137,3 +137,16 @@ def test_power_comes_from_the_boards_input_rail_or_the_pis_pmic(machine):
 def test_the_kind_of_core_is_that_of_the_chosen_ones(machine):
     machine.cores(0xD05, 0xD05, 0xD0B)
     assert [cpu_kind([0, 1]), cpu_kind([2])] == ["Cortex-A55", "Cortex-A76"]
+
+
+@pytest.mark.one_binding
+def test_an_agx_orins_power_is_the_sum_of_the_rails_that_do_not_overlap(machine):
+    def monitor(number, **milliamps):
+        for channel, (label, current) in enumerate(milliamps.items(), 1):
+            files = {"in{}_label": label, "in{}_input": 5000, "curr{}_input": current}
+            named = {name.format(channel): value for name, value in files.items()}
+            machine.write(f"sys/class/hwmon/hwmon{number}", name="ina3221", **named)
+
+    monitor(1, VDD_GPU_SOC=1000, VDD_CPU_CV=400, VIN_SYS_5V0=600)
+    monitor(2, NC=0, VDDQ_VDD2_1V8AO=200)
+    assert find_meter().watts() == pytest.approx(10)

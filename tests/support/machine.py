@@ -12,6 +12,28 @@ import pytest
 PI_4_FIRMWARE = "sys/devices/platform/soc/soc:firmware"
 PI_5_FIRMWARE = "sys/devices/platform/soc@107c000000/soc@107c000000:firmware"
 CPUS = sorted(os.sched_getaffinity(0))
+PROPERTIES = {
+    "ro.product.manufacturer": "Google",
+    "ro.product.model": "Pixel 8",
+    "ro.soc.manufacturer": "Google",
+    "ro.soc.model": "Tensor G3",
+    "ro.build.version.release": "15",
+}
+BATTERY_SERVICE = """Current Battery Service state:
+  AC powered: false
+  USB powered: true
+  present: true
+  level: 85
+  scale: 100
+  temperature: 301"""
+THERMAL_SERVICE = """Thermal Status: STATUS
+Cached temperatures:
+\tTemperature{mValue=99.0, mType=0, mName=BIG, mStatus=0}
+Current temperatures from HAL:
+\tTemperature{mValue=47.7, mType=0, mName=BIG, mStatus=0}
+\tTemperature{mValue=41.0, mType=0, mName=LITTLE, mStatus=0}
+\tTemperature{mValue=NaN, mType=0, mName=MID, mStatus=0}
+\tTemperature{mValue=55.0, mType=1, mName=G3D, mStatus=0}"""
 
 
 class Machine:
@@ -31,6 +53,15 @@ class Machine:
         self.clock()
         self.zone(0, "cpu-thermal", 48_686)
         self.write(PI_4_FIRMWARE, get_throttled="0")
+
+    def phone(self, thermal_status=0):
+        """A Pixel 8, whose programs answer as Android's do."""
+        answers = "".join(f"{name}) echo '{value}';;\n" for name, value in PROPERTIES.items())
+        thermal = THERMAL_SERVICE.replace("STATUS", str(thermal_status))
+        dumps = f"battery) echo '{BATTERY_SERVICE}';;\nthermalservice) echo '{thermal}';;\n"
+        for name, cases in {"getprop": answers, "dumpsys": dumps}.items():
+            self.write("system/bin", **{name: f'#!/bin/sh\ncase "$1" in\n{cases}esac'})
+            (self.root / "system/bin" / name).chmod(0o755)
 
     def cores(self, *parts):
         core = (

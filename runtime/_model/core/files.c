@@ -59,6 +59,19 @@ Path find_library(const char *setting, const char *package, const char *pattern)
     return path;
 }
 
+int refuse_missing_runtime(const char *needs, const char *format, const char *package) {
+    const char *login = getenv("PACKCALL_LOGIN");
+    if (login)
+        return pc_error_raise(
+            "ModelError", "%s, which is not installed on %s. Run `packcall deploy %s --with %s`.",
+            needs, login, login, format);
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    return pc_error_raise("ModelError",
+                          "%s, which is not installed on %s. Run `pip install %s` there.", needs,
+                          host, package);
+}
+
 int make_scratch_folder(Path *folder) {
     const char *parent = getenv("TMPDIR");
     if (!parent || !*parent) parent = "/tmp";

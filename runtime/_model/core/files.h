@@ -21,6 +21,10 @@ Path match_beside(const char *file, const char *pattern);
  * one that is installed beside packcall. It is empty if nothing matches. */
 Path find_library(const char *setting, const char *package, const char *pattern);
 
+/* Raises that what a model `needs` is not on this machine, which it names, and gives the command
+ * that installs it: deploy's for the `format`, or pip's for the `package`. Returns -1. */
+int refuse_missing_runtime(const char *needs, const char *format, const char *package);
+
 /* A new folder in TMPDIR, which the caller removes. Can fail. */
 int make_scratch_folder(Path *folder);
 

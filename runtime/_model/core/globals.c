@@ -98,7 +98,7 @@ PACKED(describe_gpu) {
     Gpu gpu;
     if (count != 1 || args->type != PC_INT || args->as_int < 0 || args->as_int >= MAX_GPUS)
         return pc_error_raise("ValueError", "a GPU's number is from 0 to %d", MAX_GPUS - 1);
-    if (format.find_gpu((int32_t)args->as_int, &gpu)) return -1;
+    if (gpu_check_system() || format.find_gpu((int32_t)args->as_int, &gpu)) return -1;
     return deliver(TUPLE(str(gpu.name), str(gpu.driver), pc_bool(gpu.is_software)), result);
 }
 

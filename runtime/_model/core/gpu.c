@@ -14,7 +14,19 @@
 /* Each of these fills in up to MAX_GPUS, and gives their number. */
 typedef int Lister(void *library, Gpu *gpus);
 
-/* ---- Vulkan ---------------------------------------------------------------------------------- */
+/* ---- Metal and Vulkan ------------------------------------------------------------------------ */
+
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+
+/* Apple's chips have one GPU, to which Metal gives the chip's name. */
+static int list_metal(void *library, Gpu *gpus) {
+    (void)library;
+    size_t size = sizeof gpus->name - 1;
+    strcpy(gpus->driver, "Metal");
+    return sysctlbyname("machdep.cpu.brand_string", gpus->name, &size, NULL, 0) == 0;
+}
+#else
 
 typedef struct {
     int32_t type;
@@ -75,6 +87,8 @@ static int list_vulkan(void *library, Gpu *gpus) {
     VulkanApplication application = {.name = "packcall", .api_version = VULKAN_1_1};
     void *instance, *devices[MAX_GPUS];
     uint32_t count = MAX_GPUS;
+    /* A Raspberry Pi's driver offers what WebGPU needs only when it is asked to. */
+    setenv("V3D_WEBGPU_OVERRIDE", "1", false);
     if (!create || !enumerate || !describe || !features_of || !destroy ||
         create(&(VulkanInstance){.type = 1, .application = &application}, NULL, &instance))
         return 0;
@@ -90,14 +104,16 @@ static int list_vulkan(void *library, Gpu *gpus) {
                  device.api_version >> 12 & 0x3FF);
         gpu->is_software = device.type == ON_CPU;
         gpu->lacks = webgpu_needs(device.api_version, features);
-        gpu->preference = gpu->lacks                  ? 4
+        gpu->preference = gpu->is_software            ? 4 + !!gpu->lacks
+                          : gpu->lacks                ? 3
                           : device.type == DISCRETE   ? 0
                           : device.type == INTEGRATED ? 1
-                                                      : 2 + gpu->is_software;
+                                                      : 2;
     }
     destroy(instance, NULL);
     return (int)count;
 }
+#endif
 
 /* ---- OpenCL and CUDA ------------------------------------------------------------------------- */
 
@@ -150,9 +166,14 @@ static const struct {
     const char *title, *library, *get_library, *get_driver;
     Lister *list;
 } apis[] = {
-    [VULKAN] = {"Vulkan", "libvulkan.so.1", "Run `sudo apt install libvulkan1`",
+#ifdef __APPLE__
+    [WEBGPU] = {"Metal", "/System/Library/Frameworks/Metal.framework/Metal", "Upgrade macOS",
+                "Use a Mac with one of Apple's chips", list_metal},
+#else
+    [WEBGPU] = {"Vulkan", "libvulkan.so.1", "Run `sudo apt install libvulkan1`",
                 "Run `sudo apt install mesa-vulkan-drivers`, or install the GPU maker's driver",
                 list_vulkan},
+#endif
     [OPENCL] = {"OpenCL", "libOpenCL.so.1", "Run `sudo apt install ocl-icd-libopencl1`",
                 "Install the GPU maker's driver, which adds a file to /etc/OpenCL/vendors",
                 list_opencl},
@@ -203,6 +224,18 @@ int gpu_check_process(void) {
                                        "it. Start processes with multiprocessing's \"spawn\".");
 }
 
+/* `packcall deploy` names such a system in the release's command. */
+int gpu_check_system(void) {
+    const char *system = getenv("PACKCALL_CPU_ONLY");
+    if (!system) return 0;
+    return pc_error_raise(
+        UNAVAILABLE,
+        "packcall uses only the CPU on %s, because it runs the runtimes' builds "
+        "for Linux and glibc, which cannot load that system's GPU or NPU drivers. "
+        "Use the target cpu.",
+        system);
+}
+
 int gpu_find(GpuApi api, int32_t index, Gpu *gpu) {
     if (gpu_check_process()) return -1;
     double start = now_ms();
@@ -238,8 +271,9 @@ int gpu_find(GpuApi api, int32_t index, Gpu *gpu) {
     if (!gpu->lacks) return 0;
     return pc_error_raise(UNAVAILABLE,
                           "the driver of the GPU %s is too old: it lacks %s, which WebGPU needs. "
-                          "Install a newer driver.",
-                          gpu->name, gpu->lacks);
+                          "Install %s.",
+                          gpu->name, gpu->lacks,
+                          strncmp(gpu->name, "V3D", 3) ? "a newer driver" : "Mesa 26.2 or later");
 }
 
 PCValue gpu_placement(const Gpu *gpu, const char *library, const char *version,

@@ -1,5 +1,5 @@
-/* This machine's GPUs, as Vulkan, OpenCL or CUDA lists them. Each runtime drives one by itself, but
- * none says reliably which it is, whether it is only a CPU, or why there is none. */
+/* This machine's GPUs, as Vulkan, Metal, OpenCL or CUDA lists them. Each runtime drives one by
+ * itself, but none says reliably which it is, whether it is only a CPU, or why there is none. */
 #ifndef PACKCALL_MODEL_GPU_H
 #define PACKCALL_MODEL_GPU_H
 
@@ -7,7 +7,7 @@
 
 enum { MAX_GPUS = 16 };
 
-typedef enum { VULKAN, OPENCL, CUDA } GpuApi;
+typedef enum { WEBGPU, OPENCL, CUDA } GpuApi; /* WebGPU is on Metal on a Mac, or else on Vulkan */
 
 typedef struct {
     int32_t index; /* the N of gpu:N */
@@ -21,8 +21,12 @@ typedef struct {
 } Gpu;
 
 /* Finds gpu:`index`. Otherwise a DeviceUnavailableError says what is missing: the library, a
- * driver, or permission. Usable hardware comes first in the numbering. */
+ * driver, or permission. Hardware comes before software in the numbering, and what is usable
+ * before what is not. */
 int gpu_find(GpuApi api, int32_t index, Gpu *gpu);
+
+/* Raises an error on a system whose drivers are for another C library than this process has. */
+int gpu_check_system(void);
 
 /* The fields of a Placement. It takes over `options`, `on_gpu` and `on_cpu`, which are maps. */
 PCValue gpu_placement(const Gpu *gpu, const char *library, const char *version,

@@ -33,7 +33,8 @@ int model_create(const PCValue *bytes, const Options *options, const Engine *eng
     model->on_gpu = options->on_gpu;
     write_text(&model->name, "%s", options->name);
     if (file_read(bytes, options->name, &model->file) || apply_options(model, options) ||
-        (model->on_gpu && format.find_gpu(options->gpu_index, &model->gpu)) ||
+        (model->on_gpu &&
+         (gpu_check_system() || format.find_gpu(options->gpu_index, &model->gpu))) ||
         format.open_target(model, options) || engine->find(model, &model->engine_version)) {
         model_release(model);
         return -1;

@@ -47,11 +47,7 @@ static int locate(Path *path) {
         return pc_error_raise("ModelError", "there is no %s, which " SETTING " names.",
                               path->chars);
     if (*path->chars) return 0;
-    return pc_error_raise("ModelError",
-                          "an ONNX model needs ONNX Runtime 1.%d or later, which is not installed. "
-                          "Run `pip install 'packcall[onnx]'`, or for a board `packcall deploy "
-                          "--with onnx`.",
-                          OLDEST);
+    return refuse_missing_runtime("an ONNX model needs ONNX Runtime", "onnx", "onnxruntime");
 }
 
 int ort_find(Text *version) {

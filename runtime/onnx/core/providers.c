@@ -39,7 +39,7 @@ int provider_find_gpu(int32_t index, Gpu *gpu) {
         return pc_error_raise(UNAVAILABLE,
                               "ONNX Runtime has no library for a GPU. Run `pip install "
                               "onnxruntime-ep-webgpu`, or for NVIDIA's install onnxruntime-gpu.");
-    if (gpu_find(VULKAN, index, gpu)) return -1;
+    if (gpu_find(WEBGPU, index, gpu)) return -1;
     if (index)
         return pc_error_raise(
             UNAVAILABLE,
@@ -65,7 +65,7 @@ PCValue provider_choose(const Options *options) {
 /* ---- Adding one to a session ----------------------------------------------------------------- */
 
 typedef struct {
-    const char *keys[MAX_OPTIONS + 1], *values[MAX_OPTIONS + 1];
+    const char *keys[MAX_OPTIONS + 2], *values[MAX_OPTIONS + 2];
     size_t count;
 } Settings;
 
@@ -78,6 +78,15 @@ static int read_settings(const PCContainer *map, Settings *settings) {
     }
     settings->count = map->size;
     return 0;
+}
+
+/* The value of CUDA's option that rounds float32 to TF32, or NULL if it was not given. */
+static const char *tf32_option(const Model *model) {
+    const PCContainer *map = container(target_item(model, PROVIDER_OPTIONS));
+    for (size_t i = 0; i < map->size; i++)
+        if (!strcmp(pc_value_span(&map->items[2 * i]).data, "use_tf32"))
+            return pc_value_span(&map->items[2 * i + 1]).data;
+    return NULL;
 }
 
 /* A library is registered once in a process. Its device is the first that this adds to the list. */
@@ -125,6 +134,10 @@ static int append_cuda(const Model *model, Settings *settings, void *options) {
     if (model->on_gpu) {
         settings->keys[settings->count] = "device_id";
         settings->values[settings->count++] = index;
+    }
+    if (!tf32_option(model)) { /* It is on by default, and a float32 model must stay that. */
+        settings->keys[settings->count] = "use_tf32";
+        settings->values[settings->count++] = "0";
     }
     void *cuda = NULL;
     Status status = ort.CreateCUDAProviderOptions(&cuda);
@@ -185,11 +198,13 @@ PCValue provider_placement(const Model *model, void *session) {
             "ModelError",
             "the provider %s took none of its operators, so all would run on the CPU.", name);
     PCValue options = shared(target_item(model, PROVIDER_OPTIONS)->as_object);
-    const char *slash = strrchr(name, '/');
+    const char *slash = strrchr(name, '/'), *tf32 = tf32_option(model);
+    const char *precision = model->file.details->precision;
+    bool is_rounded = !strcmp(name, CUDA_PROVIDER) && tf32 && strchr("1tT", *tf32);
+    if (is_rounded && precision && !strcmp(precision, "float32")) precision = "tf32";
     if (model->on_gpu)
-        return gpu_placement(&model->gpu, slash ? slash + 1 : name, ort.version,
-                             model->file.details->precision, options, finish_map(&taken),
-                             finish_map(&left));
+        return gpu_placement(&model->gpu, slash ? slash + 1 : name, ort.version, precision, options,
+                             finish_map(&taken), finish_map(&left));
     return RECORD(FIELD("target", str("delegate")), FIELD("device_path", str(NULL)),
                   FIELD("library", str(name)), FIELD("library_version", str(ort.version)),
                   FIELD("options", options), FIELD("delegated_operators", finish_map(&taken)),

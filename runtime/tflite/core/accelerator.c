@@ -11,7 +11,11 @@
 #include "state.h"
 
 #define UNAVAILABLE "DeviceUnavailableError"
+#ifdef __APPLE__
+#define ACCELERATOR "libLiteRtMetalAccelerator.dylib"
+#else
 #define ACCELERATOR "libLiteRtWebGpuAccelerator.so"
+#endif
 
 /* As in litert.h. No release before 2.4.1 has them all. */
 #define GPU_FUNCTIONS(X)                                                                           \
@@ -62,9 +66,9 @@ int accelerator_find(int32_t index, Gpu *gpu) {
     if (!complete)
         return pc_error_raise(UNAVAILABLE,
                               "%s lacks the GPU library " ACCELERATOR ", or functions to drive it. "
-                              "Run `pip install ai-edge-litert==2.4.1`, on Linux.",
+                              "Run `pip install ai-edge-litert==2.4.1`.",
                               version.chars);
-    if (gpu_find(VULKAN, index, gpu)) return -1;
+    if (gpu_find(WEBGPU, index, gpu)) return -1;
     if (!gpu->has_namesake) return 0;
     return pc_error_raise(
         UNAVAILABLE, "LiteRT chooses a GPU by its name, and gpu:%d is a second %s. Use the first.",

@@ -132,7 +132,11 @@ static void read_executable(Reader *reader, PCSpan from) {
 
 /* ---- The file -------------------------------------------------------------------------------- */
 
-static bool is_library(PCSpan span) { return span.size >= 64 && !memcmp(span.data, "\177ELF", 4); }
+static bool is_elf(PCSpan span) { return span.size >= 64 && !memcmp(span.data, "\177ELF", 4); }
+static bool is_mach_o(PCSpan span) {
+    return span.size >= 64 && !memcmp(span.data, "\xcf\xfa\xed\xfe", 4);
+}
+static bool is_library(PCSpan span) { return is_elf(span) || is_mach_o(span); }
 
 static bool holds(PCSpan span, const char *text) {
     return memmem(span.data, span.size, text, strlen(text));
@@ -217,7 +221,12 @@ int tvm_read(const char *name, File *file) {
     if (!(file->details = allocate(1, sizeof *file->details))) return -1;
     Reader reader = {.file = file};
     PCSpan span = file->span;
-    if (is_library(span)) read_elf_header(&reader);
+    if (is_elf(span)) read_elf_header(&reader);
+    if (is_mach_o(span)) file->details->processor = "macOS";
+#ifdef __APPLE__
+    file->details->runs_here = is_mach_o(span);
+    if (is_elf(span)) file->details->processor = "Linux";
+#endif
     if (reader.fault) return refuse_damage(file, name, reader.fault);
     const char *first = memmem(span.data, span.size, EXECUTABLE, sizeof EXECUTABLE - 1);
     if (!first) return refuse_without_model(span, name);

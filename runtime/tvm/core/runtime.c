@@ -11,7 +11,14 @@
 
 #define SETTING "PACKCALL_TVM_LIBRARY"
 #define OPENCL_SETTING "PACKCALL_TVM_OPENCL_LIBRARY"
-#define OPENCL_LIBRARY "libtvm_runtime_opencl.so"
+#ifdef __APPLE__
+#define SUFFIX ".dylib"
+#else
+#define SUFFIX ".so"
+#endif
+#define FFI_LIBRARY "libtvm_ffi" SUFFIX
+#define RUNTIME_LIBRARY "libtvm_runtime" SUFFIX
+#define OPENCL_LIBRARY "libtvm_runtime_opencl" SUFFIX
 
 typedef struct {
     PCObject header;
@@ -49,13 +56,10 @@ static atomic_bool is_open;
 /* ---- Loading --------------------------------------------------------------------------------- */
 
 static int locate(Tvm *api) {
-    api->path = find_library(SETTING, "tvm", "lib/libtvm_runtime.so");
+    api->path = find_library(SETTING, "tvm", "lib/" RUNTIME_LIBRARY);
     const char *path = api->path.chars;
     if (!*path)
-        return pc_error_raise(
-            "ModelError",
-            "a TVM model needs TVM's runtime, which is not installed. Run `pip install "
-            "'packcall[tvm]'`, or for a board `packcall deploy --with tvm`.");
+        return refuse_missing_runtime("a TVM model needs TVM's runtime", "tvm", "apache-tvm");
     if (access(path, F_OK))
         return pc_error_raise("ModelError", "there is no %s, which " SETTING " names.", path);
     /* The library does not know its version. The wheel around it does. */
@@ -77,12 +81,11 @@ int tvm_find(Text *version) {
 
 /* Both go in the global scope, where a model's kernels look for them. */
 static int link_functions(Tvm *api) {
-    Path ffi = match_beside(api->path.chars, "libtvm_ffi.so");
-    if (!*ffi.chars) ffi = match_beside(api->path.chars, "../../tvm_ffi/lib/libtvm_ffi.so");
-    if (!*ffi.chars) ffi = find_library(NULL, "tvm_ffi", "lib/libtvm_ffi.so");
-    void *library = dlopen("libtvm_ffi.so", RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
-    if (!library)
-        library = dlopen(*ffi.chars ? ffi.chars : "libtvm_ffi.so", RTLD_NOW | RTLD_GLOBAL);
+    Path ffi = match_beside(api->path.chars, FFI_LIBRARY);
+    if (!*ffi.chars) ffi = match_beside(api->path.chars, "../../tvm_ffi/lib/" FFI_LIBRARY);
+    if (!*ffi.chars) ffi = find_library(NULL, "tvm_ffi", "lib/" FFI_LIBRARY);
+    void *library = dlopen(FFI_LIBRARY, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
+    if (!library) library = dlopen(*ffi.chars ? ffi.chars : FFI_LIBRARY, RTLD_NOW | RTLD_GLOBAL);
     bool linked = library && dlopen(api->path.chars, RTLD_NOW | RTLD_GLOBAL);
 #define LINK(result, name, ...) linked = linked && (api->name = dlsym(library, "TVMFFI" #name));
     TVM_FUNCTIONS(LINK)
@@ -123,7 +126,7 @@ int tvm_require_opencl(void) {
         "DeviceUnavailableError",
         "TVM's OpenCL library, which its wheel leaves out, cannot be loaded (%s). "
         "Build the same release of TVM with USE_OPENCL=ON, and set " OPENCL_SETTING
-        " to its " OPENCL_LIBRARY ", or copy that beside libtvm_runtime.so.",
+        " to its " OPENCL_LIBRARY ", or copy that beside " RUNTIME_LIBRARY ".",
         dlerror());
 }
 

@@ -9,6 +9,7 @@
 #   make wheels                             wheels for aarch64 and x86-64 boards, in dist
 #   make test-aarch64                       the aarch64 wheels, under qemu-user
 #   make test-portable                      the portable x86-64 wheel, on Python 3.9 and 3.13
+#   make test-android                       a stand-in phone through adb, and a musl board; needs root
 #   make test-board                         deploy to a whole emulated board; slow, and needs root
 
 PYTHON ?= python3
@@ -42,7 +43,7 @@ NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '
 .PHONY: demo docs lint bench wheels clean
 .PHONY: test test-cython test-ctypes test-all test-all-cython test-all-ctypes
 .PHONY: test-aarch64 test-aarch64-cython test-aarch64-ctypes test-aarch64-server
-.PHONY: test-board test-portable test-portable-3.9 test-portable-3.13
+.PHONY: test-android test-board test-portable test-portable-3.9 test-portable-3.13
 .PRECIOUS: .venv/%/installed .venv/aarch64-%/installed .venv/released-%/installed
 .DELETE_ON_ERROR:
 
@@ -132,6 +133,14 @@ test-portable-3.9: .venv/portable-3.9/installed .venv/test/installed
 test-portable-3.13: .venv/portable-3.13/installed
 	PACKCALL_BUILD=ctypes PACKCALL_BACKEND=auto $(<D)/bin/pytest \
 		$(or $(ARGS),tests/ffi tests/cli/test_bench.py)
+
+test-android: .venv/all/installed .venv/tvm/installed .venv/android/installed
+	PACKCALL_TEST_ANDROID="$$PWD/.venv/android" .venv/all/bin/pytest tests/android $(ARGS)
+
+.venv/android/installed: tools/android-root
+	rm -rf $(@D)
+	tools/android-root $(@D)
+	@touch $@
 
 test-board: .venv/test/installed $(RELEASED) .venv/board/disk dist/.built
 	.venv/test/bin/pytest -x -m virtual_board tests/deploy $(ARGS)

@@ -24,10 +24,11 @@ from packcall._options._declaring import changed, parse
 from packcall.results._document import Builds
 from packcall.rpc import _credentials
 from packcall.rpc._arguments import check_key, split_address, tracker_in_environment
+from packcall.rpc._client._adb import SCHEME, Phone
 from packcall.rpc._client._lab import check_wait, make_request
 from packcall.rpc._client._ssh import Destination
 from packcall.rpc._runner._source import Source, TrackerSource
-from packcall.rpc._server._tunnel import ssh_session
+from packcall.rpc._server._tunnel import adb_session, ssh_session
 from packcall.rpc._text import join_address
 from packcall.rpc._wire._lab_messages import NATIVE, BoardSummary
 from packcall.runtime._system import build, versions
@@ -152,6 +153,30 @@ class Ssh(Place):
 
 
 @dataclass(frozen=True)
+class Adb(Place):
+    """An Android phone, on which a server is started for each session, as through ssh."""
+
+    max_wait: float | None = None
+
+    @staticmethod
+    def recognises(on: str) -> bool:
+        return on.startswith(SCHEME)
+
+    def __post_init__(self) -> None:
+        vars(self).update(on=str(Phone.parse(self.on)))
+        check_wait(self.max_wait, "--max-wait")
+
+    def open(self, session_timeout: float = 0, progress: Progress = quiet) -> rpc.Session:
+        phone, on_wait = Phone.parse(self.on), _QueueProgress(progress)
+        return adb_session(phone, session_timeout, max_wait=self.max_wait, on_wait=on_wait)
+
+    def software(self, progress: Progress) -> Callable[[str], Versions | None]:
+        """Another phone may be on the cable by now, and must not be given this one's results."""
+        versions_of, model = super().software(progress), Phone.parse(self.on).find().model()
+        return lambda name: versions_of(name) if name == model else None
+
+
+@dataclass(frozen=True)
 class Server(Place):
     """A running `packcall server`. One that is busy is waited for only up to `max_wait`."""
 
@@ -216,8 +241,8 @@ class Key(Place):
             address = split_address(text) if text else None
         if not (address := address or tracker_in_environment()):
             raise UsageError(
-                f"--on {self.on!r} is not HOST:PORT or ssh://HOST. If it is a key, give --tracker "
-                f"HOST:PORT or set PACKCALL_TRACKER.{_ssh_hint(self.on)}"
+                f"--on {self.on!r} is not HOST:PORT, ssh://HOST or adb://. If it is a key, give "
+                f"--tracker HOST:PORT or set PACKCALL_TRACKER.{_ssh_hint(self.on)}"
             )
         vars(self).update(tracker=join_address(*address))
 
@@ -290,12 +315,8 @@ class OpenSession(Place):
         """The session has reached its board."""
 
 
-_KINDS: tuple[type[Place], ...] = (
-    Local,
-    Ssh,
-    Server,
-    Key,
-)  # The first that recognises a text has it.
+# The first that recognises a text has it.
+_KINDS: tuple[type[Place], ...] = Local, Ssh, Adb, Server, Key
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -303,8 +324,9 @@ class Board:
     """Where to run. Making one checks its arguments, and reaches nothing.
 
     Args:
-        on: A server's "HOST:PORT", "ssh://[USER@]HOST[:PORT]" to start one for each session, or
-            the key to ask a tracker for. By default, a private worker on this machine.
+        on: A server's "HOST:PORT", "ssh://[USER@]HOST[:PORT]" or a phone's "adb://[SERIAL]" to
+            start one for each session, or the key to ask a tracker for. By default, a private
+            worker on this machine.
         tracker: For a key, the tracker's "HOST:PORT". By default, $PACKCALL_TRACKER, or
             $TVM_TRACKER_HOST and $TVM_TRACKER_PORT.
         board: For a key, the name of the one board that will do.

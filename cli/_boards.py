@@ -152,6 +152,7 @@ def _without_clocks(lab: _Lab) -> object:
     return (
         [replace(board, held_secs=0) for board in lab.boards],
         [replace(waiter, waited_secs=0) for waiter in lab.waiters],
+        lab.refused,
     )
 
 

@@ -27,4 +27,5 @@ def config(cflags: bool, ldflags: bool, cmakedir: bool) -> None:
     if cmakedir:
         click.echo(_paths.CMAKE_DIR)
     else:
-        click.echo(shlex.join(_paths.cflags() * cflags + _paths.ldflags() * ldflags))
+        compiling = _paths.cflags() if cflags else []
+        click.echo(shlex.join([*compiling, *(_paths.ldflags() if ldflags else [])]))

@@ -9,12 +9,14 @@ from typing import Any
 import click
 
 import packcall
-from packcall.cli._flags import given, json_flag
+from packcall._deploy._settings import Serving
+from packcall._options._declaring import options_of
+from packcall.cli._flags import flags_of, given, json_flag
 from packcall.cli._terminal import log_notices, present
 
 
 @click.command()
-@click.argument("destination", metavar="[USER@]HOST[:PORT]")
+@click.argument("destination", metavar="[USER@]HOST[:PORT]|adb://[SERIAL]")
 @click.option(
     "--from",
     "--wheels",
@@ -35,56 +37,29 @@ from packcall.cli._terminal import log_notices, present
     metavar="REQUIREMENT",
     help="Install this too, or pin a dependency. onnx and tvm are those runtimes. May be repeated.",
 )
-@click.option("--forget", is_flag=True, help="Drop the --python and --with of earlier deploys.")
+@click.option("--forget", is_flag=True, help="Drop what earlier deploys chose or were given.")
 @click.option("--force", is_flag=True, help="Make a new release even if nothing has changed.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
 @click.option(
     "--service",
     is_flag=True,
-    help="Also run `packcall server` from boot, under systemd, with the options below.",
+    help="Also run `packcall server` from boot, under systemd, with the options below. Its "
+    "credentials are copied to the board.",
 )
-@click.option(
-    "--tracker",
-    metavar="HOST:PORT",
-    help="The tracker, as the board sees it. With --key alone, $PACKCALL_TRACKER.",
-)
-@click.option("--key", metavar="KEY", help="What the tracker's clients ask for.")
-@click.option(
-    "--name", metavar="NAME", help="What clients call the board. By default, its host name."
-)
-@click.option("--host", default="0.0.0.0", metavar="HOST", help="The address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(1, 65535),
-    default=9090,
-    metavar="PORT",
-    help="The port to listen on.",
-)
-@click.option(
-    "--custom-addr", metavar="HOST[:PORT]", help="The address for the tracker to give out."
-)
-@click.option("--tpu", metavar="DEVICE", help="Serve only this Edge TPU.")
-@click.option(
-    "--credentials",
-    metavar="FILE",
-    help="The file from `packcall keygen` to copy there. By default, $PACKCALL_CREDENTIALS.",
-)
-@click.option(
-    "--insecure",
-    is_flag=True,
-    help="Serve without credentials. Anyone who can reach the board can then run code on it.",
-)
+@flags_of(options_of(Serving))
 @json_flag
 def deploy(destination: str, as_json: bool, **options: Any) -> None:
-    """Install or upgrade packcall on a board, through ssh, and run `packcall doctor` there.
+    """Install or upgrade packcall on a board, through ssh or adb, and run `packcall doctor` there.
 
-    The board needs 64-bit Linux, but no Python and no internet. It is safe to repeat, and a
-    failure leaves the old install and its service working.
+    The board needs 64-bit Linux or Android, but no Python and no internet. It gets each runtime
+    that this machine has. It is safe to repeat, and a failure leaves the old install and its
+    service working.
 
     \b
     Examples:
       packcall deploy pi@coral.local
       packcall bench model.tflite --on ssh://pi@coral.local
+      packcall deploy adb://
       packcall deploy pi@coral.local --service --tracker lab:9190 --key coral --credentials lab.pem
     """
     options = given(options)

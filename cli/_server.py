@@ -8,7 +8,10 @@ from typing import Any
 
 import click
 
-from packcall.cli._flags import parsed_by
+from packcall._arguments import usage
+from packcall._deploy._settings import Serving
+from packcall._options._declaring import options_of
+from packcall.cli._flags import flags_of
 from packcall.cli._serving import (
     check_ports,
     listening_options,
@@ -17,63 +20,25 @@ from packcall.cli._serving import (
     serve,
 )
 from packcall.rpc import Server
-from packcall.rpc._arguments import check_key, check_seconds, split_address, tracker_in_environment
-from packcall.runtime._targets import check_device
+from packcall.rpc._arguments import check_seconds
+from packcall.rpc._client._adb import Phone
 
-
-def _key(text: str) -> str:
-    return text and check_key(text)
+_SHARED = options_of(Serving, but=("host", "port"))  # A service has other defaults for those.
 
 
 @click.command()
 @listening_options(port=9090)
+@flags_of(_SHARED)
 @click.option(
-    "--tracker",
-    "tracker_addr",
-    type=parsed_by(split_address),
-    metavar="HOST:PORT",
-    help="Register with this tracker, whenever it is up. With --key alone, $PACKCALL_TRACKER, or "
-    "$TVM_TRACKER_HOST and $TVM_TRACKER_PORT.",
-)
-@click.option(
-    "--key",
-    type=parsed_by(_key),
-    default="",
-    metavar="KEY",
-    help="What the tracker's clients ask for.",
-)
-@click.option(
-    "--custom-addr",
-    metavar="HOST[:PORT]",
-    help="The address for the tracker to give out, if it is not the one that the tracker sees.",
-)
-@click.option(
-    "--credentials",
-    metavar="FILE",
-    help="Admit only clients that have this file from `packcall keygen`, and encrypt. "
-    "By default, $PACKCALL_CREDENTIALS.",
-)
-@click.option(
-    "--insecure",
-    is_flag=True,
-    help="Without credentials, admit everyone, and not only you and root on this machine. Anyone "
-    "who can reach --host can then run code as you.",
+    "--on",
+    metavar="BOARD",
+    help="Serve the phone adb://[SERIAL], which is plugged into this machine, in its place.",
 )
 @click.option(
     "--tvm-compat",
     is_flag=True,
     help="Also serve Apache TVM's clients (0.25 to 0.27), on the same port. Their protocol has no "
     "authentication, so this cannot go with credentials.",
-)
-@click.option(
-    "--name", metavar="NAME", help="What clients call this board. By default, its host name."
-)
-@click.option(
-    "--tpu",
-    type=parsed_by(check_device),
-    metavar="DEVICE",
-    help="Serve only this Edge TPU, such as usb:1, as the board HOSTNAME-usb1. Start a server for "
-    "each TPU.",
 )
 @click.option(
     "--load-library",
@@ -113,7 +78,12 @@ def _key(text: str) -> str:
 )
 @output_options
 def server(
-    load_library: tuple[str, ...], cache_size: int, silent: bool, as_json: bool, **options: Any
+    tracker: tuple[str, int] | None,
+    load_library: tuple[str, ...],
+    cache_size: int,
+    silent: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Serve this machine to `--on HOST:PORT` and `rpc.connect`, until Ctrl-C or SIGTERM.
 
@@ -127,12 +97,17 @@ def server(
     \b
     Or as one of a lab's boards:
       packcall server --host 0.0.0.0 --credentials lab.pem --tracker lab:9190 --key coral
+
+    \b
+    Or for a phone that is plugged into the tracker's machine:
+      packcall server --on adb:// --tracker 127.0.0.1:9190 --key pixel
     """
     check_ports(options)
-    if options["key"]:
-        options["tracker_addr"] = options["tracker_addr"] or tracker_in_environment()
-    elif options["tracker_addr"]:
-        raise click.UsageError("--tracker needs a key for this board, such as --key coral")
+    with usage():
+        options["tracker_addr"] = Serving(tracker=tracker, key=options["key"]).tracker_address()
+        options["key"] = options["key"] or ""
+        if options["on"] is not None:
+            Phone.parse(options["on"])  # This says what is wrong with it.
     if options["imports"]:
         sys.path.append(os.getcwd())  # Workers inherit the path.
     libraries = [path for paths in load_library for path in paths.split(":") if path]

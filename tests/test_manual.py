@@ -31,6 +31,7 @@ PAGES = {str(each.relative_to(ROOT)).removeprefix("docs/"): each.read_text() for
 # An example that matches is not run. If it is a packcall command, it is still parsed.
 NOT_RUN = {
     r"^packcall deploy ": "needs ssh: see tests/deploy",
+    r"adb://|^adb ": "needs a phone: see tests/android",
     r"edge_tpu|--tpu |--delegate ": "needs hardware: see tests/runtime/edgetpu",
     r"^sudo |^rm -r ~": "needs root, on a board",
     r"^(make|tools/wheels|pip install|python3 -m venv) ": "builds or installs packcall itself",

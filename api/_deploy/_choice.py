@@ -13,8 +13,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from packcall._deploy._connection import DeployError
-from packcall._deploy._python import Portable, from_conda_forge
-from packcall._deploy._survey import Board, Survey, dotted
+from packcall._deploy._python import GLIBC, Portable, from_conda_forge
+from packcall._deploy._survey import OLDEST_GLIBC, Board, Survey, dotted
 from packcall.runtime._formats import BOARD_FILES
 from packcall.runtime._pairings import (
     LITERT,
@@ -26,10 +26,13 @@ from packcall.runtime._pairings import (
     numbers,
     pairings,
 )
+from packcall.runtime._system import versions
 
 _TFLITE = LITERT, TFLITE_RUNTIME
+_LET_DEPLOY_CHOOSE = "Deploy with --forget in place of --python, and it brings one."
 _USUAL_PYTHON = 11
 _OLDEST_PYTHON = 9
+_OLDEST_NATIVE_PYTHON = 10  # An older one has no LiteRT that the native engine can drive.
 
 
 class Runtime(NamedTuple):
@@ -39,6 +42,7 @@ class Runtime(NamedTuple):
     module: str = ""  # A new release must be able to import this.
     files: Sequence[str] = ()  # If given, only these patterns are sent, and no dependencies.
     format: str = ""  # A new release must be able to open this format's runtime.
+    unasked: str = ""  # This is its name, if it comes only because a laptop has it. It may fail.
 
 
 # `--with NAME` brings one of these, in place of the package of that name.
@@ -52,13 +56,15 @@ class Choices(msgspec.Struct):
 
     python: str = ""
     extra: list[str] = []
+    unasked: dict[str, str] = {}  # These are the versions of a laptop's further runtimes.
 
     def updated(self, python: str | None, extra: Sequence[str]) -> Choices:
         """A requirement replaces an earlier one of its name, and one TFLite runtime the other."""
         names = set(map(name_of, extra))
         names.update(_TFLITE if names.intersection(_TFLITE) else ())
         kept = [each for each in self.extra if name_of(each) not in names]
-        return Choices(python or self.python, sorted([*kept, *extra]))
+        unasked = self.unasked | runtimes_here()
+        return Choices(python or self.python, sorted([*kept, *extra]), unasked)
 
 
 class Choice(NamedTuple):
@@ -71,6 +77,18 @@ class Choice(NamedTuple):
 
 def name_of(requirement: str) -> str:
     return canonicalize_name(Requirement(requirement).name)
+
+
+def runtimes_here() -> dict[str, str]:
+    """Return the version of each further runtime that this machine has, in any build."""
+    found = versions()
+    packages = {name: name_of(each.requirements[0]) for name, each in FURTHER_RUNTIMES.items()}
+    return {
+        name: found[build]
+        for name, package in packages.items()
+        for build in (f"{package}-gpu", package)
+        if build in found
+    }
 
 
 def check_pins(extra: Sequence[str]) -> None:
@@ -94,10 +112,16 @@ def choose(
         for each in found
         if (each.implementation, each.bits) == ("CPython", 64)
         and each.python_version >= (3, _OLDEST_PYTHON)
+        and each.glibc >= OLDEST_GLIBC
     ]
     pins = [Requirement(each) for each in choices.extra if name_of(each) in _TFLITE]
     others = [each for each in choices.extra if name_of(each) not in FURTHER_RUNTIMES]
     further = [_further(each, others) for each in choices.extra if each not in others]
+    further += [  # A model that TVM compiled needs the runtime of the same release.
+        _further(f"{name}=={version}", others)._replace(format="", unasked=name)
+        for name, version in choices.unasked.items()
+        if name in FURTHER_RUNTIMES and name not in map(name_of, choices.extra)
+    ]
     python_reason = "as --python asks" if choices.python else "which the board has"
 
     if not pins and (coral := next((each for each in usable if each.coral_packages), None)):
@@ -105,7 +129,16 @@ def choose(
         reason = "the board's own tflite-runtime, which came with Google's pycoral"
         return Choice(coral, None, python_reason, [runtime, *further], reason)
 
-    rows = _rows(survey.board, pins, bool(choices.python))
+    board = found[0] if choices.python else survey.board
+    glibc = f"glibc {dotted(board.glibc)}" if board.glibc else "no glibc"
+    if choices.python and board.glibc < OLDEST_GLIBC:
+        raise DeployError(
+            f"--python {choices.python} has {glibc} on this board, and the runtimes need "
+            f"{dotted(OLDEST_GLIBC)}. {_LET_DEPLOY_CHOOSE}"
+        )
+    if with_glibc := not choices.python and _needs_glibc(board, pins):
+        board, usable = replace(board, glibc=GLIBC), []
+    rows = _rows(board, pins, bool(choices.python))
     fits = [(row, each) for row in rows for each in usable if each.python_version[1] in row.pythons]
     if fits:
         row, board = fits[0]
@@ -117,14 +150,15 @@ def choose(
         )
         if choices.python:
             raise DeployError(
-                f"--python {choices.python} is {has}, and {need}. Deploy with --forget in place of "
-                "--python, and it brings one."
+                f"--python {choices.python} is {has}, and {need}. {_LET_DEPLOY_CHOOSE}"
             )
-        usual = min(row.pythons, key=lambda minor: abs(minor - _USUAL_PYTHON))
-        minor = next((each for each in cython_pythons if each in row.pythons), usual)
-        given = from_conda_forge(survey.board.machine, minor)
+        given = from_conda_forge(board.machine, _minor_to_bring(row, cython_pythons), with_glibc)
         board = _with_python(survey, given)
-        python_reason = f"from conda-forge, as the board has {has or 'no Python'} and {need}"
+        python_reason = (
+            f"from conda-forge with glibc {dotted(GLIBC)}, as the board has {glibc}"
+            if with_glibc
+            else f"from conda-forge, as the board has {has or 'no Python'} and {need}"
+        )
 
     requirements = [row.requirement] if _admits(pins, row) else []
     if row.package == TFLITE_RUNTIME:
@@ -133,6 +167,25 @@ def choose(
     reason = f"{pins[0]}, as --with asks" if pins else _reason(row, board)
     board = replace(board, coral_packages=())
     return Choice(board, given, python_reason, [runtime, *further], reason)
+
+
+def _needs_glibc(board: Board, pins: Sequence[Requirement]) -> bool:
+    """Return whether the board's glibc is too old for its best runtime.
+
+    A TPU keeps the runtime that goes with its library, if the board's glibc allows any.
+    """
+    if board.glibc < OLDEST_GLIBC:
+        return True
+    if board.libedgetpu and not pins and pairings(library_build(board.libedgetpu), board.glibc):
+        return False
+    return _rows(replace(board, glibc=GLIBC), pins, False)[0].glibc > board.glibc
+
+
+def _minor_to_bring(row: Pairing, cython_pythons: Sequence[int]) -> int:
+    """Choose a version of Python that has a Cython wheel, unless that costs the native engine."""
+    least = _OLDEST_NATIVE_PYTHON if row.package == LITERT else _OLDEST_PYTHON
+    usual = min(row.pythons, key=lambda minor: abs(minor - _USUAL_PYTHON))
+    return next((each for each in cython_pythons if each in row.pythons and each >= least), usual)
 
 
 def _further(asked: str, others: Sequence[str]) -> Runtime:
@@ -149,7 +202,8 @@ def _further(asked: str, others: Sequence[str]) -> Runtime:
 
 def _with_python(survey: Survey, python: Portable) -> Board:
     path = f"{survey.root}/pythons/{python.name}/bin/python3"
-    return replace(survey.board, python=path, python_version=python.version)
+    glibc = GLIBC if python.has_glibc else survey.board.glibc
+    return replace(survey.board, python=path, python_version=python.version, glibc=glibc)
 
 
 def _rows(board: Board, pins: Sequence[Requirement], python_is_named: bool) -> list[Pairing]:

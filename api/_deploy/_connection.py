@@ -7,11 +7,12 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from packcall._deploy._agent._board import MARK
+from packcall.rpc._client._adb import Phone
 from packcall.rpc._client._ssh import SHARING, SSH_FAILED, Destination
 from packcall.rpc._errors import ConnectionLostError, RPCError
 from packcall.rpc._text import last_lines
@@ -24,30 +25,40 @@ class DeployError(RPCError):
 
 
 class Connection:
-    def __init__(self, destination: Destination, socket: str) -> None:
-        self.destination, self._socket = destination, socket
+    """`command` gives the arguments that run a script on the board."""
+
+    def __init__(
+        self, destination: Destination | Phone, command: Callable[[str], list[str]]
+    ) -> None:
+        self.destination, self._command = destination, command
 
     def lines(self, script: str, text: str, files: Sequence[Path] = ()) -> Iterator[str]:
         """Run a script on `text` and then the files' bytes, and yield its marked lines."""
-        command = self.destination.command(script, "-S", self._socket, *SHARING, *_PLAIN)
-        with _running(command) as (ssh, complaints):
-            threading.Thread(target=_feed, args=(ssh.stdin, text, files), daemon=True).start()
-            assert ssh.stdout
-            for line in ssh.stdout:
+        with _running(self._command(script)) as (shell, complaints):
+            threading.Thread(target=_feed, args=(shell.stdin, text, files), daemon=True).start()
+            assert shell.stdout
+            for line in shell.stdout:
                 if line.startswith(MARK.encode()) and line.endswith(b"\n"):
                     yield line[len(MARK) : -1].decode(errors="surrogateescape")
-            if status := ssh.wait():
-                said = last_lines(_text(complaints)) or f"exit status {status}"
-                if status == SSH_FAILED:
-                    raise ConnectionLostError(
-                        f"the connection to {self.destination} was lost: {said}\n"
-                        "The board finishes or undoes a change by itself. Deploy again."
-                    )
-                raise DeployError(f"a command failed on {self.destination}: {said}")
+            status = shell.wait()
+            said = last_lines(_text(complaints)) or f"exit status {status}"
+        # If the phone goes, adb's exit status may be 0.
+        gone = isinstance(self.destination, Phone) and self.destination.why_lost()
+        if gone or status == SSH_FAILED:
+            raise ConnectionLostError(
+                f"the connection to {self.destination} was lost: {gone or said}\n"
+                "The board finishes or undoes a change by itself. Deploy again."
+            )
+        if status:
+            raise DeployError(f"a command failed on {self.destination}: {said}")
 
 
 @contextlib.contextmanager
-def log_in(destination: Destination) -> Iterator[Connection]:
+def log_in(destination: Destination | Phone) -> Iterator[Connection]:
+    if isinstance(destination, Phone):
+        phone = destination.find()
+        yield Connection(phone, phone.command)
+        return
     # $TMPDIR may be too long for a socket's name. The master ends with its input, so with us.
     with tempfile.TemporaryDirectory(prefix="packcall-", dir="/tmp") as folder:
         socket = f"{folder}/ssh"
@@ -58,20 +69,21 @@ def log_in(destination: Destination) -> Iterator[Connection]:
             if not any(MARK.strip().encode() in line for line in master.stdout):
                 master.wait()
                 raise destination.unreachable(_text(complaints))
-            yield Connection(destination, socket)
+            shared = "-S", socket, *SHARING, *_PLAIN
+            yield Connection(destination, lambda script: destination.command(script, *shared))
 
 
 @contextlib.contextmanager
 def _running(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
     with tempfile.TemporaryFile() as complaints:
         pipe = subprocess.PIPE
-        ssh = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=complaints)
+        shell = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=complaints)
         try:
-            yield ssh, complaints
+            yield shell, complaints
         finally:
-            ssh.terminate()
-            ssh.wait()
-            for stream in filter(None, (ssh.stdout, ssh.stdin)):
+            shell.terminate()
+            shell.wait()
+            for stream in filter(None, (shell.stdout, shell.stdin)):
                 with contextlib.suppress(OSError):
                     stream.close()
 

@@ -30,11 +30,14 @@ from packcall._deploy._choice import Choice, Choices, check_pins, choose
 from packcall._deploy._connection import Connection, DeployError, log_in
 from packcall._deploy._settings import Serving
 from packcall._deploy._source import Source, cython_pythons, locate, source_at
-from packcall._deploy._survey import Board, Survey, dotted, pythons_on, survey
-from packcall._deploy._wheels import check_requirement, gather
+from packcall._deploy._survey import ANDROID, Board, Survey, dotted, pythons_on, survey
+from packcall._deploy._wheels import Supply, check_requirement, gather
 from packcall._files import sha256_of
+from packcall._options._declaring import options_of, parse, takes
 from packcall.results._setup import Deployment
+from packcall.rpc._client._adb import SCHEME, Phone
 from packcall.rpc._client._ssh import INSTALL_DIR, Destination
+from packcall.runtime._system import CPU_ONLY, LOGIN
 
 # The agent has these files. Each comes before those that import it.
 _AGENT = "_board", "_systemd", "_service", "_releases", "__init__"
@@ -46,6 +49,7 @@ _BOOT = (
 )
 
 
+@takes(options_of(Serving))
 def deploy(
     destination: str,
     *,
@@ -56,50 +60,40 @@ def deploy(
     force: bool = False,
     dry_run: bool = False,
     service: bool = False,
-    tracker: tuple[str, int] | str | None = None,
-    key: str | None = None,
-    name: str | None = None,
-    host: str | None = None,
-    port: int | None = None,
-    custom_addr: str | None = None,
-    tpu: str | None = None,
-    credentials: StrPath | None = None,
-    insecure: bool = False,
     sudo_password: str | Callable[[], str] | None = None,
     progress: Progress | None = None,
+    **keywords: Any,
 ) -> Deployment:
-    """Install or upgrade packcall on a board, through ssh, and run `doctor` there.
+    """Install or upgrade packcall on a board, through ssh or adb, and run `doctor` there.
 
     It is safe to repeat, and a failure leaves the old install and its service working.
 
     Args:
-        destination: "[USER@]HOST[:PORT]".
+        destination: "[USER@]HOST[:PORT]", or a phone's "adb://[SERIAL]".
         from_: A checkout, a folder of wheels, or a wheel. By default, the installed packcall.
         python: A Python on the board, or a .tar.gz of one here. By default, one of the board's
             that suits its runtime, or else one from conda-forge. The board remembers it.
         with_: Requirements to install too, or that pin a dependency. The board remembers them.
+            ONNX Runtime and TVM's runtime come unasked if this machine has them.
         forget: Drop the `python` and `with_` of earlier deploys.
         force: Make a new release even if nothing has changed.
         dry_run: Return the plan, and change nothing.
-        service: Also run `packcall server` from boot, under systemd. Without this, a service that
-            is already there keeps its settings and follows the release.
-        tracker: The service's tracker, as the board sees it.
-        key: What the tracker's clients ask for.
-        name: What clients call the board. By default, its host name.
-        host: The address that the service listens on. By default, 0.0.0.0.
-        port: Its port. By default, 9090.
-        custom_addr: The address for the tracker to give out.
-        tpu: The one Edge TPU that it serves.
-        credentials: The file to copy to the board. By default, $PACKCALL_CREDENTIALS.
-        insecure: Serve without credentials, so that anyone who can reach the board can use it.
+        service: Also run `packcall server` from boot, under systemd, with the keywords below.
+            Without this, a service that is there keeps its settings and follows the release.
         sudo_password: The password, or a function that is called for it if the service must
             change and the board's sudo asks. By default, $PACKCALL_SUDO_PASSWORD.
     """
-    serving = Serving(tracker, key, name, host, port, custom_addr, tpu, credentials, insecure)
-    if not service and (given := serving.given()):
+    serving = parse(Serving, keywords)
+    if not service and (given := [x for x in keywords if keywords[x] not in (None, False)]):
         raise UsageError(f"{flag(given[0])} applies only with --service")
     with usage():
-        login = Destination.parse(destination)
+        is_phone = destination.strip().startswith(SCHEME)
+        login = Phone.parse(destination) if is_phone else Destination.parse(destination)
+        if is_phone and service:
+            raise ValueError(
+                "a phone runs no service. Deploy without --service, and then run "
+                f"`packcall server --on {login}` on the machine that it is plugged into."
+            )
         extra = list(map(check_requirement, as_list(with_)))
         check_pins(extra)
         server_options = serving.server_options() if service else None
@@ -113,7 +107,7 @@ def deploy(
         (progress or quiet)(Notice(step), 0, None)
 
     with log_in(login) as connection:
-        found = survey(connection)
+        found, address = survey(connection), str(connection.destination)
         on_step(f"Found {found.board}")
         choices = (Choices() if forget else _remembered(found)).updated(named, extra)
         if kept := _remembered_flags(choices, named, extra):
@@ -124,17 +118,18 @@ def deploy(
             choices.python = choice.board.python  # Later deploys need not have the file.
         source = source_at(path, choice.board)
         request = _release_request(choice, choices, source)
+        request["environment"] = {LOGIN: address, **_cpu_only(found.board)}
         request.update(service=server_options, secret=secret, force=force, dry_run=dry_run)
         is_brought = not choice.portable or choice.portable.name in found.brought
         if dry_run and not is_brought:
             result = _plan_without_python(found, request)
         else:
             if choice.portable and not is_brought:
-                _python.bring(connection, choice.portable, on_step)
-            result = _install(connection, choice, source, request, password, on_step)
+                _python.bring(connection, choice.board, choice.portable, on_step)
+            result, choice = _install(connection, choice, source, request, password, on_step)
     left = [] if dry_run else _left_to_do(result["service"], result["doctor"])
     result.update(
-        destination=str(login),
+        destination=address,
         dry_run=dry_run,
         ok=not left,
         board=msgspec.to_builtins(choice.board),
@@ -142,23 +137,38 @@ def deploy(
         python=f"{dotted(choice.board.python_version)}, {choice.python_reason}",
         engine=choice.runtime_reason,
         requirements=choices.extra,
-        doctor=_diagnosis(result.get("doctor"), str(login)),
+        runtimes=[
+            f"{x.unasked}=={choices.unasked[x.unasked]}" for x in choice.runtimes if x.unasked
+        ],
+        doctor=_diagnosis(result.get("doctor"), address),
         left_to_do=left,
     )
     return msgspec.convert(result, Deployment)
 
 
 def _release_request(choice: Choice, choices: Choices, source: Source) -> dict[str, Any]:
-    """Describe the release to the agent. One with the same fingerprint needs no change."""
-    made_from = [msgspec.to_builtins(choice.board), source.contents(), choice.runtimes]
+    """Describe the release to the agent."""
     return {
         "folder": INSTALL_DIR,
-        "fingerprint": hashlib.sha256(json.dumps(made_from).encode()).hexdigest(),
+        "fingerprint": _fingerprint(choice, source),
+        "shell": choice.board.shell,
         "modules": [each.module for each in choice.runtimes if each.module],
         "formats": [each.format for each in choice.runtimes if each.format],
         "borrowed": choice.board.coral_packages,
         "choices": msgspec.to_builtins(choices),
     }
+
+
+def _fingerprint(choice: Choice, source: Source) -> str:
+    """Return a digest of what a release is made from. One with the same needs no change."""
+    made_from = [msgspec.to_builtins(choice.board), source.contents(), choice.runtimes]
+    return hashlib.sha256(json.dumps(made_from).encode()).hexdigest()
+
+
+def _cpu_only(board: Board) -> dict[str, str]:
+    """Return the variable that marks a system whose drivers the runtimes cannot load, if it is."""
+    system = ANDROID if board.system == ANDROID else "a Linux without glibc"
+    return {} if board.glibc else {CPU_ONLY: system}
 
 
 def _install(
@@ -168,8 +178,11 @@ def _install(
     request: dict[str, Any],
     password: str | Callable[[], str] | None,
     on_step: Callable[[str], None],
-) -> dict[str, Any]:
-    """Repeat the request until it is done, adding wheels or a password if the agent needs them."""
+) -> tuple[dict[str, Any], Choice]:
+    """Repeat the request until it is done, adding wheels or a password if the agent needs them.
+
+    Return its result, and the choice without any runtime that had to be left out.
+    """
     request = {**request, "has_password": bool(password), "password": None}
     wheels: list[Path] = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -180,11 +193,14 @@ def _install(
                 request.update(password=typed, has_password=False)
             elif result.get("need") == "wheels":
                 on_step(f"Gathering {source}, and what it needs")
-                wheels = gather(choice, source.wheel(Path(scratch)), source.folder, Path(scratch))
+                supply = Supply(source.wheel(Path(scratch), on_step), source.folder, on_step)
+                wheels, runtimes = gather(choice, supply, Path(scratch))
+                choice = choice._replace(runtimes=runtimes)
+                request.update(fingerprint=_fingerprint(choice, source))
                 megabytes = sum(wheel.stat().st_size for wheel in wheels) / 2**20
                 on_step(f"Installing {len(wheels)} wheels ({megabytes:.1f} MiB)")
             else:
-                return {**result, "wheels": [wheel.name for wheel in wheels]}
+                return {**result, "wheels": [wheel.name for wheel in wheels]}, choice
 
 
 def _remembered(found: Survey) -> Choices:

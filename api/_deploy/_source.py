@@ -8,26 +8,26 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import platform
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from email import message_from_string
 from pathlib import Path
 from typing import Union
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
+from packcall._deploy import _pip
 from packcall._deploy._connection import DeployError
 from packcall._deploy._survey import Board
 from packcall._deploy._wheels import tags_of
 from packcall._files import sha256_of
-from packcall.rpc._text import last_lines
 from packcall.runtime._pairings import numbers
-from packcall.runtime._system import glibc_version, user_cache
+from packcall.runtime._system import glibc_version
 
 _PACKAGE = Path(__file__).resolve().parents[1]  # In a checkout, this is the folder `api`.
 _BUILDER = "tools/wheels"
@@ -51,8 +51,8 @@ class Checkout:
         files = (file for file in _files(self.path, _BUILT_FROM) if file.suffix != ".so")
         return [_kind_for(self._board), *_digests(self.path, files)]
 
-    def wheel(self, scratch: Path) -> Path:
-        return _build(self.path, self._board, scratch)
+    def wheel(self, scratch: Path, on_step: Callable[[str], None]) -> Path:
+        return _build(self.path, self._board, scratch, on_step)
 
 
 class Installed:
@@ -74,16 +74,20 @@ class Installed:
     def contents(self) -> list[str]:
         return [self._tag or _kind_for(self._board), *_digests(self.path.parent, self._files)]
 
-    def wheel(self, scratch: Path) -> Path:
+    def wheel(self, scratch: Path, on_step: Callable[[str], None]) -> Path:
         if self._tag:
             return self._repack(scratch)
         self._make_checkout(scratch / "source")
-        return _build(scratch / "source", self._board, scratch, f"--tools={user_cache('tools')}")
+        return _build(scratch / "source", self._board, scratch, on_step)
 
     def _tag_that_fits(self) -> str | None:
-        """A wheel that pip built on this machine may need all of this machine's glibc."""
+        """Return the tag under which the board can run these files, if it can.
+
+        Another version of Python passes over the Cython binding, and uses ctypes.
+        """
         tags = message_from_string(self._metadata("WHEEL")).get_all("Tag", [])
-        if not (glibc_version() and numbers(glibc_version()) <= self._board.glibc):
+        tags += [f"py3-none-{each.rpartition('-')[2]}" for each in tags]
+        if not (glibc_version() and _glibc_needed(self._files) <= self._board.glibc):
             tags = [each for each in tags if "-manylinux" in each]
         return next((each for each in map(str, tags_of(self._board)) if each in tags), None)
 
@@ -129,7 +133,7 @@ class Folder:
         others = (file.name for file in self.folder.glob("*.whl"))
         return [sha256_of(self.path), *sorted(n for n in others if not n.startswith("packcall-"))]
 
-    def wheel(self, scratch: Path) -> Path:
+    def wheel(self, scratch: Path, on_step: Callable[[str], None]) -> Path:
         return self.path
 
 
@@ -170,22 +174,26 @@ def _kind_for(board: Board) -> str:
     return "cython" if has_our_python and _can_build_cython() else "portable"
 
 
-def _build(checkout: Path, board: Board, scratch: Path, *options: str) -> Path:
-    output, builder = scratch / "built", checkout / _BUILDER
-    output.mkdir(parents=True)
-    wanted = f"--arch={board.machine}", f"--kind={_kind_for(board)}", f"--output={output}"
-    done = subprocess.run(
-        [sys.executable, str(builder), *wanted, *options],
-        cwd=output,  # It runs `python -m`, which looks in the current folder first.
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        errors="replace",
+def _glibc_needed(files: Iterable[Path]) -> tuple[int, ...]:
+    """Return the newest glibc that any library names. Packed relocations came with 2.36."""
+    libraries = (file.read_bytes() for file in files if file.suffix == ".so")
+    texts = (each.replace(b"GLIBC_ABI_DT_RELR", b"GLIBC_2.36") for each in libraries)
+    named = (name for each in texts for name in re.findall(rb"GLIBC_(2\.\d+)", each))
+    return max((numbers(name.decode()) for name in named), default=())
+
+
+def _build(checkout: Path, board: Board, scratch: Path, on_step: Callable[[str], None]) -> Path:
+    """Build with this machine's compiler if the board can run what it makes, or else with zig."""
+    output = scratch / "built"
+    command = [sys.executable, str(checkout / _BUILDER), f"--output={output}"]
+    command += f"--arch={board.machine}", f"--kind={_kind_for(board)}"
+    is_alike = board.machine == platform.machine() and () < numbers(glibc_version()) <= board.glibc
+    _pip.run(
+        [*command, "--native"] if is_alike and shutil.which("cc") else command,
+        f"packcall could not be built for {board.machine}",
+        "If this machine is offline, name a folder of wheels from `make wheels` with --from.",
+        lambda line: None if line.endswith(".whl") else on_step(line),
     )
-    if done.returncode:
-        raise DeployError(
-            f"packcall could not be built for {board.machine}:\n{last_lines(done.stderr)}\n"
-            "If this machine is offline, name a folder of wheels from `make wheels` with --from."
-        )
     (wheel,) = output.glob("*.whl")
     return wheel
 

@@ -13,8 +13,9 @@ from packcall._deploy._connection import Connection, DeployError
 from packcall.rpc._client._ssh import INSTALL_DIR
 from packcall.runtime._pairings import LIST_LIBRARIES, library_version, numbers
 
+ANDROID = "Android"
 _MACHINES = "aarch64", "x86_64"
-_OLDEST_GLIBC = (2, 28)
+OLDEST_GLIBC = 2, 28  # A board with an older one, or with none, is brought another.
 _PYTHONS = ["python3", *(f"python3.{minor}" for minor in range(14, 8, -1))]
 
 # A small system has no getconf, but glibc prints its version when it is run. The fifth byte of a
@@ -22,13 +23,14 @@ _PYTHONS = ["python3", *(f"python3.{minor}" for minor in range(14, 8, -1))]
 _SYSTEM = rf"""
 exec 2> /dev/null
 say() {{ printf '\n%s%s %s\n' '{MARK}' "$1" "$2"; }}
-say system "$(uname -s)"
+say system "$([ -x /system/bin/getprop ] && [ ! -d /usr/bin ] && echo {ANDROID} || uname -s)"
 say machine "$(uname -m)"
 say class "$(dd if=/bin/sh bs=1 skip=4 count=1 | tr '\001\002' 12)"
 say glibc "$(getconf GNU_LIBC_VERSION ||
     "$(sed -n 's,.* \(/.*/libc[-.].*\),\1,p' /proc/self/maps | sed 1q)" |
     sed -n 's/^GNU C Library.* version //p')"
 say libedgetpu "$({shlex.join(LIST_LIBRARIES)})"
+say copied "$(ls -d /usr/lib*/libedgetpu.so.1 /usr/*/*/libedgetpu.so.1)"
 say home "$HOME"
 say uid "$(id -u)"
 [ -d "$PACKCALL_TEST_ROOT/run/systemd/system" ] && say systemd yes
@@ -41,6 +43,7 @@ exit 0
 """
 
 # Any Python, however old, must be able to say what it is. PyPI's pycoral has no utils/edgetpu.py.
+# A Python that an earlier deploy brought may have a glibc of its own.
 _PROBE = """
 import glob, json, os, platform, struct, sys
 def package(name, file):
@@ -50,12 +53,15 @@ def package(name, file):
             return [path] + sorted(glob.glob(path + "-*-info") + glob.glob(path + ".libs"))
     return []
 coral, runtime = package("pycoral", "utils/edgetpu.py"), package("tflite_runtime", "interpreter.py")
-print("\\n" + sys.argv[1] + json.dumps({
+facts = {
     "python": sys.executable, "python_version": sys.version_info[:3],
     "bits": struct.calcsize("P") * 8,
     "implementation": platform.python_implementation(),
     "coral_packages": coral and runtime and coral + runtime,
-}))
+}
+if os.path.isdir(os.path.join(sys.prefix, "glibc")):
+    facts["glibc"] = [int(each) for each in os.confstr("CS_GNU_LIBC_VERSION")[6:].split(".")]
+print("\\n" + sys.argv[1] + json.dumps(facts))
 """
 _PROBE_SECS = 30
 # One that has to be killed gives an empty answer. A system without `timeout` has no limit.
@@ -73,19 +79,26 @@ class Board(msgspec.Struct, frozen=True):
     """A board, with one of its Pythons or with none."""
 
     machine: str
-    glibc: tuple[int, ...]  # This is empty with another C library.
+    glibc: tuple[int, ...]  # This is its Python's, and is empty with another C library.
     python: str = ""
     python_version: tuple[int, ...] = ()
     system: str = "Linux"
     bits: int = 64
     implementation: str = "CPython"
     coral_packages: tuple[str, ...] = ()  # These are Google's pycoral, and its own tflite-runtime.
-    libedgetpu: str = ""  # This is the version of the Debian package.
+    libedgetpu: str = (
+        ""  # This is the version of the Debian package, or else says that it has none.
+    )
+
+    @property
+    def shell(self) -> str:
+        return "/system/bin/sh" if self.system == ANDROID else "/bin/sh"
 
     def __str__(self) -> str:
         python = self.python and f"Python {dotted(self.python_version)} ({self.python})"
         library = self.libedgetpu and f"libedgetpu {self.libedgetpu}"
-        parts = self.machine, f"glibc {dotted(self.glibc)}", library, python
+        glibc = f"glibc {dotted(self.glibc)}" if self.glibc else "no glibc"
+        parts = self.machine, self.system if self.system == ANDROID else glibc, library, python
         return ", ".join(filter(None, parts))
 
 
@@ -107,10 +120,10 @@ def survey(connection: Connection) -> Survey:
     said = dict(line.partition(" ")[::2] for line in connection.lines("exec sh", _SYSTEM))
     board = Board(
         said["machine"],
-        numbers(said["glibc"])[:2],
+        () if said["system"] == ANDROID else numbers(said["glibc"])[:2],
         system=said["system"],
         bits=32 if said["class"] == "1" else 64,
-        libedgetpu=library_version(said["libedgetpu"]),
+        libedgetpu=library_version(said["libedgetpu"]) or (said["copied"] and "of no package"),
     )
     if reason := obstacle(board):
         raise DeployError(f"{connection.destination} {reason}")
@@ -143,8 +156,10 @@ def pythons_on(connection: Connection, board: Board, python: str | None) -> list
 
 
 def obstacle(board: Board) -> str | None:
-    if board.system != "Linux":
+    if board.system not in ("Linux", ANDROID):
         return f"runs {board.system}, and deploy serves only Linux. Install from source there."
+    if board.system == ANDROID and (board.bits != 64 or board.machine not in _MACHINES):
+        return "has a 32-bit Android, and NumPy and the runtimes publish only 64-bit wheels."
     if board.bits != 64:
         return (
             "has a 32-bit system, for which NumPy and msgspec publish no wheels, so write a 64-bit "
@@ -152,16 +167,6 @@ def obstacle(board: Board) -> str | None:
         )
     if board.machine not in _MACHINES:
         return f"is {board.machine}, and there are wheels only for {' and '.join(_MACHINES)}."
-    if not board.glibc:
-        return (
-            "has no glibc (Alpine has musl), and neither LiteRT nor tflite-runtime runs without "
-            "it. Use a system such as Debian, or a container of one."
-        )
-    if board.glibc < _OLDEST_GLIBC:
-        return (
-            f"has glibc {dotted(board.glibc)}, and packcall needs {dotted(_OLDEST_GLIBC)}. "
-            "Upgrade it to Debian 10, Ubuntu 20.04 or later."
-        )
     return None
 
 

@@ -6,18 +6,15 @@ downloads what uv chose, because uv saves no wheels. Both follow pip's configura
 
 from __future__ import annotations
 
-import ast
 import fnmatch
-import importlib.util
-import os
-import subprocess
+import re
 import sys
-import sysconfig
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from email import message_from_bytes
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
@@ -25,61 +22,74 @@ from packaging import tags
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from packcall._deploy import _pip
 from packcall._deploy._choice import Choice, Runtime, name_of
 from packcall._deploy._connection import DeployError
 from packcall._deploy._survey import Board, dotted
-from packcall.rpc._text import last_lines
 from packcall.runtime._atomic import replacing
 from packcall.runtime._pairings import LITERT, TFLITE_RUNTIME
 
 # The runtime is chosen for each board, and only a laptop deploys.
 _NOT_AS_DECLARED = {LITERT, TFLITE_RUNTIME, "backports-zstd", "uv"}
-_OLDEST_PYTHON_OF_FURTHER_RUNTIMES = 3, 10, 0  # TVM has no wheel for an older one.
 _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 _UV_GLIBC_MINORS = 28, *range(31, 41)  # These are the ones that --python-platform knows.
-# These settings of pip are flags of uv too. Those that may hold a password go in its environment.
-_AS_FLAGS = "find-links", "trusted-host", "constraint"
-_AS_VARIABLES = {
-    "index-url": "UV_DEFAULT_INDEX",
-    "extra-index-url": "UV_INDEX",
-    "proxy": "ALL_PROXY",
-    "cert": "SSL_CERT_FILE",
-    "client-cert": "SSL_CLIENT_CERT",
-}
 
 
-def gather(choice: Choice, ours: Path, folder: Path | None, scratch: Path) -> list[Path]:
-    """Return packcall's wheel, and then all the others that the board needs."""
-    wanted = requirements_for(choice.board, declared_requirements(ours))
-    for runtime in choice.runtimes:
-        if not runtime.files:
-            wanted += runtime.requirements
-    others = download(choice.board, wanted, ours, folder, scratch / "wheels")
-    _check_one_runtime(choice, others)
-    for runtime in choice.runtimes:
-        if runtime.files:
-            others += _libraries(runtime, choice.board, ours, folder, scratch)
-    return [ours, *others]
+class Supply(NamedTuple):
+    """Where a deploy's wheels come from, besides pip's indexes, and who hears of its progress."""
+
+    ours: Path  # This is packcall's own wheel.
+    folder: Path | None = None
+    on_step: Callable[[str], None] = lambda _: None
 
 
-def _libraries(
-    runtime: Runtime, board: Board, ours: Path, folder: Path | None, scratch: Path
-) -> list[Path]:
+def gather(choice: Choice, supply: Supply, scratch: Path) -> tuple[list[Path], list[Runtime]]:
+    """Return packcall's wheel and all the others that the board needs, and the runtimes in them."""
+    wanted = requirements_for(choice.board, declared_requirements(supply.ours))
+    runtimes = [each for each in choice.runtimes if not each.files]
+    wanted += [requirement for each in runtimes for requirement in each.requirements]
+    wheels = download(choice.board, wanted, supply, scratch / "wheels")
+    _check_one_runtime(choice, wheels)
+    whole = [name for wheel in wheels for name in _files_in(wheel)]
+    for runtime in (each for each in choice.runtimes if each.files):
+        try:
+            if not all(fnmatch.filter(whole, each) for each in runtime.files):
+                wheels += _libraries(runtime, choice.board, supply, scratch)
+            runtimes.append(runtime)
+        except DeployError:
+            if not runtime.unasked:
+                raise
+            supply.on_step(
+                f"Leaving out {runtime.unasked}, as this machine's release of it could not be had "
+                f"for the board. `--with {runtime.unasked}` takes the newest, or says why not."
+            )
+    return [supply.ours, *wheels], runtimes
+
+
+def _libraries(runtime: Runtime, board: Board, supply: Supply, scratch: Path) -> list[Path]:
     """Cut a runtime's wheels down to its C libraries, which need not suit the board's Python.
 
+    So they are Python 3.11's at least, as ONNX Runtime has left 3.10, unless the user gave 3.10's.
     Their other dependencies are not sent, and need not exist. So each package is resolved alone,
     within what those before it require of it.
     """
-    version = max(board.python_version, _OLDEST_PYTHON_OF_FURTHER_RUNTIMES)
-    stand_in = msgspec.structs.replace(board, python_version=version)
     requirements = list(runtime.requirements)
+    pattern = f"{name_of(requirements[0]).replace('-', '_')}-*.whl"
+    given = [*requirements, *map(str, supply.folder.glob(pattern) if supply.folder else ())]
+    least = (3, 10, 0) if any("-cp310-" in each for each in given) else (3, 11, 0)
+    stand_in = msgspec.structs.replace(board, python_version=max(board.python_version, least))
     wheels: list[Path] = []
     for name in dict.fromkeys(map(name_of, runtime.requirements)):
         wanted = [each for each in requirements if name_of(each) == name]
-        wheels += download(stand_in, wanted, ours, folder, scratch / name, True)
+        wheels += download(stand_in, wanted, supply, scratch / name, True)
         requirements += requirements_for(stand_in, declared_requirements(wheels[-1]))
     _trim(wheels, runtime.files)
     return wheels
+
+
+def _files_in(wheel: Path) -> list[str]:
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.namelist()
 
 
 def _check_one_runtime(choice: Choice, wheels: Sequence[Path]) -> None:
@@ -138,17 +148,13 @@ def check_requirement(text: str) -> str:
 
 
 def download(
-    board: Board,
-    requirements: Sequence[str],
-    ours: Path,
-    folder: Path | None,
-    into: Path,
-    alone: bool = False,
+    board: Board, requirements: Sequence[str], supply: Supply, into: Path, alone: bool = False
 ) -> list[Path]:
     """Wheels for `requirements` and, unless `alone`, for all that they need.
 
-    No index is asked if `folder` has them all.
+    No index is asked if the supply's folder has them all.
     """
+    ours, folder, on_step = supply
     links = [f"--find-links={folder.absolute().as_uri()}"] if folder else []
     try:
         pins = resolve(board, requirements, ours, [*links, "--no-index"], alone) if folder else []
@@ -159,13 +165,18 @@ def download(
     else:
         pins = resolve(board, requirements, ours, links, alone)
     command = [
-        *(*_pip(), "download", "-qq", "--disable-pip-version-check", "--no-input", "--no-deps"),
+        *(*_pip.pip(), "download", *_pip.QUIETLY, "--no-deps"),
         "--ignore-requires-python",  # uv has checked it, but for upper bounds, which it ignores.
-        *("--only-binary=:all:", "--implementation=cp", f"--abi={_abi(board)}"),
+        *("--implementation=cp", f"--abi={_abi(board)}"),
         f"--python-version={dotted(board.python_version)}",
         *(f"--platform={platform}" for platform in _platforms(board)),
     ]
-    _run(board, [*command, *links, f"--dest={into}", *pins])
+
+    def on_line(line: str) -> None:
+        if large := re.fullmatch(r"Downloading (?:\S*/)?(\S+\.whl \([\d.]+ MB\))", line):
+            on_step(f"Downloading {large[1]}")
+
+    _run(board, [*command, *links, f"--dest={into}", *pins], on_line=on_line)
     return sorted(into.glob("*.whl"))
 
 
@@ -179,7 +190,7 @@ def resolve(
         Path(scratch, "ours.txt").write_text(f"packcall @ {ours.absolute().as_uri()}\n")
         Path(scratch, "wanted.txt").write_text("\n".join(requirements), "utf-8")
         command = [
-            *(*_module("uv"), "pip", "compile", "--quiet", "--no-config"),
+            *(*_pip.module("uv"), "pip", "compile", "--quiet", "--no-config"),
             *("--no-header", "--no-annotate", "--no-emit-package=packcall", "--only-binary=:all:"),
             *(f"--python={sys.executable}", f"--python-version={dotted(board.python_version)}"),
             f"--python-platform={board.machine}-manylinux_2_{glibc}",
@@ -187,9 +198,9 @@ def resolve(
             *(["--no-deps"] if alone else []),
             *(f"--overrides={scratch}/ours.txt", f"{scratch}/wanted.txt"),
         ]
-        flags, environment = _pips_settings()
+        flags, environment = _pip.settings_for_uv()
         flags = [each for each in flags if each not in options]
-        return _run(board, [*command, *flags, *options], environment).splitlines()
+        return _run(board, [*command, *flags, *options], environment=environment)
 
 
 def _trim(wheels: Sequence[Path], patterns: Sequence[str]) -> None:
@@ -206,56 +217,12 @@ def _trim(wheels: Sequence[Path], patterns: Sequence[str]) -> None:
         raise DeployError(f"{wheels[0].name} has no {missing[0]}, which the board needs.")
 
 
-def _pips_settings() -> tuple[list[str], dict[str, str]]:
-    """pip's configuration, as uv's flags and environment."""
-    listed = subprocess.run([*_pip(), "config", "list"], capture_output=True, text=True).stdout
-    found = dict(line.partition("=")[::2] for line in listed.splitlines())
-    settings = {
-        name.removeprefix(section): ast.literal_eval(value)
-        for section in ("global.", "download.", ":env:.")  # A later one overrides.
-        for name, value in found.items()
-        if name.startswith(section)
-    }
-    flags = [f"--{name}={x}" for name in _AS_FLAGS for x in settings.get(name, "").split()]
-    if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
-        flags.append("--no-index")
-    given = {variable: settings.get(name) for name, variable in _AS_VARIABLES.items()}
-    return flags, {variable: " ".join(value.split()) for variable, value in given.items() if value}
-
-
-def _run(board: Board, command: list[str], environment: dict[str, str] | None = None) -> str:
-    done = subprocess.run(
-        command,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        errors="replace",
-        env=os.environ | (environment or {}),
+def _run(board: Board, command: list[str], **options: Any) -> list[str]:
+    advice = (
+        "If this machine is offline, put them in a folder with packcall's, and name it with "
+        "--from. To drop what an earlier deploy was given with --with, add --forget."
     )
-    if done.returncode:
-        raise DeployError(
-            f"wheels could not be gathered for {board}:\n{last_lines(done.stderr)}\n"
-            "If this machine is offline, put them in a folder with packcall's, and name it with "
-            "--from. To drop what an earlier deploy was given with --with, add --forget."
-        )
-    return done.stdout
-
-
-def _module(name: str) -> list[str]:
-    """Return the command for a package. `python -m` would look in the current folder first."""
-    spec = importlib.util.find_spec(name)
-    if not (spec and spec.origin):
-        raise DeployError(f"gathering wheels needs {name}. Install it for {sys.executable}.")
-    return [sys.executable, os.path.dirname(spec.origin)]
-
-
-def _pip() -> list[str]:
-    """Return pip's command. An environment from uv or pipx has none, but Python has its wheel."""
-    if not importlib.util.find_spec("pip"):
-        bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
-        for folder in sysconfig.get_config_var("WHEEL_PKG_DIR"), bundled:
-            if folder and (wheels := sorted(Path(folder).glob("pip-*.whl"))):
-                return [sys.executable, str(wheels[-1] / "pip")]
-    return _module("pip")
+    return _pip.run(command, f"wheels could not be gathered for {board}", advice, **options)
 
 
 def _abi(board: Board) -> str:

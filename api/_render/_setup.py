@@ -101,7 +101,14 @@ def _deployment(result: Deployment) -> Iterator[Block]:
     if result.doctor is not None:
         yield from (*view(result.doctor), GAP)
     parts = [f"Source: {result.source}", f"Python: {result.python}", f"Engine: {result.engine}"]
-    parts += [f"With:   {each}" for each in result.requirements] + [_outcome(result)]
+    parts += [f"With:   {each}" for each in (*result.requirements, *result.runtimes)]
+    parts.append(_outcome(result))
+    if result.destination.startswith("adb://") and not result.dry_run:
+        parts.append(f"Use it with --on {result.destination}.")
+    elif result.command:
+        parts.append(
+            f"On the board, `packcall` is {result.command}. Log in again if it is not found."
+        )
     if service := result.service:
         parts.append(_SERVICE[service.action][result.dry_run])
         if service.registered:

@@ -60,7 +60,8 @@ def run(session: Session, compiled: bytes, progress: Progress) -> SelfTest:
     """`compiled` is the user's model for an Edge TPU, or is empty."""
     setting = session.get_function("packcall.conditions.setting")()
     facts = session.get_function("packcall.board_facts")()
-    board = {name: str(setting[name]) for name in ("board_model", "cpu", "cores") if setting[name]}
+    hardware = "board_model", "chip", "cpu", "cores"
+    board = {name: str(setting[name]) for name in hardware if setting.get(name)}
     board |= {"machine": facts["machine"], "binding": facts["backend"], **setting["versions"]}
     # A kernel's builder may have put a name after its version.
     board["kernel"] = board["kernel"].partition("-")[0].partition("+")[0]

@@ -71,6 +71,8 @@ class Deployment(Document, kw_only=True):
     left_to_do: list[str]
     python: str = ""  # Which was chosen, and why.
     requirements: tuple[str, ...] = ()  # Those of --with, remembered ones among them.
+    runtimes: tuple[str, ...] = ()  # The further ones that came because a laptop has them.
+    command: str = ""  # Where `packcall` is on the board. A dry run gives none.
 
     def __bool__(self) -> bool:
         return self.ok

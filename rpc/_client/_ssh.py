@@ -88,8 +88,9 @@ class Destination(NamedTuple):
         """The error for an exit status of SSH_FAILED."""
         port = f"-p {self.port} " if self.port else ""
         login = f"{self.user}@{self.host}" if self.user else self.host
-        mendel = f" On Mendel, `mdt shell` over USB first sets up {_MENDEL_KEY}."
+        advice = f"Check that `ssh {port}{login}` logs in."
+        if self.user == "mendel":
+            advice += f" On Mendel, `mdt shell` over USB first sets up {_MENDEL_KEY}."
         return ConnectionLostError(
-            f"ssh failed to reach {self}: {last_lines(ssh_output) or 'it gave no reason'}\n"
-            f"Check that `ssh {port}{login}` logs in." + mendel * (self.user == "mendel")
+            f"ssh failed to reach {self}: {last_lines(ssh_output) or 'it gave no reason'}\n{advice}"
         )

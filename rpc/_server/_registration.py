@@ -13,6 +13,7 @@ import random
 import secrets
 import socket
 import threading
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ from packcall.rpc._wire._link import Link
 from packcall.rpc._wire._messages import Beat, Ended
 
 Endpoint = tuple[socket.AddressFamily, tuple[str, int]]
+Dial = Callable[[], Awaitable[socket.socket]]
 
 
 class RegistrationConfig(NamedTuple):
@@ -57,6 +59,7 @@ class RegistrationConfig(NamedTuple):
     family: socket.AddressFamily
     is_custom: bool  # The user gave the address, and may have a tunnel that we cannot see.
     protocols: tuple[str, ...] = (NATIVE,)  # The board serves clients in these.
+    dial: Dial | None = None  # This connects to the tracker for a board that cannot by itself.
 
     def why_unreachable(self, tracker_host: str) -> str | None:
         """Why the clients of a tracker at this numeric address could not reach the board."""
@@ -194,7 +197,7 @@ class Registration:
 
     def _log_failure(self, error: Exception, pause: float) -> float:
         """Log a reason once, however long it holds. Return how long to pause."""
-        last, self._last_failure = self._last_failure, _reason(error)
+        last, self._last_failure = self._last_failure, reason_for(error)
         if self._last_failure != last:
             log.warning(
                 "not registered with %s: %s. Still trying.", self._tracker, self._last_failure
@@ -202,25 +205,25 @@ class Registration:
         return min(2 * pause, _LONGEST_PAUSE) if last else _FIRST_PAUSE
 
     async def _connect(self) -> _TrackerLink | ForeignRegistration:
-        *others, last = await _look_up(self._config)
-        for family, address in others:
+        config = self._config
+        *others, last = (
+            [config.dial]
+            if config.dial
+            else [functools.partial(_dial, config, *each) for each in await _look_up(config)]
+        )
+        for dial in others:
             with contextlib.suppress(OSError, asyncio.TimeoutError):
-                return await asyncio.wait_for(self._open(family, address), _TIMEOUT)
-        return await asyncio.wait_for(self._open(*last), _TIMEOUT)
+                return await asyncio.wait_for(self._open(dial), _TIMEOUT)
+        return await asyncio.wait_for(self._open(last), _TIMEOUT)
 
-    async def _open(
-        self, family: int, address: tuple[str, int]
-    ) -> _TrackerLink | ForeignRegistration:
+    async def _open(self, dial: Dial) -> _TrackerLink | ForeignRegistration:
         """TVM's tracker hangs up on our preamble, so one that does is asked whether it is that."""
-        if why_unreachable := self._config.why_unreachable(address[0]):
-            raise OSError(0, why_unreachable.removesuffix("."))
-        with await _dial(family, address) as sock:
+        with await dial() as sock:
             handshake = self._handshake
             try:
                 await asyncio.get_running_loop().sock_sendall(sock, handshake.preamble)
                 handshake.check(await read_preamble(sock))
             except (EOFError, ConnectionError):
-                dial = functools.partial(_dial, family, address)
                 foreign = tvm().registration(dial, self._config, self._occupancy)
                 with contextlib.ExitStack() as cleanup:
                     cleanup.callback(foreign.close)
@@ -264,7 +267,9 @@ class Registration:
             first.set_result(None)
 
 
-async def _dial(family: int, address: tuple[str, int]) -> socket.socket:
+async def _dial(config: RegistrationConfig, family: int, address: tuple[str, int]) -> socket.socket:
+    if why_unreachable := config.why_unreachable(address[0]):
+        raise OSError(0, why_unreachable.removesuffix("."))
     with contextlib.ExitStack() as cleanup:
         sock = cleanup.enter_context(keep_from_children(socket.socket(family)))
         sock.setblocking(False)
@@ -290,7 +295,7 @@ async def _look_up(config: RegistrationConfig) -> list[Endpoint]:
     return await asyncio.wrap_future(found)
 
 
-def _reason(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     if isinstance(error, asyncio.TimeoutError):
         return "it does not answer"
     if isinstance(error, EOFError):

@@ -5,27 +5,30 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import socket
 from collections.abc import Iterable
 
 from packcall.rpc._adapters import tvm
 from packcall.rpc._arguments import StrPath, check_seconds, check_size
+from packcall.rpc._client._adb import Phone
 from packcall.rpc._client._dialer import Dialer
 from packcall.rpc._client._session import PrivateServer, Session
 from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Limits
 from packcall.rpc._server._registration import registration_config
-from packcall.rpc._server._supervisor import Supervisor
+from packcall.rpc._server._relay import Relay
+from packcall.rpc._server._supervisor import (
+    CACHE_SIZE,
+    CLIENT_TIMEOUT,
+    Supervisor,
+    default_cache_dir,
+)
 from packcall.rpc._server._turns import ServerTurn, Turn
 from packcall.rpc._service import Admission, Listening, LoopThread, find_credentials, listen
 from packcall.rpc._text import encodable
 from packcall.rpc._wire._lab_messages import MAX_NAME, NATIVE
 from packcall.rpc._worker._worker import Setup
 from packcall.runtime._machine import find_tpu
-from packcall.runtime._system import user_cache
-
-CACHE_SIZE = 1 << 30
-CLIENT_TIMEOUT = 600
+from packcall.runtime._system import machine_name
 
 THIS_MACHINE = "this machine"
 
@@ -58,6 +61,8 @@ class Server(Listening):
             Only this user can read them.
         tvm_compat: Also serve `tvm.rpc.connect`, on the same port. TVM's protocol has no
             authentication, so this cannot go with `credentials`.
+        on: "adb://[SERIAL]" serves that phone, on this machine's port, in place of this machine.
+            Libraries, modules and the cache are then the phone's.
     """
 
     __module__ = "packcall.rpc"
@@ -82,21 +87,28 @@ class Server(Listening):
         cache_dir: StrPath | None = None,
         cache_size: int = CACHE_SIZE,
         tvm_compat: bool = False,
+        on: str | None = None,
     ) -> None:
+        if on is not None and tpu is not None:
+            raise ValueError("tpu (--tpu) cannot go with on (--on), as a phone has no Edge TPU")
+        phone = None if on is None else Phone.parse(on).find()
         served = None if tpu is None else find_tpu(tpu)
         suffix = f"-{served.name.replace(':', '')}" if served else ""
-        self.name = encodable(name or socket.gethostname() + suffix)[:MAX_NAME]
+        name = name or (phone and phone.model()) or machine_name() + suffix
+        self.name = encodable(name)[:MAX_NAME]
         limits = Limits(
             check_seconds("session_limit", session_limit),
             check_seconds("client_timeout", client_timeout),
         )
         libraries = [load_library] if isinstance(load_library, (str, os.PathLike)) else load_library
         modules = [imports] if isinstance(imports, str) else list(imports)
+        if cache_dir is not None or not phone:  # A phone's own default is known only there.
+            cache_dir = os.path.abspath(default_cache_dir() if cache_dir is None else cache_dir)
         setup = Setup(
             [os.path.abspath(library) for library in libraries],
             [*modules, tvm().worker_module] if tvm_compat else modules,
             find_credentials(credentials, tvm_compat),
-            os.path.abspath(default_cache_dir() if cache_dir is None else cache_dir),
+            cache_dir or "",
             check_size("cache_size", cache_size),
             lists_engines=tracker_addr is not None,
             tpu_path=served.path if served else None,
@@ -109,12 +121,16 @@ class Server(Listening):
                 config = registration_config(listener, tracker_addr, key, custom_addr)
                 if tvm_compat:
                     config = config._replace(protocols=(NATIVE, tvm().protocol))
-            supervisor = Supervisor(self.name, setup, limits, ServerTurn(), admission, config)
+            service: Relay | Supervisor = (
+                Relay(phone, self.name, setup, limits, admission, config)
+                if phone
+                else Supervisor(self.name, setup, limits, ServerTurn(), admission, config)
+            )
             self._gateway = None
             if tvm_compat:
-                self._gateway = tvm().gateway(supervisor.acceptor, key, limits.silence)
+                self._gateway = tvm().gateway(service.acceptor, key, limits.silence)
             cleanup.pop_all()
-        super().__init__(self.name, supervisor, listener, admission)
+        super().__init__(self.name, service, listener, admission)
         if tracker_addr is None and (custom_addr or (key and not tvm_compat)):
             log.warning("no tracker was given (--tracker), so none will send clients here")
 
@@ -132,7 +148,3 @@ def local_session(session_timeout: float = 0) -> Session:
     thread = LoopThread(supervisor, None)
     dial = functools.partial(supervisor.acceptor.dial, thread.loop, "this process")
     return PrivateServer(Dialer(THIS_MACHINE, dial), 0, thread.close).open(session_timeout)
-
-
-def default_cache_dir() -> str:
-    return user_cache("uploads")

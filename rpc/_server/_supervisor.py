@@ -33,6 +33,10 @@ from packcall.rpc._wire._lab_messages import Facts
 from packcall.rpc._wire._link import ControlLink, Link
 from packcall.rpc._wire._messages import Abandon, Beat, Capabilities, Ended, Hello, Welcome
 from packcall.rpc._worker._worker import Setup
+from packcall.runtime._system import user_cache
+
+CACHE_SIZE = 1 << 30
+CLIENT_TIMEOUT = 600
 
 _GRACE = 0.2  # A client may hang up and call again at once, and be heard in the other order.
 _CLEANUP_WAIT = 5.0  # A worker that is stuck in a driver may take any time to die.
@@ -198,6 +202,10 @@ class Supervisor:
                 self._spare = await self._fork_server.start_worker()
             except Exception as error:  # The next session tries again, and reports the failure.
                 log.warning("cannot start a spare worker: %s", error)
+
+
+def default_cache_dir() -> str:
+    return user_cache("uploads")
 
 
 def _facts(worker: Capabilities) -> Facts:

@@ -1,8 +1,9 @@
-"""A private server on another machine, for one client, reached through ssh.
+"""A private server on another machine, for one client, reached through ssh or adb.
 
-Each end is a Unix socket in a new folder that only its user can enter, and ssh joins the two. So
-there is no port, and nothing to authenticate. The server lasts until its standard input closes,
-which happens however this process or the connection ends.
+With ssh, each end is a Unix socket in a new folder that only its user can enter, and ssh joins the
+two. With adb, the phone's end is an `AdbListener`. So there is no port, and nothing to
+authenticate. The server lasts until its standard input closes, which happens however this process
+or the connection ends.
 
 The board's end first waits for its turn at the machine. Until then it starts no worker, and prints
 who has the machine.
@@ -14,39 +15,50 @@ through the input and output of a small program on the board, over the same logi
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import secrets
 import select
 import shlex
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from packcall.rpc._client._adb import Phone
 from packcall.rpc._client._dialer import Dialer
 from packcall.rpc._client._session import PrivateServer, Session, whoami
 from packcall.rpc._client._ssh import INSTALL_DIR, SHARING, SSH_FAILED, Destination
 from packcall.rpc._client._waiter import QueueStatus
 from packcall.rpc._errors import BoardBusyError, ConnectionLostError, RPCError
 from packcall.rpc._server._occupancy import Limits
-from packcall.rpc._server._server import CACHE_SIZE, CLIENT_TIMEOUT, default_cache_dir
-from packcall.rpc._server._supervisor import Supervisor
+from packcall.rpc._server._supervisor import (
+    CACHE_SIZE,
+    CLIENT_TIMEOUT,
+    Supervisor,
+    default_cache_dir,
+)
 from packcall.rpc._server._turns import LoginTurn
 from packcall.rpc._service import LoopThread
 from packcall.rpc._text import encodable, last_lines
 from packcall.rpc._wire._lab_messages import Holding
 from packcall.rpc._worker._worker import Setup
+from packcall.runtime._system import LOGIN, machine_name
 
-_READY = b"packcall is listening\n"
+READY = b"packcall is listening\n"
 _WAITING = b"packcall is waiting for "  # A `Holding` follows, as JSON.
 _HOLDER = "PACKCALL_HOLDER"  # This variable tells the board's end who its client is.
 _RETRY_SECS = 0.25
 _NOT_FOUND = 127
+_SO_PEERCRED = getattr(socket, "SO_PEERCRED", 0)  # A Mac lacks it, and is never the phone.
+_PEER = struct.Struct("iII")  # These are the process, user and group of a socket's peer.
 _SOCKETS = "/tmp"  # $TMPDIR may be too long for a socket's path, or have the colon that -L forbids.
 _HEARTBEAT_TIMEOUT = 20  # Beats queue behind tensors, as ssh carries both on one connection.
 _EXIT_TIMEOUT = 5.0
@@ -94,18 +106,8 @@ def ssh_session(
         master = () if is_shared else ("-S", f"{folder}/ssh")
         options = [f"-L{here}:{there}", "-oClearAllForwardings=no", "-oControlPersist=no", *master]
         options.append(f"-oControlMaster={'no' if is_shared else 'yes'}")
-        announce = f"export {_HOLDER}={shlex.quote(whoami())}"
-        with log.open("wb") as stderr:
-            ssh = subprocess.Popen(
-                destination.command(f"{announce}; {_START} {there}", *options),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-            )
-        cleanup.callback(_hang_up, ssh)
-        assert ssh.stdout
-        if not _await_ready(ssh.stdout, f"ssh://{destination}", max_wait, on_wait):
-            raise _failure(destination, ssh.wait(), log.read_text(errors="replace"))
+        command = destination.command(tunnel_script(destination, there), *options)
+        cleanup.callback(hang_up, _start(destination, command, log, max_wait, on_wait))
 
         def dial() -> socket.socket:
             with socket.socket(socket.AF_UNIX) as sock:
@@ -138,6 +140,56 @@ def ssh_session(
         return session
 
 
+def adb_session(
+    phone: Phone,
+    session_timeout: float = 0,
+    *,
+    max_wait: float | None = None,
+    on_wait: Callable[[QueueStatus], object] = lambda _: None,
+) -> Session:
+    """Do as `ssh_session` does, on a phone."""
+    phone, name = phone.find(), f"packcall-{secrets.token_hex(16)}"
+    with contextlib.ExitStack() as cleanup:
+        log = Path(cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="packcall-")).name)
+        command = phone.command(tunnel_script(phone, f"@{name}"))
+        cleanup.callback(hang_up, _start(phone, command, log, max_wait, on_wait))
+        ending = contextlib.ExitStack()
+        dialer = Dialer(str(phone), functools.partial(phone.dial, name), login=str(phone))
+        session = PrivateServer(dialer, _HEARTBEAT_TIMEOUT, ending.close).open(session_timeout)
+        ending.push(cleanup.pop_all())
+        return session
+
+
+def tunnel_script(login: Destination | Phone, arguments: str) -> str:
+    """Return the script that runs the board's end, and tells it who its client is."""
+    variables = f"{_HOLDER}={shlex.quote(whoami())} {LOGIN}={shlex.quote(str(login))}"
+    return f"export {variables}; {_START} {arguments}"
+
+
+def _start(
+    login: Destination | Phone,
+    command: list[str],
+    log: Path,
+    max_wait: float | None,
+    on_wait: Callable[[QueueStatus], object],
+) -> subprocess.Popen[bytes]:
+    """Run the board's end, and return once it listens. Only ssh may need the terminal."""
+    is_phone, pipe = isinstance(login, Phone), subprocess.PIPE
+    with log.open("wb") as stderr:
+        shell = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=stderr, start_new_session=is_phone
+        )
+    try:
+        assert shell.stdout
+        address = str(login) if is_phone else f"ssh://{login}"
+        if not _await_ready(shell.stdout, address, max_wait, on_wait):
+            raise failure(login, shell.wait(), log.read_text(errors="replace"))
+    except BaseException:
+        hang_up(shell)
+        raise
+    return shell
+
+
 def _await_ready(
     lines: Iterable[bytes],
     address: str,
@@ -147,7 +199,7 @@ def _await_ready(
     """Read what the board's end prints until it listens. Return False if it ends first."""
     started = None
     for line in lines:  # A login script may talk first, and may not end its line.
-        if line.endswith(_READY):
+        if line.endswith(READY):
             return True
         try:
             holding = msgspec.json.decode(line.partition(_WAITING)[2], type=Holding)
@@ -195,26 +247,51 @@ class _Relays:
             relay.wait()
 
 
-def serve(path: str) -> None:
-    """Be the board's end, until standard input closes.
+class AdbListener(socket.socket):
+    """An abstract socket, named as "@NAME", since Android's shell may make no socket file.
 
-    The command line and the `_READY` line never change, so a client of any version gets as far as
+    Android's policy lets adbd connect to one, and no app. Should a phone's policy differ, whoever
+    is not this user or root is hung up on before a byte is read.
+    """
+
+    def __init__(self, address: str) -> None:
+        super().__init__(socket.AF_UNIX)
+        self.bind("\0" + address.removeprefix("@"))
+        self.listen(socket.SOMAXCONN)
+        self.setblocking(False)
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        while True:
+            sock, _ = super().accept()
+            peer = sock.getsockopt(socket.SOL_SOCKET, _SO_PEERCRED, _PEER.size)
+            if _PEER.unpack(peer)[1] in (0, os.geteuid()):
+                return sock, ("adb",)
+            sock.close()
+
+
+def serve(path: str) -> None:
+    """Be the board's end, on a socket file or on "@NAME", until standard input closes.
+
+    The command line and the `READY` line never change, so a client of any version gets as far as
     comparing versions.
     """
-    name, turn = encodable(socket.gethostname()), LoginTurn()
+    name, turn = encodable(machine_name()), LoginTurn()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(turn.give_back)
         if not _await_turn(turn, name):
             return
-        os.mkdir(os.path.dirname(path), 0o700)  # This fails if anyone else has made it.
-        cleanup.callback(os.rmdir, os.path.dirname(path))
-        listener = cleanup.enter_context(socket.create_server(path, family=socket.AF_UNIX))
-        cleanup.callback(os.unlink, path)
+        if path.startswith("@"):
+            listener: socket.socket = cleanup.enter_context(AdbListener(path))
+        else:
+            os.mkdir(os.path.dirname(path), 0o700)  # This fails if anyone else has made it.
+            cleanup.callback(os.rmdir, os.path.dirname(path))
+            listener = cleanup.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+            cleanup.callback(os.unlink, path)
         setup = Setup([], [], None, default_cache_dir(), CACHE_SIZE)
         supervisor = Supervisor(name, setup, Limits(silence=CLIENT_TIMEOUT), turn)
         thread = LoopThread(supervisor, listener)
         cleanup.callback(thread.close)
-        os.write(sys.stdout.fileno(), _READY)
+        os.write(sys.stdout.fileno(), READY)
         if not _input_closes_within(_ARRIVAL_SECS):  # The client may have frozen while it waited.
             thread.loop.call_soon_threadsafe(supervisor.give_up_waiting)
         sys.stdin.buffer.read()
@@ -239,20 +316,24 @@ def _input_closes_within(seconds: float) -> bool:
     return bool(select.select([sys.stdin], [], [], seconds)[0])
 
 
-def _hang_up(ssh: subprocess.Popen[bytes]) -> None:
-    with ssh:
-        assert ssh.stdin
-        ssh.stdin.close()
+def hang_up(shell: subprocess.Popen[bytes]) -> None:
+    with shell:
+        assert shell.stdin
+        shell.stdin.close()
         try:
-            ssh.wait(_EXIT_TIMEOUT)
+            shell.wait(_EXIT_TIMEOUT)
         except subprocess.TimeoutExpired:
-            ssh.kill()
+            shell.kill()
 
 
-def _failure(destination: Destination, status: int, output: str) -> RPCError:
-    if status == SSH_FAILED:
-        return destination.unreachable(output)
-    remedy = f"Run `packcall deploy {destination}`."
+def failure(login: Destination | Phone, status: int, output: str) -> RPCError:
+    """Return the error for a board's end that did not start."""
+    if isinstance(login, Phone):
+        if reason := login.why_lost():
+            return ConnectionLostError(f"lost {login}: {reason}. Plug it in again.")
+    elif status == SSH_FAILED:
+        return login.unreachable(output)
+    remedy = f"Run `packcall deploy {login}`."
     if status == _NOT_FOUND:
-        return RPCError(f"packcall is not installed on {destination}. {remedy}")
-    return RPCError(f"packcall did not start on {destination}: {last_lines(output)}\n{remedy}")
+        return RPCError(f"packcall is not installed on {login}. {remedy}")
+    return RPCError(f"packcall did not start on {login}: {last_lines(output)}\n{remedy}")

@@ -29,7 +29,7 @@ from packcall.rpc._log import log
 from packcall.rpc._text import printable
 from packcall.rpc._wire._channel import keep_from_children
 from packcall.rpc._wire._lab_messages import MAX_HOLDER, Holder
-from packcall.runtime._system import root
+from packcall.runtime._system import is_android, root
 
 _MAX_RECORD = 4096
 
@@ -102,7 +102,7 @@ class LoginTurn(Turn):
             return None
         if rival := self._logins.lock(fcntl.LOCK_EX):
             return rival
-        self._logins.sign(f"{holder} through ssh")
+        self._logins.sign(f"{holder} through {'adb' if is_android() else 'ssh'}")
         rival = self._servers.probe(fcntl.LOCK_EX)
         self._has_machine = rival is None
         return rival
@@ -118,7 +118,9 @@ class _LockFile:
     def __init__(self, name: str) -> None:
         # The folder must be the same for every user, so neither TMPDIR nor our own rights count.
         folder = root() / "run/lock"
-        if not (folder.is_dir() and folder.stat().st_mode & stat.S_IWOTH):
+        if is_android():  # It has no such folder, and only the shell's user runs packcall.
+            folder = Path.home()
+        elif not (folder.is_dir() and folder.stat().st_mode & stat.S_IWOTH):
             folder = root() / "tmp"
         self._path = folder / f"packcall-{name}"
         self._file: io.FileIO | None = None

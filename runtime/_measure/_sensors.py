@@ -65,9 +65,7 @@ _ARM_CORES = {
     0x51_804: "Kryo-4XX-Gold", 0x51_805: "Kryo-4XX-Silver",
     0x53_002: "Exynos-M3", 0x53_003: "Exynos-M4", 0x53_004: "Exynos-M5",
 }  # fmt: skip
-_ON_ANDROID = (
-    "This is the CPU only, on the runtime's Linux build. An app's Android build may differ."
-)
+_ON_ANDROID = "CPU only, on the runtime's Linux build. An app's Android build may differ."
 
 
 @register_func("packcall.conditions.setting")

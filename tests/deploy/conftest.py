@@ -94,6 +94,7 @@ def board(real_board, monkeypatch):
     write_packcall(real_board.wheels, "1")
     engine = write_wheel(real_board.wheels, "ai_edge_litert", {"ai_edge_litert/interpreter.py": ""})
     monkeypatch.setattr("packcall._deploy._wheels.download", lambda *_: [engine])
+    monkeypatch.setattr("packcall._deploy._choice.runtimes_here", dict)
     return real_board
 
 

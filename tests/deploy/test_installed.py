@@ -25,7 +25,7 @@ def set_traps(folder):
     """Make a folder look like a checkout, with a newer wheel. Its programs leave a mark if run."""
     (folder / "ffi/include/packcall").mkdir(parents=True, exist_ok=True)
     (folder / "tools").mkdir(exist_ok=True)
-    for name in "tools/wheels", "pip.py", "uv.py", "venv.py":
+    for name in "tools/wheels", "pip.py", "uv.py", "venv.py", "auditwheel.py":
         (folder / name).write_text(f"open({str(folder / 'ran')!r}, 'w')")
     write_packcall(folder, "99")
 
@@ -79,8 +79,8 @@ def test_a_change_to_the_install_is_deployed_and_no_other(board, installed):
     [
         ("py3-none-manylinux_2_17_aarch64", PI, False),
         ("py3-none-manylinux_2_17_x86_64", PI, True),
-        ("cp311-cp311-manylinux_2_17_aarch64", PI, True),
-        ("cp39-cp39-linux_aarch64", PI, False),
+        ("cp311-cp311-manylinux_2_17_aarch64", PI, False),
+        ("cp39-cp39-linux_aarch64", replace(PI, glibc=(2, 34)), False),
         ("cp39-cp39-linux_aarch64", replace(PI, glibc=(2, 31)), True),
     ],
 )
@@ -88,6 +88,7 @@ def test_libraries_are_built_again_unless_the_board_can_run_them(
     installed, monkeypatch, tag, board, is_built
 ):
     monkeypatch.setattr(_source, "glibc_version", lambda: "2.36")
+    (installed.parent / "packcall/lib.so").write_text("GLIBC_2.2.5 GLIBC_2.34 GLIBC_2.17")
     (installed / "WHEEL").write_text(f"Tag: {tag}\n")
     described = str(_source.source_at(_source.locate(None), board))
     assert described.endswith("built for aarch64") == is_built
@@ -129,7 +130,7 @@ def test_a_real_install_serves_this_architecture_and_another(real_board, tmp_pat
     build = (
         "import pathlib, sys; from packcall._deploy._source import Board, locate, source_at\n"
         "board = Board(sys.argv[1], (2, 28), 'python3', (3, 8, 0))\n"
-        "print(source_at(locate(None), board).wheel(pathlib.Path(sys.argv[2])))"
+        "print(source_at(locate(None), board).wheel(pathlib.Path(sys.argv[2]), len))"
     )
     wheel = run(build, other, tmp_path / "scratch")
     assert wheel.endswith(f"manylinux_2_17_{other}.whl")

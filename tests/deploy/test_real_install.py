@@ -1,6 +1,7 @@
 """The real packcall, built from this checkout, with its real dependencies."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 import modelgen
 from packcall import rpc
-from packcall._deploy._python import from_conda_forge
+from packcall._deploy._python import fetch, from_conda_forge
 
 pytestmark = [pytest.mark.very_slow, pytest.mark.timeout(600)]
 
@@ -28,6 +29,7 @@ def test_from_a_checkout_to_a_board_in_a_lab(real_board, credentials, tmp_path):
         done = board.json(*board.service, *lab, "--key=100%$coral")
         assert (done["action"], done["service"]["action"]) == ("install", "start")
         assert done["doctor"]["healthy"]
+        assert "-linux_" in done["wheels"][0]  # This machine's own compiler built it.
         assert done["service"]["registered"]
         session = rpc.connect_tracker("127.0.0.1", tracker.port, credentials=credentials)
         session.request("100%$coral", timeout=30, wait_for_key=True).close()
@@ -47,7 +49,22 @@ def test_a_board_with_googles_libedgetpu_and_no_python(real_board, tmp_path, mon
     on = f"--on=ssh://{board.sshd.destination}"
     command = [sys.executable, "-m", "packcall", "doctor", "--self-test", "--json", on]
     trials = json.loads(subprocess.check_output(command, cwd=tmp_path))["self_test"]["trials"]
-    assert {(x["runtime"], x["status"]) for x in trials} == {("tflite-runtime 2.9.1", "ok")}
+    assert {x["status"] for x in trials} == {"ok"}
+    assert {x["runtime"] for x in trials if x["engine"] != "onnxruntime"} == {
+        "tflite-runtime 2.9.1"
+    }
 
     archive = from_conda_forge(done["board"]["machine"], 9).archive
     assert board.json("--python", archive, "--dry-run")["python"].startswith("3.9.")
+
+
+@pytest.mark.one_binding
+def test_a_brought_glibc_still_loads_the_boards_own_libraries(tmp_path):
+    """As on Debian 11, where libedgetpu and a GPU's driver are the system's."""
+    if not (python := from_conda_forge(os.uname().machine, 11, True)).archive.exists():
+        fetch(python)
+    subprocess.run(["tar", "-xf", python.archive, "-C", tmp_path], check=True)
+    code = (
+        "import ctypes, os; ctypes.CDLL('libgmp.so.10'); print(os.confstr('CS_GNU_LIBC_VERSION'))"
+    )
+    assert subprocess.check_output([tmp_path / "python/bin/python3", "-c", code]) == b"glibc 2.34\n"

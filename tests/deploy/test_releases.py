@@ -12,6 +12,7 @@ import pytest
 import packcall
 from packcall._deploy import _connection
 from packcall._deploy._choice import FURTHER_RUNTIMES, Runtime
+from packcall._deploy._connection import DeployError
 from packcall._deploy._python import fetch, from_conda_forge
 from support.sshd import write_program
 from support.wheels import write_packcall, write_wheel
@@ -37,6 +38,8 @@ def test_a_plan_an_install_and_a_repeat(board):
     assert (first["action"], first["doctor"]["healthy"], first["ok"]) == ("install", True, True)
     assert first["board"]["machine"] == os.uname().machine
     assert board.version() == "1"
+    assert first["command"] == str(board.sshd.home / ".local/bin/packcall")
+    assert subprocess.check_output([first["command"], "--version"]) == b"packcall 1\n"
 
     again = board.json()
     assert (again["action"], again["release"], again["wheels"]) == ("keep", first["release"], [])
@@ -130,8 +133,11 @@ def test_the_runtime_that_came_with_pycoral_is_kept(board, tmp_path, monkeypatch
 
 @pytest.mark.slow
 def test_with_and_python_are_remembered_until_they_are_forgotten(board):
+    write_program(theirs := board.sshd.home / ".local/bin/packcall", "echo from pip")
     board.program("mine", f'exec {shlex.quote(sys.executable)} "$@"')
     first = board.json("--with=a==1", "--with=b", "--python=mine")
+    assert first["command"] == str(board.root / "current/bin/packcall")
+    assert "from pip" in theirs.read_text()
     assert "Keeping --python mine --with a==1 --with b" in board.deploy("--dry-run").err
     again = board.json()
     assert (again["action"], again["board"]) == ("keep", first["board"])
@@ -228,6 +234,7 @@ def test_a_refused_login_gives_the_reason(board):
         (["--with=PackCall>1"], "never from an index"),
         (["--with=tflite-runtime", "--with=ai_edge_litert"], "only one"),
         (["--with=--pre"], "is not a requirement"),
+        (["--port=9090"], "only with --service"),
     ],
 )
 def test_bad_usage_does_not_reach_the_board(board, options, complaint):
@@ -261,3 +268,40 @@ def test_with_tvm_brings_two_libraries_out_of_two_wheels(board, monkeypatch):
     write_wheel(board.wheels, "apache_tvm_ffi", ffi)
     assert "does not work:\nOSError: SVE" in board.deploy("--force", status=1).err
     assert board.releases() == working
+
+
+@pytest.mark.slow
+def test_the_laptops_runtimes_come_unasked_if_they_can_be_had(board, monkeypatch):
+    engine = next(board.wheels.glob("ai_edge*"))
+
+    def download(_, wanted, *__):
+        if "onnxruntime==1.30" in wanted:
+            return [write_wheel(board.wheels, "ort", {"onnxruntime/capi/libonnxruntime.so": ""})]
+        if any("tvm" in each for each in wanted):
+            raise DeployError("there is no such release")
+        return [engine]
+
+    def laptop_has(**versions):
+        monkeypatch.setattr("packcall._deploy._choice.runtimes_here", lambda: versions)
+
+    monkeypatch.setattr("packcall._deploy._wheels.download", download)
+    write_wheel(board.wheels, "ort")
+    laptop_has(onnx="1.30", tvm="0.28.dev0")
+    out, err = board.deploy()
+    assert ("With:   onnx==1.30" in out, "tvm" in out) == (True, False)
+    assert "Leaving out tvm" in err
+    assert list(board.root.glob("current/lib/*/*/onnxruntime/capi/*"))
+    assert "no such release" in board.deploy("--with=tvm", status=1).err
+    laptop_has()  # A colleague's deploy takes nothing away.
+    again = board.json()
+    assert (again["action"], again["runtimes"]) == ("keep", ["onnx==1.30"])
+    assert board.json("--forget", "--dry-run")["runtimes"] == []
+
+
+def test_a_phone_is_given_no_service_and_no_odd_serial(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ValueError, match="`packcall server --on adb://A1`"):
+        packcall.deploy("adb://A1", service=True, insecure=True)
+    for verb in packcall.deploy, packcall.Board:
+        with pytest.raises(ValueError, match=r"is not adb://\[SERIAL\]"):
+            verb("adb://-d")

@@ -1,6 +1,7 @@
 """Whole Relax models, on TVM's own runtime."""
 
 import contextlib
+import gzip
 import shutil
 import subprocess
 
@@ -9,8 +10,10 @@ import pytest
 
 import packcall
 from packcall import ModelError, runtime
+from packcall.runtime.tvm._link import link
 from support import formats, native
 from support.boards import Board
+from support.sshd import write_program
 from support.tvm import Tvm, TvmError
 
 pytestmark = [pytest.mark.slow, pytest.mark.one_binding]
@@ -136,6 +139,15 @@ def test_a_model_for_a_mac_is_described_and_not_loaded(relax):
 def test_the_target_must_be_the_one_that_it_was_compiled_for(relax):
     with pytest.raises(ModelError, match="compiled for OpenCL, and cannot run on the CPU"):
         runtime.load(relax / "opencl.so")
+
+
+def test_zig_links_for_a_board_where_there_is_no_gcc(relax, monkeypatch, tmp_path):
+    write_program(tmp_path / "python-zig", 'echo "$@" > model.so')
+    monkeypatch.setenv("PATH", str(tmp_path))
+    link.cache_clear()
+    linked = link("m.tar", gzip.decompress((relax / "aarch64.tar").read_bytes()))
+    link.cache_clear()
+    assert linked.startswith(b"cc -target aarch64-linux-gnu.2.17 -shared")
 
 
 def test_a_missing_linker_is_named(relax, monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import socket
 import subprocess
 import sys
 import threading
@@ -13,7 +14,6 @@ import pytest
 import packcall
 from packcall import rpc
 from packcall.cli._server import server as server_command
-from packcall.rpc._server import _server
 from support.boards import Board, churn, eventually
 
 
@@ -105,7 +105,7 @@ def test_beyond_loopback_a_server_needs_credentials_or_insecure(host, credential
     def create_server(*_, **__):
         raise WouldListen
 
-    monkeypatch.setattr(_server.socket, "create_server", create_server)
+    monkeypatch.setattr(socket, "create_server", create_server)
     with pytest.raises(ValueError, match=r"could run code.*keygen.*--insecure"):
         rpc.Server(host, 0)
     for options in {"insecure": True}, {"credentials": credentials}:

@@ -25,7 +25,15 @@ from pathlib import Path
 from typing import Any
 
 from packcall._deploy._agent._board import Failure, tell, within, write
-from packcall._deploy._agent._releases import find, install, linked, make_current, prune, skip
+from packcall._deploy._agent._releases import (
+    find,
+    install,
+    link_command,
+    linked,
+    make_current,
+    prune,
+    skip,
+)
 from packcall._deploy._agent._service import Service
 
 _LOCK_SECS = 900
@@ -84,11 +92,13 @@ def _apply(root: Path, request: dict[str, Any]) -> dict[str, Any]:
             prune(root, service.units())
             service.prune_credentials()
 
+        command = link_command(root)
         tell(step="Running doctor")
         doctor = _doctor(release, service.settings or {})
         if outcome and outcome["action"] != "manual":
             outcome |= service.registration(release)
-    return {"action": action, "release": str(release), "service": outcome, "doctor": doctor}
+    paths = {"release": str(release), "command": str(command)}
+    return {"action": action, **paths, "service": outcome, "doctor": doctor}
 
 
 def _action(root: Path, found: Path | None) -> str:

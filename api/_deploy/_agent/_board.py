@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 MARK = "packcall-deploy: "  # A login script may print lines of its own.
+SYSTEM = Path(os.environ.get("PACKCALL_TEST_ROOT") or "/")  # The tests make up a machine.
 
 
 class Failure(Exception):

@@ -15,10 +15,11 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from packcall._deploy._agent._board import Failure, run, tell, within
+from packcall._deploy._agent._board import SYSTEM, Failure, run, tell, within
 
 _FINGERPRINT = "fingerprint"
 _SILENCE_SECS = 120
+_WORTH_TELLING = 5 << 20
 _TRIAL = """
 import importlib, sys
 sys.tracebacklimit = 0
@@ -56,9 +57,10 @@ def install(root: Path, request: dict[str, Any]) -> Path:
     release = Path(tempfile.mkdtemp(prefix=f"{version}-", dir=root / "releases"))
     try:
         venv.create(release, symlinks=True)  # Without pip, which Debian packages apart.
-        python = release / "bin" / "python"
         (site,) = release.glob("lib/*/site-packages")
         for wheel in request["wheels"]:
+            if wheel["size"] > _WORTH_TELLING:
+                tell(step=f"Sending {wheel['name']} ({wheel['size'] / 2**20:.1f} MiB)")
             with tempfile.TemporaryFile(dir=release) as file:  # /tmp may be a small RAM disk.
                 _receive(wheel, file)
                 _unpack(file, site)
@@ -66,11 +68,7 @@ def install(root: Path, request: dict[str, Any]) -> Path:
             if not (site / path.name).exists():
                 (site / path.name).symlink_to(path)
         compileall.compile_dir(site / "packcall", quiet=2)  # The service cannot write here.
-        launcher = release / "bin" / "packcall"
-        start = "from packcall.cli import main; main(prog_name='packcall')"
-        words = shlex.join([str(python), "-I", "-c", start])
-        launcher.write_bytes(os.fsencode(f'#!/bin/sh\nexec {words} "$@"\n'))
-        launcher.chmod(0o755)
+        _write_launcher(release, request)
 
         tell(step="Trying the new release")
         _try_out(release, request, "-I")
@@ -81,6 +79,30 @@ def install(root: Path, request: dict[str, Any]) -> Path:
         shutil.rmtree(release, ignore_errors=True)
         raise
     return release
+
+
+def _write_launcher(release: Path, request: dict[str, Any]) -> None:
+    lines = [f"#!{request['shell']}"]
+    for name, value in request["environment"].items():
+        lines.append(f'[ "${name}" ] || export {name}={shlex.quote(value)}')
+    start = "from packcall.cli import main; main(prog_name='packcall')"
+    lines.append(f'exec {shlex.join([str(release / "bin" / "python"), "-I", "-c", start])} "$@"\n')
+    (release / "bin" / "packcall").write_bytes(os.fsencode("\n".join(lines)))
+    (release / "bin" / "packcall").chmod(0o755)
+
+
+def link_command(root: Path) -> Path:
+    """Put `packcall` where a login looks for it, and return it. Another of that name is left."""
+    command, shared = root / "current/bin/packcall", SYSTEM / "usr/local/bin"
+    folders = [shared] if str(shared) in os.get_exec_path() else []
+    for link in (folder / "packcall" for folder in (*folders, Path.home() / ".local/bin")):
+        with contextlib.suppress(OSError):
+            if not os.path.lexists(link):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(command)
+            if os.readlink(link) == str(command):
+                return link
+    return command
 
 
 def skip(wheels: list[dict[str, Any]]) -> None:
@@ -121,7 +143,7 @@ def _programs() -> str:
     programs = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            programs.append(os.fsdecode((process / "cmdline").read_bytes().partition(b"\0")[0]))
+            programs.append(os.fsdecode((process / "cmdline").read_bytes()))
     return "\n".join(programs)
 
 

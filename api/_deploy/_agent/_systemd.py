@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packcall._deploy._agent._board import Failure, run
+from packcall._deploy._agent._board import SYSTEM, Failure, run
 
 NAME = "packcall.service"
 
@@ -55,7 +55,6 @@ Environment=XDG_CACHE_HOME=/var/cache/packcall
 [Install]
 WantedBy=multi-user.target
 """
-_SYSTEM = Path(os.environ.get("PACKCALL_TEST_ROOT") or "/")  # The tests make up a machine.
 _UNITS = "etc/systemd/system"
 _START_SECS = 90
 _REGISTER_SECS = 20
@@ -148,7 +147,7 @@ class Root(NamedTuple):
 
 def unit_path() -> Path | None:
     """Where the unit belongs, or None if systemd is not running. This is sd_booted(3)'s test."""
-    return _SYSTEM / _UNITS / NAME if (_SYSTEM / "run/systemd/system").is_dir() else None
+    return SYSTEM / _UNITS / NAME if (SYSTEM / "run/systemd/system").is_dir() else None
 
 
 def way_to_root(password: str | None) -> Root | None:
@@ -170,7 +169,7 @@ def way_to_root(password: str | None) -> Root | None:
 
 
 def is_enabled() -> bool:
-    return os.path.lexists(_SYSTEM / _UNITS / "multi-user.target.wants" / NAME)
+    return os.path.lexists(SYSTEM / _UNITS / "multi-user.target.wants" / NAME)
 
 
 def is_serving(sudo: Root | None, settings: dict[str, Any]) -> bool:

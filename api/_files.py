@@ -19,7 +19,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,11 @@ from packcall._text import printable
 from packcall.ffi import Error
 from packcall.runtime._atomic import replacing
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 MARK = b"packcall"  # It is the comment of a saved array, and the software of a drawing.
-BMP_MARK = b"pkcl"  # A BMP file has room only for this, at byte 6.
+_BMP_MARK = b"pkcl"  # A BMP file has room only for this, at byte 6.
 PAGE_START = (
     '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
     '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -75,11 +78,25 @@ def _is_our_archive(path: Path) -> bool:
     return False
 
 
+def save_drawing(image: Image, path: Path) -> None:
+    """Save a picture with packcall's mark, and make its folder if need be."""
+    from PIL import ExifTags, Image
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = MARK.decode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        image.save(draft, quality=95, exif=exif)
+        if path.suffix.lower() == ".bmp":
+            with draft.open("r+b") as file:
+                os.pwrite(file.fileno(), _BMP_MARK, 6)
+
+
 def _is_our_drawing(path: Path) -> bool:
     from PIL import ExifTags, Image
 
     with path.open("rb") as file, contextlib.suppress(Exception):  # A decoder raises many types.
-        if file.read(10)[6:] == BMP_MARK:
+        if file.read(10)[6:] == _BMP_MARK:
             return True
         return Image.open(file).getexif().get(ExifTags.Base.Software) == MARK.decode()
     return False

@@ -26,7 +26,6 @@ from packcall._tasks import task_of
 from packcall._tasks._task import Task
 from packcall.results._findings import Output, Run, Runs, Saved
 from packcall.runtime import Model, TensorInfo
-from packcall.runtime._atomic import replacing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -36,7 +35,6 @@ if TYPE_CHECKING:
 
 _PICTURES = ".png", ".jpg", ".jpeg", ".bmp", ".webp"
 _MAX_LISTED_VALUES = 16
-_SOFTWARE = 0x0131  # EXIF's tag.
 
 
 @takes(_options.RUN)
@@ -224,17 +222,8 @@ def _drawings(path: Path | None, cases: Sequence[Case], is_single: bool) -> list
 def _draw(
     path: Path, run: Inference, task: Task | None, prediction: Any, floor: float | None
 ) -> None:
-    from PIL import Image
-
     if not (picture := first_picture(run.inputs)):
         raise ValueError("--draw needs an image as an input")
     if not task:
         raise ValueError("--draw needs classes, boxes, a mask or keypoints")
-    drawn, exif = task.draw(shown(picture.original), prediction, floor), Image.Exif()
-    exif[_SOFTWARE] = _files.MARK.decode()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        drawn.save(draft, quality=95, exif=exif)
-        if path.suffix.lower() == ".bmp":
-            with draft.open("r+b") as file:
-                os.pwrite(file.fileno(), _files.BMP_MARK, 6)
+    _files.save_drawing(task.draw(shown(picture.original), prediction, floor), path)

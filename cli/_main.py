@@ -21,6 +21,7 @@ from packcall.cli._terminal import print_warnings
 from packcall.ffi import Error
 
 _JOBS = {
+    "Start here": {"demo": "Train three small models, and choose between them."},
     "Try a model": {
         "inspect": "Show a model's inputs, outputs, operators and labels.",
         "run": "Run a model on your inputs and show what it found.",
@@ -121,7 +122,7 @@ def main() -> None:
 
     \b
     Examples:
-      packcall inspect model.tflite
+      packcall demo
       packcall bench model.tflite
       packcall eval model.tflite val/ --on ssh://pi@board
     """

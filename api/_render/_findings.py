@@ -66,7 +66,7 @@ def recipe_text(recipe: Recipe) -> str:
         "mean": recipe.mean
         and recipe.std
         and str(shortest(Normalization(recipe.mean, recipe.std))),
-        "head": recipe.head and f"head {recipe.head}",
+        "head": recipe.head and f"{recipe.head} head",
     }
     if recipe.mean and len(recipe.mean) == 1:
         del parts["bgr"]
@@ -74,7 +74,7 @@ def recipe_text(recipe: Recipe) -> str:
     for field, text in parts.items():
         if text:
             by_source[recipe.sources.get(field, "default")].append(text)
-    return "; ".join(f"{', '.join(x)} {_SOURCES.get(key, key)}" for key, x in by_source.items())
+    return "; ".join(f"{', '.join(x)} ({_SOURCES.get(key, key)})" for key, x in by_source.items())
 
 
 @summary.register(Inspection)

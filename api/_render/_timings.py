@@ -23,7 +23,7 @@ from packcall._render._blocks import (
     view,
 )
 from packcall._render._findings import metric_text, metric_title, port_text, recipe_text
-from packcall._text import count, large, milliseconds, shapes
+from packcall._text import count, large, milliseconds, shapes, size
 from packcall.results._benchmark import Benchmark, Failure, OperatorTime, Profile
 from packcall.results._sweep import Candidate, Choice, Ranking, Sweep, name_rows
 from packcall.runtime._measure._conditions import Conditions
@@ -279,7 +279,7 @@ def ranking_table(choice: Choice, ranking: Ranking) -> Table:
             "" if each.accuracy is None else metric_text(metric, each.accuracy),
             " to ".join(metric_text(metric, x) for x in each.interval or ()),
             "*" if each.pareto else "",
-            f"{each.size_mb:.3g} MiB",
+            size(round(each.size_mb * 2**20)),
             f"{each.peak_rss_mb:.0f} MiB",
             ", ".join([*notes, *map(_shortfall, each.unmet)]),
         )

@@ -3,32 +3,20 @@ site_dir: build/site
 strict: true
 use_directory_urls: false  # So that the site also works from a folder.
 validation: { omitted_files: warn, unrecognized_links: warn, anchors: warn }
-hooks: [tools/manual.py]
 theme: { name: readthedocs, highlightjs: false }
-markdown_extensions: [pymdownx.superfences]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            docstring_options: { warnings: false }
-            filters: ["!^_", "!^(results|runtime)$"]
-            inherited_members: true
-            merge_init_into_class: true
-            separate_signature: true
-            show_root_heading: true
-            show_source: false
 
 nav:
   - index.md
   - tutorial.md
   - How to:
       - how-to/deploy.md
+      - how-to/android.md
       - how-to/coral.md
+      - how-to/recipes.md
       - how-to/accuracy.md
       - how-to/sustained.md
       - how-to/sweep.md
+      - how-to/quantize.md
       - how-to/compare.md
       - how-to/gate.md
       - how-to/lab.md
@@ -42,7 +30,12 @@ nav:
       - reference/results.md
       - reference/boards.md
       - reference/inputs.md
+      - reference/recipes.md
+      - reference/accuracy.md
       - reference/timing.md
+      - reference/sweeps.md
+      - reference/comparisons.md
+      - reference/quantizing.md
       - reference/reports.md
       - reference/doctor.md
       - reference/models.md
@@ -52,6 +45,7 @@ nav:
       - reference/native.md
       - reference/sessions.md
       - reference/queue.md
+      - reference/tested.md
   - Architecture:
       - architecture/index.md
       - architecture/protocol.md

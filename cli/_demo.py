@@ -14,7 +14,7 @@ from packcall._demo import DATA, MODELS, write_demo
 from packcall._options import Reach, Saving
 from packcall._options._declaring import options_of
 from packcall._places import place_of
-from packcall.cli._flags import flags_of, given
+from packcall.cli._flags import flags_of, given, json_flag
 from packcall.cli._terminal import present, progress_bar
 
 _LEAST = "top1=90%"
@@ -23,8 +23,9 @@ _SHOWN = "on", "tracker", "board"
 
 @click.command()
 @click.argument("folder", default="demo", type=click.Path(file_okay=False, path_type=Path))
+@json_flag
 @flags_of(options_of(Saving, Reach))
-def demo(folder: Path, force: bool, **options: Any) -> None:
+def demo(folder: Path, as_json: bool, force: bool, **options: Any) -> None:
     """Train three small models, and choose the fastest that is accurate enough.
 
     This needs no files and no network. It leaves the models and a labelled set in FOLDER, which is
@@ -43,9 +44,10 @@ def demo(folder: Path, force: bool, **options: Any) -> None:
     click.echo(
         "Three models and a labelled set are ready. This is the command that now runs:\n\n"
         f"  cd {shlex.quote(str(folder))}\n"
-        f"  packcall sweep {shlex.join([*MODELS, '--data', DATA, '--min', _LEAST, *flags])}\n"
+        f"  packcall sweep {shlex.join([*MODELS, '--data', DATA, '--min', _LEAST, *flags])}\n",
+        err=as_json,
     )
     models, options = [folder / each for each in MODELS], {**options, "data": folder / DATA}
-    rows = present(packcall.sweep, models, as_json=False, stage="Sweeping", min=_LEAST, **options)
+    rows = present(packcall.sweep, models, as_json=as_json, stage="Sweeping", min=_LEAST, **options)
     if rows.failed:
         raise click.ClickException(f"{rows.failed} of the models failed.")

@@ -20,8 +20,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# NumPy's BLAS threads would spin for a while in each of the hundreds of processes that tests start.
-os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# NumPy's BLAS threads would spin in each of the hundreds of processes that tests start.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # ONNX Runtime sends telemetry unless this is set before it loads, and tests import it as a peer.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

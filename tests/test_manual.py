@@ -4,22 +4,25 @@ A page's commands run in order, in one folder, and then its Python blocks run as
 """
 
 import re
+import shutil
 import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 from modelgen import tiny
 from modelgen._builder import Builder
 from packcall import rpc
+from packcall._demo import write_demo
 from packcall.cli import main
-from packcall.ffi import _paths
 from support import quantizable
 from support.manual import Reader, examples_in, parse
-from support.native import compiler_for, need_cmake
+from support.native import need_cmake
 from support.tvm import tvm_python
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.native]
@@ -35,6 +38,8 @@ NOT_RUN = {
     r"edge_tpu|--tpu |--delegate ": "needs hardware: see tests/runtime/edgetpu",
     r"^sudo |^rm -r ~": "needs root, on a board",
     r"^(make|tools/wheels|pip install|python3 -m venv) ": "builds or installs packcall itself",
+    r"^(scp|ssh) ": "needs a board with a compiler",
+    r"(eval|recipe) (resnet18|yolov8n)": "needs a trained model: see test_trained_models.py",
     r"aarch64-linux-gnu": "needs an Arm board: see tests/aarch64",
 }
 # What a page's Python takes for granted.
@@ -73,6 +78,12 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    write_demo(folder := tmp_path_factory.mktemp("demo"))
+    return folder
+
+
 def stereo_model():
     model = Builder()
     graph = model.graph()
@@ -85,12 +96,14 @@ def provide_files(text, build_library):
     """What a reader would have of their own."""
     for name in re.findall(r"[\w.-]+\.tflite", text):
         Path(name).write_bytes(tiny.mean_colour())
+    for name in re.findall(r"--output (\S+\.tflite)", text):
+        Path(name).unlink()
     Path("model.tflite").write_bytes(tiny.mean_colour())
     Path("stereo.tflite").write_bytes(stereo_model())
     for name in "a.npy", "b.npy":
         np.save(name, np.ones((2, 3), "float32"))
     np.save("image.npy", np.zeros((1, 8, 8, 3), "uint8"))
-    for name in "cat.jpg", "images/cat.jpg", "photos/cat.jpg", "val/0/cat.jpg":
+    for name in "cat.jpg", "images/cat.jpg", "photos/cat.jpg":
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (16, 16), "red").save(name)
     Path("labels.txt").write_text("red\ngreen\nblue\n")
@@ -105,36 +118,30 @@ def provide_files(text, build_library):
 
 def provide_float_models():
     """Their classes are colours, which the folders of `val` name by number."""
-    if not (find_spec("ai_edge_quantizer") and find_spec("onnx")):
-        pytest.skip("needs the quantize extra")
     Path("resnet18.onnx").write_bytes(quantizable.onnx_model())
     Path("resnet18.onnx.packcall.toml").write_text('preset = "unit"')
     Path("float.tflite").write_bytes(quantizable.tflite_model())
-    Path("int8.tflite").unlink()  # The page writes it.
     quantizable.pictures("photos", labelled=False)
     quantizable.pictures("val", names="012")
 
 
-def run_cpp(statements):
-    include, _, body = statements.partition("\n")
-    Path("main.cpp").write_text(f"{include}\nint main() {{{body}}}\n")
-    flags = *_paths.cflags(), *_paths.ldflags()
-    subprocess.run([*compiler_for("main.cpp"), "main.cpp", *flags], check=True)
-    # An editable install does not have LiteRT beside it.
-    litert = Path(find_spec("ai_edge_litert").origin).with_name("libLiteRt.so")
-    subprocess.run(["./a.out"], env={"PACKCALL_LITERT_LIBRARY": litert}, check=True)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(filter(runnable, PAGES)))
-def test_the_examples_run(page, folder, ports, build_library):
+def test_the_examples_run(page, folder, ports, build_library, demo, monkeypatch):
     if any(re.search(r"--report|write_report", text) for _, text in runnable(page)):
         pytest.importorskip("matplotlib", reason="needs the report extra")
     if any(text.startswith("cmake ") for _, text in runnable(page)):
         need_cmake()
-    provide_files(PAGES[page], build_library)
+    if any(text.startswith("packcall quantize ") for _, text in runnable(page)):
+        pytest.importorskip("ai_edge_quantizer", reason="needs the quantize extra")
+    # An editable install does not have LiteRT beside it, where a C++ program looks for it.
+    litert = Path(find_spec("ai_edge_litert").origin).with_name("libLiteRt.so")
+    monkeypatch.setenv("PACKCALL_LITERT_LIBRARY", str(litert))
     if page == "how-to/quantize.md":
         provide_float_models()
+    elif ("sh", "packcall demo") not in runnable(page):  # Such a page needs nothing else.
+        provide_files(PAGES[page], build_library)
+        shutil.copytree(demo, folder, dirs_exist_ok=True)
     script = ""
     with Reader(folder, ports) as reader:
         for language, text in runnable(page):
@@ -147,14 +154,12 @@ def test_the_examples_run(page, folder, ports, build_library):
                 reader.run_python(GIVEN[page] + text, tvm_python())
             elif language == "python":
                 script += text
-            elif language == "cpp" and "PACKCALL_EXPORT" in text:
-                Path("lib.cpp").write_text(text)
             elif language == "cpp":
-                run_cpp(text)
+                Path("lib.cpp" if "PACKCALL_EXPORT" in text else "main.cpp").write_text(text)
             elif language == "toml":
                 Path(re.search(r"\w+\.toml", PAGES[page])[0]).write_text(reader.localise(text))
             else:
-                assert language in ("json", "text"), f"no way to run {language}"
+                assert language in ("json", "text", "yaml"), f"no way to run {language}"
         if script:
             reader.run_python(GIVEN.get(page, "") + script)
 
@@ -175,9 +180,24 @@ def test_a_command_in_a_sentence_has_real_options(page):
         assert set(re.findall(r"--[\w-]+", rest)) <= {*flags, "--help"}, name + rest
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["keywords", "reference"])
+def test_what_a_tool_writes_is_up_to_date(tool):
+    subprocess.run([sys.executable, ROOT / "tools" / tool, "--check"], check=True)
+
+
+def test_the_workflows_commands_parse():
+    (workflow,) = (text for kind, text in examples_in(PAGES["how-to/gate.md"]) if kind == "yaml")
+    steps = yaml.safe_load(workflow)["jobs"]["gate"]["steps"]
+    commands = [each["run"] for each in steps if "run" in each]
+    assert "--fail-slower" in commands[0]
+    for each in commands:
+        parse(each)
+
+
 def test_the_readmes_links_lead_somewhere():
     """MkDocs checks those of the manual."""
-    for name in "README.md", "CONTRIBUTING.md":
+    for name in "README.md", "CONTRIBUTING.md", "CHANGELOG.md":
         targets = re.findall(r"\]\(([\w/.-]+)[#)]", (ROOT / name).read_text())
         assert targets
         assert [each for each in targets if not (ROOT / each).exists()] == []

@@ -54,7 +54,7 @@ def train(
     rng: np.random.Generator,
 ) -> Weights:
     """Fit filters of this side by Adam, on the cross-entropy."""
-    patches = sliding_window_view((pictures - np.float32(MEAN)) / STD, (side, side), (1, 2))  # type: ignore[call-overload]
+    patches = sliding_window_view((pictures - np.float32(MEAN)) / STD, (side, side), (1, 2))
     weights = Weights(
         rng.standard_normal((channels, side * side), np.float32) / side,
         np.zeros(channels, np.float32),

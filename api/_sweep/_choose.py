@@ -83,11 +83,10 @@ def choose(rows: Sweep, limits: Limits, proof: Proof, checks_files: bool = False
         (x, None): Ranking(x, None, []) for place, x in failed.items() if place not in served
     }
 
+    advice = {"boards": " For a ranking on each board, give --each-board.", "data": ""}
     warnings = [
         f"On {board}, the candidates are ranked together though they had different {what}: "
-        f"{', '.join(found)}."
-        + " For a ranking on each board, give --each-board."
-        * (what == "boards")
+        f"{', '.join(found)}.{advice[what]}"
         for (board, what), found in seen.items()
         if len(found) > 1
     ]

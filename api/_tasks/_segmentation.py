@@ -230,7 +230,7 @@ def _joint_counts(truth: RunLengthMask, said: RunLengthMask) -> dict[tuple[int, 
     ends = np.concatenate([truth.ends, said.ends])
     order = ends.argsort(kind="stable")
     lengths, is_ours = np.diff(ends[order], prepend=0), order < len(truth.ends)
-    passed = np.cumsum(is_ours) - is_ours  # How many of the truth's runs end before each stretch.
+    passed: NDArray[np.intp] = is_ours.cumsum() - is_ours  # The truth's runs before each stretch.
     ours = truth.values.take(passed, mode="clip").astype(np.int64)
     theirs = said.values.take(np.arange(len(ends)) - passed, mode="clip").astype(np.int64)
     codes, places = np.unique(ours << 32 | theirs.clip(NO_CLASS) + 1, return_inverse=True)

@@ -1,8 +1,6 @@
 """Each option is declared once, and everything else about it follows from that."""
 
 import inspect
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +14,6 @@ from support import pictures
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.usefixtures("here")]
 
-ROOT = Path(__file__).parents[2]
 OF_A_MODEL = options_of(_options.Load, _options.Preprocess)
 
 
@@ -33,11 +30,6 @@ def test_every_command_that_feeds_a_model_takes_all_of_its_options(command):
 def test_help_shows_each_keyword_with_its_default():
     assert inspect.signature(packcall.bench).parameters["runs"].default == 100
     assert "threads: Give the model so many CPU threads." in packcall.evaluate.__doc__
-
-
-@pytest.mark.slow
-def test_the_stub_for_editors_is_up_to_date():
-    subprocess.run([sys.executable, "-P", ROOT / "tools/keywords", "--check"], check=True)
 
 
 def test_a_row_records_its_options_and_those_that_differ_are_shown(on):

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -56,7 +57,7 @@ class Reader(contextlib.ExitStack):
 
     def __init__(self, folder, ports):
         super().__init__()
-        self._folder, self._ports = folder, dict(ports)
+        self._ports = dict(ports)
         self._patch = self.enter_context(pytest.MonkeyPatch.context())
         self._patch.chdir(folder)
         self._patch.delenv("PACKCALL_CREDENTIALS", raising=False)
@@ -70,6 +71,8 @@ class Reader(contextlib.ExitStack):
     def type(self, line):
         if line.startswith("export "):
             self._patch.setenv(*os.path.expandvars(line.removeprefix("export ")).split("=", 1))
+        elif line.startswith("cd "):
+            self._patch.chdir(line.removeprefix("cd "))
         elif serving := re.match("packcall (server|tracker)", line):
             given = re.search(r" --port (\d+)", line)
             port = int(given[1]) if given else {"server": 9090, "tracker": 9190}[serving[1]]
@@ -89,7 +92,7 @@ class Reader(contextlib.ExitStack):
             assert shell.returncode == 0, f"{line}\n{printed}"
 
     def run_python(self, script, python=sys.executable):
-        (self._folder / "example.py").write_text(self.localise(script))
+        Path("example.py").write_text(self.localise(script))
         self.type(f"{shlex.quote(str(python))} example.py")
 
     def localise(self, text):

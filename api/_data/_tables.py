@@ -31,14 +31,14 @@ def read_table(path: Path, asked: str | None) -> Dataset:
     rows = [(number, row + [""] * width) for number, row in rows]
     if not (others := [i for i in range(width) if i != files]):
         raise ValueError(f"{path} has files, and no labels")
-    titles = {i: row[i] for row in headings for i in others if i < len(row) and row[i]}
-    if any(_BOX_HEADING.fullmatch(each.lower()) for each in titles.values()) and asked is None:
+    cells = [(i, row[i]) for row in headings for i in others if i < len(row) and row[i]]
+    titles, by_title = dict(cells), {title.lower(): i for i, title in cells}
+    if any(map(_BOX_HEADING.fullmatch, by_title)) and asked is None:
         raise ValueError(
             f"{path} is a table of boxes. Give them as COCO's JSON, a YOLO set or Pascal VOC's XML."
         )
 
     notes: list[str] = []
-    by_title = {title.lower(): i for i, title in titles.items()}
     if asked is None and not by_title.keys() & {*_LABEL_HEADINGS} and _is_one_hot(rows, others):
         names = [titles.get(column, position) for position, column in enumerate(others)]
         labels = [_marked(path, number, [row[i] for i in others], names) for number, row in rows]

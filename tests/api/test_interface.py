@@ -90,9 +90,9 @@ def test_a_mistyped_keyword_is_named():
 
 @pytest.mark.parametrize("name", ["xnnpack", "bgr"])
 def test_a_switch_takes_neither_a_list_nor_text(name):
-    with pytest.raises(TypeError, match=rf"{name} must be True or False, not \[True, False\]"):
+    with pytest.raises(TypeError, match=rf"{name} must be true or false, not \[True, False\]"):
         packcall.sweep(["m.tflite"], **{name: [True, False]})
-    with pytest.raises(TypeError, match=f"{name} must be True or False, not 'false'"):
+    with pytest.raises(TypeError, match=f"{name} must be true or false, not 'false'"):
         packcall.run("m.tflite", "x.npy", **{name: "false"})
 
 

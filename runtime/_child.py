@@ -13,6 +13,8 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 from packcall.ffi import backend
@@ -30,6 +32,44 @@ _SHOWN_LINES, _SHOWN_CHARACTERS = 6, 600
 def start(function: str, *args: object, **options: Any) -> subprocess.Popen[bytes]:
     """Call `module:name` in a new Python. `args` travel as JSON, and `options` are `Popen`'s."""
     return subprocess.Popen(command(function, *args), env=_environment(), **options)
+
+
+class Forked:
+    """A copy of this process that calls a function, as `start` would but with no imports to repeat.
+
+    This process must have only one thread. The copy has a session of its own, and keeps only
+    standard error and the descriptor that is the function's argument.
+    """
+
+    def __init__(self, function: Callable[[int], object], descriptor: int) -> None:
+        self._status: int | None = None
+        self._pid = os.fork()
+        if self._pid:
+            return
+        try:
+            os.setsid()
+            nothing = os.open(os.devnull, os.O_RDWR)
+            os.dup2(nothing, 0)
+            os.dup2(nothing, 1)
+            for each in {*map(int, os.listdir("/dev/fd"))} - {0, 1, 2, descriptor}:
+                os.closerange(each, each + 1)  # The listing's own is already closed.
+            function(descriptor)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+
+    def poll(self, flags: int = os.WNOHANG) -> int | None:
+        if self._status is None and (ended := os.waitpid(self._pid, flags))[0]:
+            self._status = os.waitstatus_to_exitcode(ended[1])
+        return self._status
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self._pid, signal.SIGKILL)
+
+    def wait(self) -> int | None:
+        return self.poll(0)
 
 
 def command(function: str, *args: object) -> list[str]:

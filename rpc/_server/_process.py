@@ -21,7 +21,7 @@ from packcall.rpc._wire._codec import CONTROL, TOKEN_SIZE
 from packcall.rpc._wire._handshake import read_exactly
 from packcall.rpc._wire._link import ControlLink, Link
 from packcall.rpc._wire._messages import Ended
-from packcall.rpc._worker._fork_server import NUMBER, kill_group, remove_folder
+from packcall.rpc._worker._fork_server import NUMBER, early, kill_group, remove_folder
 from packcall.rpc._worker._worker import Setup
 from packcall.runtime import _child
 
@@ -34,7 +34,8 @@ class ForkServer:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._running: tuple[subprocess.Popen[bytes] | _child.Forked, socket.socket] | None
+        self._running = early.pop() if early else None
 
     async def start_worker(self, *, probe: bool = False) -> WorkerProcess:
         setup = self._setup._replace(

@@ -35,6 +35,17 @@ _MAX_REQUEST = 1 << 16
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+#: A fork server that was made before any supervisor, with the socket for its requests.
+early: list[tuple[_child.Forked, socket.socket]] = []
+
+
+def fork_early() -> None:
+    """Make the first supervisor's fork server now, which saves it starting another Python."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        early.append((_child.Forked(main, theirs.fileno()), ours))
+
+
 def main(descriptor: int) -> None:
     for stop in _STOP_SIGNALS:  # A service manager sends these to every process at once.
         signal.signal(stop, signal.SIG_IGN)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from modelgen import tiny
+
 pytestmark = pytest.mark.one_binding
 
 START = Path(__file__).parents[2] / "cli" / "_start" / "__init__.py"
@@ -18,15 +20,23 @@ sys.addaudithook(
 """
 
 
-def start(before="", **environment):
+def start(before="", arguments=("--version",), **environment):
     script = f"{before}\nimport runpy; runpy.run_path({str(START)!r})['main']()"
-    command = [sys.executable, "-c", script, "--version"]
+    command = [sys.executable, "-c", script, *arguments]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     return done.returncode, done.stderr
 
 
 def test_it_starts():
     assert start() == (0, "")
+
+
+@pytest.mark.parametrize(("name", "status"), [("m.tflite", 0), ("missing", 1)])
+def test_a_local_command_starts_no_other_python_and_leaves_nothing(tmp_path, name, status):
+    """A process that was left would keep standard error open, and so this waiting."""
+    (tmp_path / "m.tflite").write_bytes(tiny.affine())
+    before = "import subprocess; subprocess.Popen.__init__ = None"
+    assert start(before, ["run", tmp_path / name, "zeros"])[0] == status
 
 
 def test_a_bad_backend_is_one_line():

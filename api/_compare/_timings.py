@@ -166,7 +166,7 @@ def _compare(
         cells.append(cell)
         if x and y and x.repeats and y.repeats:
             for outcome, text in _beyond(_fill_in(cell, x, y, timed, alternated), by_figure):
-                shortfalls[outcome].append(f"{cell.name}: {text}")
+                shortfalls[outcome].append(text if alternated else f"{cell.name}: {text}")
             for text in _warnings(x, y, bool(alternated)):
                 notes[text].append(cell.name)
             continue
@@ -217,13 +217,13 @@ def _beyond(
         undecided = [each for each in figures if ratios[each][2] > 1 + limits[each]]
         for figure in (failed or undecided)[:1]:
             ratio, low, high = (each - 1 for each in ratios[figure])
-            found = _FIGURES[figure][1].format(f"{ratio:.1%}")
+            found = _FIGURES[figure][1].format(f"{ratio if failed else high:.1%}")
             span = f" ({low:.1%} to {high:.1%})" if low < high else ""
             allowed = f"{flag(name)} allows {limits[figure] * 100:g}%"
             if failed:
                 yield "failed", f"{found}{span}, and {allowed}."
             else:
-                yield "undecided", f"{found}{span}, and {allowed}, which is within the noise."
+                yield "undecided", f"At worst, {found}{span}, and {allowed}."
 
 
 def _fill_in(

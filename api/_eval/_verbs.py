@@ -111,12 +111,11 @@ def recipe(
         builds = builds_of(session)
     if not found:
         raise ValueError(f"the samples of {data} are not pictures, so they show no recipe")
-    names = head.naming.names if head and head.naming else {}
     result = SavedRecipe(
         model=workload.file.facts,
         builds=builds,
         recipe=found,
-        labels=[names.get(each, "") for each in range(found.classes or 0)] if names else None,
+        labels=_file.labels_of(head),
         trial=evaluator.attempts if evaluator else [],
         file=None,
         warnings=workload.statements.warnings,

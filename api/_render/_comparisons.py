@@ -21,11 +21,11 @@ from packcall.results._comparison import (
 
 #: The title and the unit of each figure, by the name of its field and the end of its flag.
 _FIGURES: dict[str, tuple[str, str, Callable[[float], str]]] = {
-    "median": ("slower", "Median time", milliseconds),
-    "mean": ("slower", "Mean time", milliseconds),
-    "memory": ("memory", "Peak memory", "{:.1f} MiB".format),
-    "size": ("size", "File size", "{:,.0f} bytes".format),
-    "load": ("load", "Load time", milliseconds),
+    "median": ("slower", "median time", milliseconds),
+    "mean": ("slower", "mean time", milliseconds),
+    "memory": ("memory", "peak memory", "{:.1f} MiB".format),
+    "size": ("size", "file size", "{:,.0f} bytes".format),
+    "load": ("load", "load time", milliseconds),
 }
 
 
@@ -138,15 +138,18 @@ def _timing_tables(result: TimingComparison) -> Iterator[Table]:
         heading += f", in turns over {result.rounds} rounds"
     interval = f"{result.confidence:.0%} interval"
     titles = ">A p10", ">B p10", ">B/A", interval, "verdict", ">medians", ">results", "cell"
-    yield Table(titles, list(map(_cell_row, result.cells)), heading)
-    for field, (limit, title, show) in _FIGURES.items():
-        rows = [
-            (show(each.a), show(each.b), f"{each.ratio:.3f}", _interval(each), cell.name)
-            for cell in result.cells
-            if (each := getattr(cell, field))
-        ]
-        if rows and limit in _limits(result):
-            yield Table((">A", ">B", ">B/A", interval, "cell"), rows, title)
+    # The heading of two models already says all that their one cell's name would.
+    cells = [(*_cell_row(each), "" if result.rounds else each.name) for each in result.cells]
+    yield Table(titles, cells, heading)
+    is_one, limits = len(result.cells) == 1, _limits(result)
+    rows = [
+        (show(x.a), show(x.b), f"{x.ratio:.3f}", _interval(x), title, "" if is_one else cell.name)
+        for field, (limit, title, show) in _FIGURES.items()
+        for cell in result.cells
+        if limit in limits and (x := getattr(cell, field))
+    ]
+    if rows:
+        yield Table((">A", ">B", ">B/A", interval, "figure", "cell"), rows, "Other figures")
 
 
 def _cell_row(cell: CellComparison) -> Sequence[str]:
@@ -158,7 +161,6 @@ def _cell_row(cell: CellComparison) -> Sequence[str]:
         cell.verdict,
         " / ".join(_time(side, "median_ms") for side in sides),
         " / ".join(str(side.results if side else 0) for side in sides),
-        cell.name,
     )
 
 

@@ -72,6 +72,11 @@ def _starts_with(*starts: str) -> Callable[[Path], bool]:
     return is_ours
 
 
+def _is_credentials(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"PRIVATE KEY-----\n" in file.read(1 << 14)
+
+
 def _is_our_archive(path: Path) -> bool:
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return {each.comment for each in archive.infolist()} == {MARK}
@@ -134,10 +139,12 @@ def check_outputs(
             raise UsageError(f"{flag} {str(path)!r} is a folder or a device. Name a file.")
         with _refusing(flag, path):
             path.open("ab").close()
+            if _is_credentials(path):  # It may be in use, through the environment.
+                raise UsageError(f"{flag} would overwrite {path}, which holds a private key")
             if not (force or not path.stat().st_size or kind.is_ours(path)):
                 raise UsageError(
-                    f"{flag} would overwrite {path}, which is not {kind.title} that packcall "
-                    "wrote. Give another name, or --force."
+                    f"{flag} would overwrite {path}, which is not marked as {kind.title} of "
+                    "packcall's. Give another name, or --force."
                 )
     _check_folders(x for x in outputs if not (x.format.is_appended and x.path.exists()))
     for flag, library in {(each.flag, each.format.library) for each in outputs}:

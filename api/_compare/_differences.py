@@ -11,7 +11,7 @@ import numpy as np
 
 from packcall._compare._sides import aligned, alike
 from packcall._data._arrays import real_values
-from packcall._heads._classes import are_probabilities, row_of
+from packcall._heads._classes import row_of
 from packcall._inference import Inference
 from packcall._options import OutputLimits as Limits
 from packcall._tasks._task import Task
@@ -33,10 +33,13 @@ class Tally:
 
     Attributes:
         may_hold_boxes: Whether the output may be a table of boxes and scores, in an unknown layout.
+        cuts: Where one number passes from the first class to the second. A probability does at
+            0.5, and a logit at 0. If it may be either, the two models must agree at both.
     """
 
     def __init__(self, a: TensorInfo, b: TensorInfo, two_classes: bool) -> None:
-        self._a, self._b, self._two_classes = a, b, two_classes
+        self._a, self._b = a, b
+        self.cuts = [0.5, 0.0] if two_classes else []
         self.may_hold_boxes = False
         self._score_gap = 0.0
         self.class_count = 0
@@ -52,7 +55,7 @@ class Tally:
         found = self._measure(case, ours, theirs)
         self._faults += bool(found.fault)
         if (scores := self._scores(ours)) is not None:
-            self.class_count = scores.size
+            self.class_count = max(scores.size, 2)
             self._agreements.append(found.top1 is not None and found.top1[0] == found.top1[1])
         if found.top1:
             self._classes.add(found.top1[0])
@@ -75,8 +78,9 @@ class Tally:
                 self._score_gap, _score_gap(a.reshape(ours.shape), b.reshape(ours.shape))
             )
         top1 = None
-        if (scores := self._scores(ours)) is not None:
-            top1 = int(scores.argmax()), int(b.argmax() if b.size > 1 else b[0] > 0.5)
+        if self._scores(ours) is not None:
+            both = [(int(a[0] > cut), int(b[0] > cut)) for cut in self.cuts if a.size == 1]
+            top1 = max(both, key=lambda x: x[0] != x[1], default=(int(a.argmax()), int(b.argmax())))
         a, b = a[finite], b[finite]
         gaps = np.abs(a - b)
         largest = float(gaps.max(initial=0))
@@ -89,9 +93,8 @@ class Tally:
 
     def _scores(self, array: NDArray[Any]) -> NDArray[np.float64] | None:
         """Return A's output as class scores, if it can be read so."""
-        if (row := row_of(self._a, array)) is None or row.size > 1:
-            return row
-        return np.append(1 - row, row) if self._two_classes and are_probabilities(row) else None
+        row = row_of(self._a, array)
+        return row if row is not None and (row.size > 1 or self.cuts) else None
 
     def failure_among_scores(self, limits: Limits, quantised: bool) -> str | None:
         """A share of the largest coordinate would let any score pass, so scores have their own."""

@@ -26,7 +26,7 @@ from packcall._data._inputs import Input
 from packcall._data._labels import read_labels
 from packcall._data._samples import CLASSES
 from packcall._files import Spool, csv_writer, distinct_names
-from packcall._heads._classes import Classes
+from packcall._heads._classes import Classes, Logit
 from packcall._heads._head import Evidence, Head
 from packcall._inference import Inference, Prepared, Skipped, infer, prepare
 from packcall._job import Workload, input_facts
@@ -266,6 +266,10 @@ class _Comparer:
         like_a = [x for x in heads if self._heads[0] and x.name == self._heads[0].name]
         self._heads[side] = heads[0] if len(heads) == 1 else next(iter(like_a), None)
         if not side:
+            if isinstance(head := self._heads[0], Classes):
+                self._tallies[head.outputs[0]].cuts = [0.0 if isinstance(head, Logit) else 0.5]
+            elif any(isinstance(each, Logit) for each in heads):
+                self._tallies[heads[0].outputs[0]].cuts = [0.5, 0.0]
             return
         a, b = (task_of(each) if each else None for each in self._heads)
         # Models find little in random values, so those are compared as they are.

@@ -80,10 +80,12 @@ def pair_ports(a: Workload, b: Workload) -> tuple[Pairing, Pairing]:
     """Pair the inputs and the outputs from the files alone, or say why they cannot be paired."""
     (inputs_a, outputs_a), (inputs_b, outputs_b) = _ports(a), _ports(b)
     inputs, outputs = pair("input", inputs_a, inputs_b), pair("output", outputs_a, outputs_b)
+    is_batch_alike = all(x.shape[:1] == y.shape[:1] for x, y in zip(inputs.a, inputs.b))
+    are_final = is_batch_alike and not a.job.load.shape
     for ours, theirs in zip(outputs.a, outputs.b):
         # A file may leave an output's shape empty, to be found by a run.
         known = all(info.shape and -1 not in info.shape for info in (ours, theirs))
-        if known and not a.job.load.shape and not alike(ours.shape, theirs.shape):
+        if known and are_final and not alike(ours.shape, theirs.shape):
             raise ValueError(
                 f"the outputs cannot be compared: A gives {ours}, and B gives {theirs}."
             )

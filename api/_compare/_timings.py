@@ -167,6 +167,8 @@ def _compare(
         if x and y and x.repeats and y.repeats:
             for outcome, text in _beyond(_fill_in(cell, x, y, timed, alternated), by_figure):
                 shortfalls[outcome].append(text if alternated else f"{cell.name}: {text}")
+            if by_figure and y.marks <= x.marks:
+                shortfalls["undecided"].append(f"{cell.name}: B has no measurement of its own.")
             for text in _warnings(x, y, bool(alternated)):
                 notes[text].append(cell.name)
             continue

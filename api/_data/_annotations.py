@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Optional, Union
+from typing import Any, Optional, TypedDict, Union
 from xml.etree import ElementTree
 
 import msgspec
@@ -25,6 +25,7 @@ from packcall._data._samples import (
     Dataset,
     Sample,
     faulty,
+    listed_in,
     names_near,
     of_files,
     one_split,
@@ -36,16 +37,18 @@ _NAME_FILES = *YAML_NAMES, "classes.txt", "labels/classes.txt", "*.names", "*.la
 _PICTURE_FOLDERS = "images", "JPEGImages"
 _YOLO_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+.\deE]+){4,}\s*")
 _FRACTIONS = 1.5  # A box may reach a little beyond its picture.
+_OVERHANG = 0.02  # Few reach further than this.
 
 _Id = Union[int, str]
 
 
 def _of_objects(path: Path, samples: list[Sample], **more: Any) -> Dataset:
-    """A set has corners only if all its objects do. Some may lack masks or keypoints."""
+    """A set has corners, or masks, only if all its objects do. Some may lack keypoints."""
     objects = [x for each in samples if not callable(each.label) for x in each.label.objects]
     have = Counter(shape for each in objects for shape in each.shapes)
-    if have["corners"] < sum(not each.is_crowd for each in objects):
-        del have["corners"]
+    for shape in "corners", "masks":
+        if have[shape] < sum(not each.is_crowd for each in objects):
+            del have[shape]
     uses = Counter(each.label for each in objects)
     more["classes"] = more.get("classes") or dict.fromkeys(uses)
     return of_files(path, OBJECTS, samples, uses=uses, shapes=frozenset(have), **more)
@@ -59,13 +62,18 @@ class _CocoImage(msgspec.Struct):
     height: Optional[float] = None  # noqa: UP045
 
 
+class _Runs(TypedDict):
+    size: tuple[int, int]
+    counts: Union[str, list[int]]  # noqa: UP007
+
+
 class _CocoAnnotation(msgspec.Struct, gc=False):
     image_id: _Id
     category_id: int
     bbox: tuple[float, float, float, float]
     iscrowd: Union[bool, int, None] = False  # noqa: UP007
     area: Optional[float] = None  # noqa: UP045
-    segmentation: Union[list[list[float]], dict[str, Any], None] = None  # noqa: UP007
+    segmentation: Union[list[list[float]], _Runs, None] = None  # noqa: UP007
     keypoints: Optional[list[float]] = None  # noqa: UP045
 
 
@@ -92,6 +100,8 @@ def read_coco(path: Path) -> Dataset:
         box, is_crowd = (x, y, x + width, y + height), bool(each.iscrowd)
         found = Annotation(each.category_id, box, each.segmentation, points, each.area, is_crowd)
         objects[str(each.image_id)].append(found)
+    if coco.annotations and all(max(each.bbox) <= 1 for each in coco.annotations):
+        raise ValueError(f"{path} has its boxes in fractions, and COCO's are in pixels")
     ids = Counter(str(each.id) for each in coco.images)
     for repeated in (each for each in ids if ids[each] > 1):
         raise ValueError(f"{path} has two images with the id {repeated}")
@@ -199,6 +209,12 @@ def _yolo(
         else:
             samples.append(Sample(picture, picture, Annotations(objects, (1, 1))))
             repeats += len(lines) - len(objects)
+    boxes = [x.box for each in samples if not callable(each.label) for x in each.label.objects]
+    if 5 * sum(min(x) < -_OVERHANG or max(x) > 1 + _OVERHANG for x in boxes) > max(len(boxes), 5):
+        raise ValueError(
+            f"many boxes of {path} lie outside their pictures, so its lines are not a class, a "
+            "centre and a size. Any confidence must come after those."
+        )
     labelled = list(filter(os.path.exists, texts))
     if pictures and not labelled:
         raise ValueError(f"no picture of {path} has its labels, such as {texts[0]}")
@@ -237,7 +253,8 @@ def _yolo_object(file: str, line: str, keypoints: tuple[int, int] | None) -> Ann
         if not keypoints and len(numbers) % 3 == 1 and {0, 1, 2} >= {*numbers[6::3]} >= {2}:
             keypoints = len(numbers) // 3 - 1, 3  # No polygon has a 2 at every third place.
         length = 4 + keypoints[0] * keypoints[1] if keypoints else len(numbers) // 2 * 2
-        if label.is_integer() and 4 <= length <= len(numbers) <= length + 1:
+        is_tracked = length == 6 and not keypoints and line.split()[-1].isdigit()  # It has an id.
+        if label.is_integer() and not is_tracked and 4 <= length <= len(numbers) <= length + 1:
             found = _yolo_shapes(int(label), numbers[:length], keypoints)
             if all(abs(each) < _FRACTIONS for each in found.box):
                 return found
@@ -260,9 +277,9 @@ def _yolo_shapes(label: int, numbers: list[float], keypoints: tuple[int, int] | 
 def read_voc(path: Path, found: Sequence[str]) -> Dataset:
     """Read a set with an XML file for each picture. A list in ImageSets/Main says which to use."""
     lists = [x for split in SPLITS if (x := path / "ImageSets/Main" / f"{split}.txt").exists()][:1]
+    missing: list[str] = []
     if lists:
-        wanted = {line.split()[0] for line in read_text(lists[0]).splitlines() if line.strip()}
-        found = [each for each in found if Path(each).stem in wanted]
+        found, missing = listed_in(lists[0], found)
         notes = [f"The pictures are those of {lists[0]}."]
     else:
         found, notes = one_split(path, found)
@@ -271,7 +288,7 @@ def read_voc(path: Path, found: Sequence[str]) -> Dataset:
         if is_picture(each) and "Segmentation" not in os.path.relpath(each, path):
             pictures[Path(each).stem].append(each)
     files = [each for each in found if each.lower().endswith(".xml")]
-    samples, left_out = [], samples_among(found)[1]
+    samples, left_out = [], samples_among(found)[1] + missing
     for file in files:
         alike = pictures[Path(file).stem]
         if (

@@ -71,15 +71,25 @@ def read_dataset(data: Any, options: Scoring, task: str | None = None) -> Datase
 
 
 def evenly(dataset: Dataset, limit: int) -> Dataset:
-    """Take samples from all over a set, since it is often in the order of its classes."""
+    """Take one sample at random from each stretch of a set, and the same ones every time.
+
+    A set is often in the order of its classes, or goes through them in turn.
+    """
     samples, size = dataset.samples, dataset.size
     if size is None:
         assert isinstance(samples, Stream)
-        first = Stream(itertools.islice(samples.last_pass(), limit))
-        return dataset._replace(samples=first, is_subset=True)
+        rest, left_out = iter(samples.last_pass()), list(dataset.left_out)
+
+        def first() -> Iterator[Sample]:
+            yield from itertools.islice(rest, limit)
+            if next(rest, None):
+                left_out.append(f"all but the first {limit} samples, as the data has no length")
+
+        return dataset._replace(samples=Stream(first()), is_subset=True, left_out=left_out)
     if limit >= size:
         return dataset
-    wanted = {position * size // limit for position in range(limit)}
+    edges = np.arange(limit + 1) * size // limit
+    wanted = set(np.random.default_rng(0).integers(edges[:-1], edges[1:]).tolist())
     chosen = _Samples(lambda: (x for position, x in enumerate(samples) if position in wanted))
     return dataset._replace(samples=chosen, size=limit, is_subset=True)
 

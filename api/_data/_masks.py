@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -10,20 +11,33 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from packcall._arguments import AmbiguityError
 from packcall._data._arrays import map_npy
 from packcall._data._folders import samples_among, walk
 from packcall._data._images import open_image, upright
-from packcall._data._samples import MASKS, Dataset, Sample, faulty, names_near, of_files, one_split
+from packcall._data._samples import (
+    MASKS,
+    Dataset,
+    Sample,
+    faulty,
+    listed_in,
+    names_near,
+    of_files,
+    one_split,
+)
 from packcall._files import check_regular, read_text
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from PIL.Image import Image
 
 VOID = 255  # A mask's mark for a pixel that has no class.
 
 _COLOUR_MAPS = "labelmap.txt", "label_colors.txt", "*class_dict*.csv", "colors.txt"
 _COLOUR = re.compile(r"(?<![\w.])(\d{1,3})[, \t]+(\d{1,3})[, \t]+(\d{1,3})(?![\w.])")
-_VOC_VOID = 224, 224, 192
+_VOC_VOID, _BLACK, _WHITE = (224, 224, 192), (0, 0, 0), (255, 255, 255)
+_ENOUGH_MASKS = 50
+_HOW = "Put a labelmap.txt beside masks/, with a line such as road:128,64,128 for each class."
 
 
 class MaskFile(NamedTuple):
@@ -50,15 +64,14 @@ class MaskFile(NamedTuple):
             image, _ = upright(opened)
             if self.colours and image.mode in ("P", "RGB", "RGBA"):
                 return self._labels_of(np.asarray(image.convert("RGB")))
-            mask = np.asarray(image)
+            mask = np.asarray(image.convert("L") if _is_black_and_white(image) else image)
         if mask.ndim == 2:
             return mask.astype(np.uint8) * VOID if mask.dtype == bool else mask
+        if mask.shape[2] in (2, 4) and np.ptp(mask[..., -1]) and not np.ptp(mask[..., :-1]):
+            return mask[..., -1]  # Only its transparency varies.
         spread = np.ptp(mask[..., :3], axis=2).max() if mask.shape[2] > 2 else 0
         if spread > (VOID // 4 if self.is_lossy else 0):
-            raise ValueError(
-                "it has colours, and not a class's index at each pixel. Put a labelmap.txt beside "
-                "masks/, with a line such as road:128,64,128 for each class."
-            )
+            raise ValueError(f"it has colours, and not a class's index at each pixel. {_HOW}")
         return mask[..., 0]
 
     def _labels_of(self, pixels: NDArray[np.uint8]) -> NDArray[Any]:
@@ -72,6 +85,32 @@ class MaskFile(NamedTuple):
         return np.where(labels == len(self.colours), VOID, labels)
 
 
+def _palette(image: Image) -> dict[int, tuple[int, ...]]:
+    """Return the colour of each index that an image uses, if it has a palette."""
+    colours: Any = image.getcolors() if image.mode == "P" else ()
+    entries = image.getpalette() or []
+    return {index: tuple(entries[3 * index : 3 * index + 3]) for _, index in colours}
+
+
+def _is_black_and_white(image: Image) -> bool:
+    """Return whether a palette's indices are only a way to store black and white."""
+    used = _palette(image)
+    return {*used.values()} <= {_BLACK, _WHITE} and not used.items() <= {(0, _BLACK), (1, _WHITE)}
+
+
+def _check_one_palette(masks: Sequence[str]) -> None:
+    """An optimiser gives each file its own palette, whose indices are then no classes."""
+    colours: dict[int, tuple[int, ...]] = {}
+    for each in masks[:: len(masks) // _ENOUGH_MASKS + 1]:
+        used = {}
+        with contextlib.suppress(OSError, ValueError):  # Scoring names a mask that is at fault.
+            check_regular(each)
+            with open_image(each) as image:
+                used = {} if _is_black_and_white(image) else _palette(image)
+        if any(colours.setdefault(index, colour) != colour for index, colour in used.items()):
+            raise AmbiguityError(f"the palette of {each} is not that of the other masks. {_HOW}")
+
+
 def read_masks(path: Path, images: Path, masks: Path) -> Dataset:
     """Pair pictures and masks by their stems. A list in ImageSets/Segmentation may choose some."""
 
@@ -79,9 +118,9 @@ def read_masks(path: Path, images: Path, masks: Path) -> Dataset:
         return os.path.splitext(os.path.relpath(file, folder))[0].removesuffix("_mask")
 
     (found, notes), (marked, _) = (one_split(each, list(walk(each))) for each in (images, masks))
+    missing: list[str] = []
     if (listing := path / "ImageSets/Segmentation/val.txt").exists():
-        wanted = set(read_text(listing).split())
-        found, marked = ([x for x in each if Path(x).stem in wanted] for each in (found, marked))
+        (found, missing), (marked, _) = (listed_in(listing, each) for each in (found, marked))
         notes.append(f"The pictures are those of {listing}.")
     (pictures, left_out), by_stem = samples_among(found), {}
     for each in samples_among(marked)[0]:
@@ -89,7 +128,9 @@ def read_masks(path: Path, images: Path, masks: Path) -> Dataset:
     classes, colours, files = _colour_map(path)
     if not classes:
         classes, files = names_near(path, ("classes.txt", "labels.txt", "class_names.txt"))
-    samples = []
+    if not colours:
+        _check_one_palette(list(by_stem.values()))
+    samples, left_out = [], left_out + missing
     for each in pictures:
         mask = by_stem.get(stem(each, images))
         label = MaskFile(mask, colours) if mask else faulty(f"it has no mask in {masks}")

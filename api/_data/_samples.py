@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Union
 import numpy as np
 
 from packcall._data._labels import read_labels
+from packcall._files import check_regular, read_text
 
 CLASSES, OBJECTS, MASKS = "classification", "detection", "segmentation"
 SPLITS = "val", "valid", "validation", "test"
@@ -112,6 +113,14 @@ def one_split(top: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(files), []
 
 
+def listed_in(listing: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Keep the files whose stems a split's list has. Also say which of its stems have no file."""
+    stems = [line.split()[0] for line in read_text(listing).splitlines() if line.strip()]
+    wanted, present = set(stems), {Path(each).stem for each in files}
+    missing = [f"{listing} lists {x}, which has no file" for x in stems if x not in present]
+    return [each for each in files if Path(each).stem in wanted], missing
+
+
 def names_near(folder: Path, patterns: Sequence[str]) -> tuple[dict[int, str], list[str]]:
     """Find the file of a set's class names, in its folder or just above. Return them, and it."""
     folder = Path(os.path.abspath(folder))
@@ -120,5 +129,6 @@ def names_near(folder: Path, patterns: Sequence[str]) -> tuple[dict[int, str], l
     for place in folder, *list(folder.parents)[:steps]:
         for pattern in patterns:
             if len(found := list(place.glob(pattern))) == 1:
+                check_regular(found[0])
                 return read_labels(found[0]).by_own_index(), [str(found[0])]
     return {}, []

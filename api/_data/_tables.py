@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,8 +17,9 @@ from packcall._files import read_text
 
 _MAX_TITLE_ROWS = 20
 _SEPARATORS = ",;\t "
-_LABEL_HEADINGS = "label", "labels", "class", "category", "target"
+_LABEL_HEADINGS = "label", "labels", "class", "category", "target", "truth"
 _BOX_HEADING = re.compile(r"[xy][_ ]?(min|max|[12]|cent(er|re))|bbox.*|region_shape.*")
+_FILE = re.compile(r"\w\.[A-Za-z]\w{1,4}$")
 _MISSING = "", "nan", "na", "n/a", "#n/a", "<na>", "null"
 
 Row = tuple[int, list[str]]  # The number of its first line, and its cells.
@@ -67,7 +69,10 @@ def _rows_and_files(path: Path) -> tuple[list[Row], int, int]:
             for start, (_, row) in enumerate(head):
                 files = [i for i, cell in enumerate(row) if len(row) > 1 and names_a_file(cell)]
                 if files:
-                    return _rows(path, text, separator), start, files[0]
+                    # A row may name a file that packcall cannot read, and is no heading for that.
+                    above = (x[files[0] : files[0] + 1] for _, x in reversed(head[:start]))
+                    unread = itertools.takewhile(lambda x: x and _FILE.search(x[0]), above)
+                    return _rows(path, text, separator), start - len(list(unread)), files[0]
     raise ValueError(f"{path} has no rows with a sample's file and its label")
 
 
@@ -90,9 +95,13 @@ def _rows(path: Path, text: str, separator: str, most: int | None = None) -> lis
                 "the rows after it. Remove the quote, or double it inside a quoted cell."
             )
         cells = [cell.strip() for cell in cells]
-        if any(cells) and not cells[0].startswith("#"):
+        if any(cells) and not _is_comment(path, cells[0]):
             rows.append((number, cells))
     return rows
+
+
+def _is_comment(path: Path, cell: str) -> bool:
+    return cell.startswith("#") and not (is_sample(cell) and locate(path, [cell], must_find=False))
 
 
 def _holds_rows(cell: str, separator: str) -> bool:
@@ -106,18 +115,29 @@ def _holds_rows(cell: str, separator: str) -> bool:
 def _label_column(
     path: Path, asked: str | None, by_title: dict[str, int], rows: list[Row], others: list[int]
 ) -> int:
-    """Return the one asked for, or else one with a usual heading, or else the last."""
+    """Return the one asked for, or else one with a usual heading, or else the only one."""
     if asked is not None:
         known = {**{str(i + 1): i for i in others}, **by_title}
         if asked.lower() not in known:
             raise ValueError(f"{path} has no column {asked!r}. Give one of {', '.join(known)}.")
         return known[asked.lower()]
-    usual = [by_title[each] for each in _LABEL_HEADINGS if each in by_title]
-    # A column of fractions is a confidence or a weight, and no class.
-    whole = [
-        i for i in others if not any(re.fullmatch(r"0?[.,]\d*[1-9]\d*", x[i]) for _, x in rows)
-    ]
-    return usual[0] if usual else (whole or others)[-1]
+    if usual := [by_title[each] for each in _LABEL_HEADINGS if each in by_title]:
+        return usual[0]
+    able = [i for i in others if _may_be_labels([row[i] for _, row in rows])]
+    if len(able) > 1:
+        titles = {i: title for title, i in by_title.items()}
+        raise AmbiguityError(
+            f"{path} has several columns that may be the labels. Give --label-column "
+            f"{' or '.join(titles.get(i, str(i + 1)) for i in able)}."
+        )
+    return (able or others)[-1]
+
+
+def _may_be_labels(cells: list[str]) -> bool:
+    """Fractions are a confidence or a weight. A constant and a count of the rows say nothing."""
+    counts = ([str(first + i) for i in range(len(cells))] for first in (0, 1))
+    has_fraction = any(re.fullmatch(r"\d*[.,]\d*[1-9]\d*", each) for each in cells)
+    return not (has_fraction or len(set(cells)) == 1 or cells in counts)
 
 
 def _is_one_hot(rows: list[Row], columns: list[int]) -> bool:

@@ -14,7 +14,8 @@ from packcall._data._archives import OutputWriter
 from packcall._data._folders import Case, in_windows
 from packcall._data._given import Givens, names_of
 from packcall._data._inputs import Input, PixelCache, first_picture
-from packcall._data._samples import CLASSES, Sample, Stream
+from packcall._data._samples import Sample, Stream
+from packcall._eval._gate import has_narrow_intervals
 from packcall._eval._tallies import WORST, Hooks, OwnMetric, Tally
 from packcall._heads._head import SCORING, Head
 from packcall._heads._own import own_head
@@ -31,7 +32,6 @@ from packcall.results._findings import Attempt, Evaluation
 from packcall.runtime import Model, TensorInfo
 
 _MAX_CONFUSIONS = 400
-_FEW = 20
 
 
 class Evaluator:
@@ -192,7 +192,7 @@ class Evaluator:
                 f"{len(self.attempts)} recipes were tried on up to {most} of this set, which "
                 "flatters the score a little. `packcall recipe MODEL --data DATA` saves the best."
             )
-        if done < _FEW and not (self.head and self.head.task == CLASSES):
+        if has_narrow_intervals(self.head.task if self.head else "", done):
             yield "Resampling so few samples gives intervals that are too narrow."
 
     def _scorers(self, model: Model, first: Inference) -> list[Scorer]:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from packcall._arguments import UsageError
+from packcall._data._samples import CLASSES
 from packcall._options import Proof
 from packcall._render._findings import headline
 from packcall.results._findings import METRIC_TITLES, Evaluation
+
+_FEW = 20
 
 
 def check_minimums(least: Mapping[str, float], metrics: Sequence[str] | None) -> None:
@@ -19,12 +22,19 @@ def check_minimums(least: Mapping[str, float], metrics: Sequence[str] | None) ->
             raise UsageError(f"--min: {name} is from 0 to 1, or a percentage such as 90%")
 
 
+def has_narrow_intervals(task: str, samples: int) -> bool:
+    """Return whether there are too few samples for a bootstrap. A classifier needs none."""
+    return samples < _FEW and task != CLASSES
+
+
 def outcome_of(result: Evaluation, metric: str, limit: float) -> str:
     """Return "passed", "failed" or "undecided".
 
     On the whole set, the value itself decides. A part of the set decides only by its interval.
     """
     value = result.metrics.get(metric, float("nan"))
+    if result.is_subset and has_narrow_intervals(result.task, result.samples):
+        return "undecided"
     low, high = result.intervals.get(metric, (value, value)) if result.is_subset else (value, value)
     return "passed" if low >= limit else "undecided" if high >= limit else "failed"
 
@@ -39,7 +49,7 @@ def judge(result: Evaluation, least: Mapping[str, float], proof: Proof) -> None:
         elif outcome == "undecided":
             remarks = result.warnings if proof.allow_undecided else result.failures
             remarks.append(
-                f"{found} has {limit} inside its interval, so it is undecided. For a decision, "
+                f"{found} leaves {limit} undecided, on so few samples. For a decision, "
                 "raise --limit or leave it out. To pass without one, give --allow-undecided."
             )
     is_incomplete = bool(least and result.skipped and not proof.allow_skipped)

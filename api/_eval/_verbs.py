@@ -122,7 +122,7 @@ def recipe(
     )
     if options.output:
         with saving(result, options.output):
-            _file.write(options.output, found, result.labels)
+            _file.write(options.output, found, result.labels, result.model.sha256)
         result.file = str(options.output)
     return result
 

@@ -54,7 +54,7 @@ class _OwnClasses(_Own):
     def read(self, arrays: Arrays, frame: Frame | None, detail: Detail) -> Any:
         """Return the scores, or a bare class. One fraction is the probability of class 1."""
         found = np.asarray(self._decode(arrays)).ravel()
-        if found.size == 1 and found.dtype.kind != "f":
+        if found.size == 1 and (found.dtype.kind != "f" or found[0] > 1):
             return int(found[0])
         return (found if found.size > 1 else np.append(1 - found, found)).astype(np.float64)
 

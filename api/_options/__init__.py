@@ -229,8 +229,7 @@ class Scoring:
     limit: int | None = option(kinds.integer(1), "Take so many samples, evenly.")
     label_column: str | None = option(
         kinds.COLUMN,
-        "Read a CSV file's labels from this column. The default is `label` or `class`, or the "
-        "last.",
+        "Read a CSV file's labels from this column. The default is `label` or `class`.",
     )
     label_offset: int | None = option(
         kinds.integer(),

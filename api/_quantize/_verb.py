@@ -91,7 +91,7 @@ def quantize(
                 with saving(result, output), replacing(output) as draft:
                     shutil.copyfile(best.path, draft)
                     recipe = search.recipe, search.labels, sha256_of(draft)
-                    _file.write(_file.path_for(output), *recipe)
+                    _file.write(_file.path_for(output), *recipe, wrote_model=True)
                 result.file = str(output)
     return save_report(result, options)
 

@@ -22,7 +22,7 @@ _VERSION = 1
 _KEYS = {
     *options_of(Preprocess, but=["recipe", "like"]),
     *Recipe.__struct_fields__,
-    *("version", "labels", "sha256"),
+    *("version", "labels", "sha256", "wrote_model"),
 }
 
 
@@ -30,7 +30,8 @@ class Saved(NamedTuple):
     options: Preprocess
     size: tuple[int, int] | None = None
     labels: Sequence[str] = ()
-    sha256: str = ""  # That of the model, if packcall wrote the model too.
+    sha256: str = ""  # That of the model that it was saved for.
+    wrote_model: bool = False  # Whether packcall wrote that model too.
 
 
 def path_for(model: Path) -> Path:
@@ -44,7 +45,8 @@ def beside(model: Path | None) -> list[Path]:
 def marks_as_ours(model: Path) -> bool:
     """Return whether the recipe beside a model says that packcall wrote that very model."""
     with contextlib.suppress(OSError, ValueError):
-        return read(path_for(model)).sha256 == sha256_of(model)
+        saved = read(path_for(model))
+        return saved.wrote_model and saved.sha256 == sha256_of(model)
     return False
 
 
@@ -83,12 +85,17 @@ def _checked(document: Any) -> Saved:
         raise ValueError("size must be a width and a height")
     if not isinstance(labels, list):
         raise ValueError("labels must be a list of names")
-    return Saved(
-        parse(Preprocess, document), size and tuple(size), labels, document.get("sha256", "")
-    )
+    sha256, wrote_model = document.get("sha256", ""), document.get("wrote_model") is True
+    return Saved(parse(Preprocess, document), size and tuple(size), labels, sha256, wrote_model)
 
 
-def write(path: Path, recipe: Recipe, labels: Sequence[str] | None, sha256: str = "") -> None:
+def write(
+    path: Path,
+    recipe: Recipe,
+    labels: Sequence[str] | None,
+    sha256: str = "",
+    wrote_model: bool = False,
+) -> None:
     """Write a recipe, with the source of each field as a comment.
 
     One without a layout is of a model that takes no picture, and so states only its head.
@@ -96,7 +103,8 @@ def write(path: Path, recipe: Recipe, labels: Sequence[str] | None, sha256: str 
     about = " Pixels from 0 to 255 become (pixel - mean) / std." if recipe.layout else ""
     lines = [RECIPE_START + about, f"version = {_VERSION}"]
     fields = plain(recipe) if recipe.layout else {"head": recipe.head}
-    for key, value in {**fields, "sources": None, "sha256": sha256 or None}.items():
+    marks = {"sha256": sha256 or None, "wrote_model": wrote_model or None}
+    for key, value in {**fields, "sources": None, **marks}.items():
         if value is not None and (key != "crop" or recipe.resize == "crop"):
             source = recipe.sources.get(key)
             lines.append(f"{key} = {_toml(value)}" + (f"  # Source: {source}" if source else ""))

@@ -55,6 +55,13 @@ class Statements:
         self._model = model
         path = options.recipe or next(iter(_file.beside(model.path)), None)
         saved = _file.read(path) if path else _file.Saved(Preprocess())
+        self.warnings: list[str] = []
+        if saved.sha256 and not options.recipe and saved.sha256 != model.facts.sha256:
+            saved = _file.Saved(Preprocess())
+            self.warnings.append(
+                f"{path} was saved for another version of the model, so it was not used. Run "
+                "`packcall recipe` again or, if it still holds, delete its sha256 line."
+            )
         self.maker = _makers.read(model, inputs)
         self.properties = {**self.maker.properties, **model.metadata.properties}
         self.labels = read_labels(saved.labels, str(path)) if saved.labels else None
@@ -62,7 +69,6 @@ class Statements:
             flag(x) for x in changed(options) if x not in ("head", "raw", "recipe")
         ]
         self.files = [*filter(None, [path, options.like]), *self.maker.files]
-        self.warnings: list[str] = []
         self._given = [
             ("flag", _fields(options)),
             ("flag", _like(ModelFile(options.like)) if options.like else {}),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections import Counter, defaultdict
@@ -24,7 +23,9 @@ from packcall.results._sweep import Candidate, Choice, Ranking, RowName, Sweep, 
 Results = Union[str, "os.PathLike[str]", Row, Iterable[Row]]
 
 _MIB = 1 << 20
-_STALE, _SKIPPED, _UNDECIDED = "its data has changed", "some data was left out", "undecided "
+_OF_THE_DATA = "data", "limit"
+_STALE = "its model or data has changed"
+_SKIPPED, _UNDECIDED = "some data was left out", "undecided "
 
 
 def load_results(results: Results) -> Sweep:
@@ -54,7 +55,7 @@ def choose(rows: Sweep, limits: Limits, proof: Proof, checks_files: bool = False
     if not (changed(limits) or any(getattr(row, "accuracy", None) is not None for row in rows)):
         return None
     statistic = limits.max_latency.statistic if limits.max_latency else "median"
-    stale = _stale(rows, checks_files)
+    stale, warnings = _stale(rows, checks_files)
     rankings: dict[tuple[str, str | None], Ranking] = {}
     seen: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     baselines: dict[str, Candidate] = {}
@@ -84,7 +85,7 @@ def choose(rows: Sweep, limits: Limits, proof: Proof, checks_files: bool = False
     }
 
     advice = {"boards": " For a ranking on each board, give --each-board.", "data": ""}
-    warnings = [
+    warnings += [
         f"On {board}, the candidates are ranked together though they had different {what}: "
         f"{', '.join(found)}.{advice[what]}"
         for (board, what), found in seen.items()
@@ -94,6 +95,12 @@ def choose(rows: Sweep, limits: Limits, proof: Proof, checks_files: bool = False
         warnings.append(f"No result is the --baseline {','.join(limits.baseline)}.")
     for ranking in rankings.values():
         _rank(ranking, limits)
+        if checks_files and len(seen[ranking.board, "data"]) > 1 and not proof.allow_undecided:
+            ranking.best = None
+            ranking.verdict = (
+                f"On {ranking.board}, no best is named, as the rows were scored on different data. "
+                "Sweep them together, or give --allow-undecided."
+            )
         warnings += _add_ratios(ranking, baselines)
     have_best = [each.best is not None for each in rankings.values()]
     return Choice(
@@ -125,32 +132,33 @@ def _named(rows: Sweep) -> Iterator[tuple[Row, str, set[str]]]:
         yield row, ", ".join(filter(None, [*parts, name.settings_text])), words
 
 
-def _stale(rows: Sweep, checks_files: bool) -> set[int]:
-    """Return the rows whose data or labels are no longer what they were scored on.
+def _stale(rows: Sweep, checks_files: bool) -> tuple[set[int], list[str]]:
+    """Return the rows whose model, data or labels have changed since. Also return any warnings.
 
     A later row may show that, by being the same but for its cell's id, or by another digest.
     """
     cells: dict[Hashable, str] = {}
     digests: dict[Hashable, str] = {}
-    scored = []
+    scored, warnings = [], []
     for position, row in enumerate(rows):
         if isinstance(row, Benchmark) and row.cell and row.accuracy is not None:
-            slot = (
-                RowName.of(row)._replace(board=row.cell.board or ""),
-                row.model.sha256,
-                row.accuracy.data,
-            )
+            name = RowName.of(row)
+            settings = frozenset(each for each in name.settings if each[0] not in _OF_THE_DATA)
+            slot = (*name[:2], row.cell.board, *name[3:5], settings)
             own = {_reading(path, row.options or {}): x for path, x in row.digests.items()}
             cells[slot], digests = row.cell.id, digests | own
             scored.append((position, slot, row.cell.id, own))
     for reading in digests if checks_files else ():
-        with contextlib.suppress(OSError, ValueError):  # The files may be another machine's.
+        try:
             digests[reading] = _digest_now(reading)
+        except (OSError, ValueError):  # The files may be another machine's.
+            missing = os.path.basename(reading[0])  # type: ignore[index]
+            warnings.append(f"{missing} is no longer where it was scored, and may have changed.")
     return {
         position
         for position, slot, cell, own in scored
         if cells[slot] != cell or any(digests[key] != each for key, each in own.items())
-    }
+    }, list(dict.fromkeys(warnings))
 
 
 def _reading(path: str, options: Mapping[str, Any]) -> Hashable:
@@ -249,7 +257,7 @@ def _rank(ranking: Ranking, limits: Limits) -> None:
 def _why_none(ranking: Ranking, candidates: list[Candidate]) -> str:
     if not candidates:
         return (
-            "the data has changed since each row was scored. Sweep again."
+            "each row's model or data has changed since it was scored. Sweep again."
             if ranking.candidates
             else "every cell failed."
         )

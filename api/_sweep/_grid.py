@@ -51,7 +51,8 @@ class Task(NamedTuple):
     def digests(self) -> dict[str, str]:
         """Return those of the files that say what is right, by their paths."""
         job = self.work.job
-        truths = paths_in((job.scoring, job.meaning))
+        truths = paths_in((job.scoring, job.meaning, job.preprocess))
+        truths += files_beside(self.watched[0].path)
         return {encodable(str(x.path)): x.digest for x in self.watched if x.path in truths}
 
 

@@ -44,7 +44,7 @@ class _ObjectTruth(Truth):
         for shape in sorted(task.head.shapes - dataset.shapes):
             if isinstance(task.head, Pose):
                 raise ValueError(f"the model finds keypoints, and {dataset.name} has none")
-            self.notes.append(f"The data has no {shape}, so only upright boxes are scored.")
+            self.notes.append(f"Only upright boxes are scored, as the objects lack {shape}.")
         if "masks" in self.shapes:
             import_optional("pycocotools.mask", "Scoring masks", "eval")
 
@@ -284,7 +284,18 @@ class Keypoints(Detection):
         return image
 
     def compare(self, a: Any, b: Any) -> Agreement:
-        """Each pose is held against the other side's nearest of its class that is still free."""
+        """Each pose is held against the other side's nearest of its class that is still free.
+
+        If the model gives boxes too, the worse of the two agreements counts.
+        """
+        points = self._compare_keypoints(a, b)
+        if isinstance(self.head, Pose):
+            return points
+        boxes = super().compare(a, b)
+        worse = min(points, boxes, key=lambda each: each.same / each.total if each.total else 1)
+        return Agreement(worse.same, worse.total, [*boxes.disagreements, *points.disagreements])
+
+    def _compare_keypoints(self, a: Any, b: Any) -> Agreement:
         a, b = (each.take(each.scores >= self.min_score) for each in (a, b))
         ours, theirs = (each.keypoints / [*each.size, 1] for each in (a, b))
         nobody, free = np.full(ours.shape[1:], np.nan), list(range(len(theirs)))
@@ -299,7 +310,8 @@ class Keypoints(Detection):
         same, found, names = 0, [], self._keypoint_names(len(nobody))
         for one, other in [*pairs, *((nobody, theirs[each]) for each in free)]:
             for i in np.flatnonzero(np.fmax(one[:, 2], other[:, 2]) >= self.min_score).tolist():
-                if np.linalg.norm(one[i, :2] - other[i, :2]) <= _NEAR:
+                is_seen = min(one[i, 2], other[i, 2]) >= self.min_score - _SCORE_SLACK
+                if is_seen and np.linalg.norm(one[i, :2] - other[i, :2]) <= _NEAR:
                     same += 1
                 else:
                     places = (

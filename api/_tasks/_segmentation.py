@@ -36,10 +36,8 @@ if TYPE_CHECKING:
     from packcall._heads._head import Arrays
 
 _NOTABLY_DIFFERENT = 0.9  # A class whose IoU between two models is less is listed.
-_GREY = (
-    64,
-    191,
-)  # JPEG and smooth resizing leave few pixels of a black and white mask between these.
+# JPEG and smooth resizing leave few pixels of a black and white mask between these.
+_GREY = 64, 191
 _MOST_GREY = 0.1
 
 
@@ -214,6 +212,8 @@ class Segmentation(Task):
             for index, shared, either, own in counts
             if shared < _NOTABLY_DIFFERENT * either
         ]
+        if [row[0] for row in counts] == [0]:  # Neither found anything but the background.
+            return Agreement(0, 0, [])
         weights = [either**0.5 for _, _, either, _ in counts]
         same = sum(weight * row[1] / row[2] for weight, row in zip(weights, counts))
         return Agreement(same / sum(weights), 1, found) if weights else Agreement(0, 0, [])

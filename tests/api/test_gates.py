@@ -88,3 +88,35 @@ def test_a_stray_quote_does_not_end_a_table(on):
     Path("set.csv").write_text("\n".join(["file,label", *rows]))
     with pytest.raises(ValueError, match=r"set\.csv.* line 4"):
         packcall.evaluate("m.tflite", "set.csv", on=on)
+
+
+def test_a_limit_does_not_fall_in_step_with_classes_that_take_turns(on):
+    always_red = tiny.fixed_outputs(np.array([[1, 0, 0]]))
+    samples = [(pictures.of_class(0), each % 3) for each in range(300)]
+    assert packcall.evaluate(always_red, samples, limit=100, on=on).metrics["top1"] < 0.5
+    unsized = iter(sorted(samples, key=lambda each: each[1]))
+    found = packcall.evaluate(always_red, unsized, limit=100, on=on, **PERFECT)
+    assert (found.metrics["top1"], found.outcome) == (1, "incomplete")
+
+
+def test_a_few_masks_decide_nothing_and_neither_does_the_background(on):
+    blank = tiny.fixed_outputs(np.zeros((1, 32, 32, 4)))
+    samples = [(pictures.of_class(0), np.zeros((8, 8), int))] * 5
+    assert packcall.evaluate(blank, samples, limit=2, min="miou=0.9", on=on).outcome == "undecided"
+    assert packcall.compare_outputs(blank, blank, "set", on=on).outcome == "undecided"
+
+
+def test_rows_that_look_like_headings_or_comments_are_not_lost(on):
+    pictures.save("#1.png", 1)
+    Path("a.heic").write_text("a phone's photo")
+    Path("set.csv").write_text("file,label\na.heic,red\nset/red/0.png,red\n#1.png,red\n#2.png,red")
+    found = packcall.evaluate("m.tflite", "set.csv", on=on)
+    assert (found.metrics["top1"], len(found.skipped)) == (0.5, 1)
+
+
+@pytest.mark.parametrize("head", [None, "logit"])
+def test_two_logits_agree_only_on_the_same_side_of_zero(on, head):
+    a, b = (tiny.fixed_outputs(np.array([[each]])) for each in (0.3, -0.3))
+    options = {"min_top1": "98%", "labels": ["no", "yes"], "head": head, "on": on}
+    assert packcall.compare_outputs(a, a, "set", **options)
+    assert not packcall.compare_outputs(a, b, "set", **options)

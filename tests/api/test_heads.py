@@ -109,3 +109,12 @@ def test_logits_are_enlarged_before_the_argmax(on):
     logits[0, :, :4, 0], logits[0, :, 4:, 1] = 7, 1  # They are equal 1.5 pixels past the cell.
     found = packcall.run(tiny.fixed_outputs(logits), PICTURE, head="mask", on=on).classes_by_pixel
     assert found[0].argmax() in (17, 18)
+
+
+@pytest.mark.parametrize(("column", "value"), [(2, 6), (9, 0)], ids=["box", "visibility"])
+def test_compare_sees_a_pose_models_boxes_and_hidden_keypoints(on, column, value):
+    (ours,) = LAYOUTS["yolov8-pose"]
+    theirs = ours.copy()
+    theirs[0, column if value else slice(column, None, 3), 0] = value
+    a, b = map(tiny.fixed_outputs, (ours, theirs))
+    assert not packcall.compare_outputs(a, b, PICTURE, labels=LABELS, on=on)

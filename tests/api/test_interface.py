@@ -215,7 +215,7 @@ def test_a_report_takes_any_rows(remote):
     rows = [packcall.bench(name, on=remote, runs=2) for name in ("m.tflite", "other.tflite")]
     packcall.write_report(rows, "out.html")
     assert "Sweep of 2 cells" in Path("out.html").read_text("utf-8")
-    with pytest.raises(ValueError, match="not a report that packcall wrote"):
+    with pytest.raises(ValueError, match="not marked as a report"):
         packcall.write_report(rows, "m.tflite")
 
 

@@ -100,6 +100,10 @@ def test_objects_as_tools_export_them(on, layout):
         ({"a.jpg": PICTURE, "x.csv": "file,xmin,class\na.jpg,8,bee"}, "x.csv", "table of boxes"),
         ({"set/images/a.jpg": PICTURE, "set/a.proto": ""}, "set", "images/.*packcall reads"),
         (yolo(settings="val: images\nnames:\n\t- ant"), "set", "malformed YAML at line 3"),
+        (yolo(f"{LINE} 0.87 1"), "set", "not a class and a box"),
+        (yolo(f"1 0.95 {LINE[2:]}\n1 0.9 {LINE[2:]}"), "set", "confidence must come after"),
+        ({"a.jpg": PICTURE, "x.json": coco("a.jpg", bbox=[0.2] * 4)}, "x.json", "in fractions"),
+        ({"a.jpg": PICTURE, "x.json": coco("a.jpg", segmentation={})}, "x.json", "field `size`"),
         (yolo("1 16 16 16 8"), "set", "in fractions"),
         (yolo("7" + LINE[1:], "val: images"), "set", "the label 7.*--label-map"),
     ],
@@ -183,3 +187,37 @@ def test_masks_that_are_numbered_otherwise_are_refused_with_the_cure(on, ids, cu
     with pytest.raises(ValueError, match=f"--{next(iter(cure)).replace('_', '-')}"):
         miou(on, THIRDS, masks)
     assert miou(on, THIRDS, masks, **cure) == 1
+
+
+def test_of_two_columns_that_may_be_the_labels_neither_is_guessed(on):
+    text = "file,species,fold\n" + table("ant,1", "bee,1", "cow,0")
+    with pytest.raises(ValueError, match="--label-column species or fold"):
+        top1(on, text, labels=NAMES)
+    assert top1(on, text, labels=NAMES, label_column="species") == 1
+
+
+def test_a_split_that_lists_a_missing_picture_is_incomplete(on):
+    write(OBJECTS["Pascal VOC"] | {"set/ImageSets/Main/val.txt": "a\nb"})
+    found = packcall.evaluate(detector(), "set", labels=NAMES, min="map=0.5", on=on)
+    assert (found.outcome, "lists b," in found.skipped[0]) == ("incomplete", True)
+
+
+@pytest.mark.parametrize("mode", ["P", "LA"])
+def test_black_and_white_may_be_in_a_palette_or_in_the_transparency(on, mode):
+    white = np.triu(np.ones((32, 32), np.uint8))
+    mask = Image.fromarray(1 - white if mode == "P" else np.dstack([0 * white, 255 * white]))
+    if mode == "P":
+        mask.putpalette([255, 255, 255, 0, 0, 0])
+    Path("set/masks").mkdir(parents=True)
+    mask.save("set/masks/a.png")
+    assert miou(on, white, {}) == 1
+
+
+def test_masks_whose_palettes_differ_are_refused(on):
+    write({"set/images/b.jpg": PICTURE, "set/masks/README": ""})
+    for name, colours in ("a", PALETTE), ("b", PALETTE[::-1]):
+        mask = Image.fromarray(THIRDS.astype(np.uint8))
+        mask.putpalette(colours.ravel().tolist())
+        mask.save(f"set/masks/{name}.png")
+    with pytest.raises(ValueError, match=r"palette.*labelmap\.txt"):
+        miou(on, THIRDS, {})

@@ -63,8 +63,8 @@ def test_no_detection_is_dropped_when_a_box_has_several_classes(on, classes_a_bo
 @pytest.mark.parametrize(
     ("quantisation", "mean", "std", "seen", "how"),
     [
-        (("float32",), 0, 255, [0, 0.25, 1], "/ 255 from the model"),
-        (("int8", 1 / 127, 0), 0, 255, [0, 0.25, 1], "/ 255 from the model"),
+        (("float32",), 0, 255, [0, 0.25, 1], "/ 255 (from the model)"),
+        (("int8", 1 / 127, 0), 0, 255, [0, 0.25, 1], "/ 255 (from the model)"),
         (("uint8", 1 / 128, 128), 127.5, 127.5, [-1, -0.5, 0.99], "pixels unchanged"),
         (("uint8", 1 / 255, 0), 127.5, 127.5, [0, 0.25, 1], "was set aside"),
     ],

@@ -261,7 +261,7 @@ def test_only_our_own_model_is_replaced_and_other_data_is_measured_again(on):
     assert "Timing" in stages
     assert not [each for each in stages if "already" in each]
     Path("out").write_bytes(Path("out").read_bytes() + b"edited")
-    with pytest.raises(ValueError, match="out, which is not a model that packcall wrote"):
+    with pytest.raises(ValueError, match="out, which is not marked as a model"):
         packcall.quantize(model, "val", **asked)
     for source in model, "val/red/red0.png":
         with pytest.raises(ValueError, match="one of this command's inputs"):

@@ -11,6 +11,7 @@ from PIL import Image
 import packcall
 from modelgen import tiny
 from support import pictures
+from support.metadata import with_file
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.usefixtures("here")]
 
@@ -138,6 +139,7 @@ def test_a_fixed_batch_is_filled_with_samples(on, onnx):
     found = packcall.evaluate(model, "set", preset="unit", on=on)
     assert (found.samples, found.metrics["top1"]) == (6, 1)
     assert packcall.run(model, ORANGE, preset="unit", on=on).outputs[0].top[0].index == 0
+    assert packcall.compare_outputs("m.onnx", model, "set", preset="unit", on=on)
 
 
 def test_one_raw_logit_is_two_classes(on):
@@ -160,3 +162,12 @@ def test_a_long_recording_is_run_in_windows(on):
         file.writeframes(np.repeat(np.int16([0, 8192, 16384]), 1000).tobytes())
     runs = packcall.run(tiny.affine((1, 1000)), "long.wav", on=on)
     assert [each.outputs[0].mean for each in runs] == [1, 1.5, 2]
+
+
+def test_a_saved_recipe_does_not_outlive_its_model(on):
+    Path("m.tflite").write_bytes(pictures.classifier())
+    pictures.class_folders()
+    packcall.recipe("m.tflite", data="set", on=on)
+    Path("m.tflite").write_bytes(with_file(tiny.mean_colour(), "labels.txt", "a\nb\nc"))
+    found = packcall.run("m.tflite", ORANGE, on=on)
+    assert (found.outputs[0].top[0].label, "another version" in found.warnings[0]) == ("a", True)

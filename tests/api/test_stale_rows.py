@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import packcall
+from modelgen import tiny
 from support import pictures
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.usefixtures("files")]
@@ -79,3 +80,31 @@ def test_a_row_scored_on_labels_since_corrected_is_not_the_best(sweep):
     assert packcall.sweep(**shown).choice.rankings[0].best == 0
     Path("set/red/0.png").rename("set/blue/1.png")
     assert packcall.sweep(**shown).choice.rankings[0].best is None
+
+
+def best_in_the_file(**options):
+    return packcall.sweep(results="r.jsonl", min={"top1": 0.9}, **options).choice.rankings[0].best
+
+
+def test_a_replaced_model_is_not_the_best(sweep):
+    sweep(data="set")
+    Path("m.tflite").write_bytes(tiny.fixed_outputs(np.array([[1, 0, 0]])))
+    sweep(data="set")
+    assert best_in_the_file() is None
+
+
+def test_rows_on_different_data_prove_no_best(sweep, on):
+    sweep(data="set")
+    Path("n.tflite").write_bytes(tiny.fixed_outputs(np.array([[1, 0, 0]])))
+    pictures.class_folders("easy", names="0")
+    packcall.sweep("n.tflite", data="easy", runs=1, results="r.jsonl", on=on)
+    assert best_in_the_file() is None
+    assert best_in_the_file(allow_undecided=True) is not None
+
+
+def test_a_row_is_stale_once_the_recipe_beside_its_model_changes(sweep):
+    Path("m.tflite.packcall.toml").write_text("bgr = false")
+    sweep(data="set")
+    assert best_in_the_file() == 0
+    Path("m.tflite.packcall.toml").write_text("bgr = true")
+    assert best_in_the_file() is None

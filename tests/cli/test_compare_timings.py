@@ -136,7 +136,7 @@ def test_a_missing_cell_is_not_covered_by_another_boards(compare, result):
 
 def test_a_cell_that_broke_always_fails(compare, result):
     a = [result(1, "x"), result(1, "y")]
-    b = [a[0], failed(a[1])]
+    b = [result(1, "x"), failed(a[1])]
     assert "it died" in compare(a, b, GATE, "--allow-unmatched", status=1)["failures"][0]
     assert verdicts(compare(b, a, GATE, status=1))[1] == "failed in A"
     compare(b, a, GATE, "--allow-unmatched")
@@ -146,7 +146,8 @@ def test_a_cell_that_broke_always_fails(compare, result):
 
 def test_a_result_copied_from_the_reference_is_named(compare, result):
     rows = [result(1, "x")]
-    assert "the same measurement" in compare(rows, rows, GATE)["warnings"][0]
+    found = compare(rows, rows, GATE, status=1)
+    assert (found["outcome"], "the same measurement" in found["warnings"][0]) == ("undecided", True)
 
 
 def test_other_delegate_options_are_not_repeats(compare, result):

@@ -88,9 +88,7 @@ def test_an_input_is_not_replaced_even_with_force(cli, line):
 
 def test_a_folder_of_other_photos_is_not_drawn_over(cli):
     pictures.save("photos/0.png", 1)
-    assert "not a drawing that packcall wrote" in refusal(
-        cli, "run box.tflite set/red --draw photos"
-    )
+    assert "not marked as a drawing" in refusal(cli, "run box.tflite set/red --draw photos")
 
 
 def test_two_pictures_are_never_drawn_to_one_file(cli, on):
@@ -112,3 +110,8 @@ def test_two_pictures_are_never_drawn_to_one_file(cli, on):
 )
 def test_a_path_that_would_fail_is_refused_before_any_work(cli, path, why):
     assert why in refusal(cli, f"sweep m.tflite --csv {path}")
+
+
+def test_credentials_are_not_replaced_even_with_force(cli):
+    cli("keygen", "lab.pem")
+    assert "private key" in refusal(cli, "sweep m.tflite --csv lab.pem --force")

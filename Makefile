@@ -1,6 +1,6 @@
 # Each target installs this checkout into a virtual environment of its own, under .venv.
 #
-#   make demo [MODEL=file.tflite]           time a model through a server
+#   make demo                               train three models in build/demo, and choose one
 #   make test [ARGS=...] [WORKERS=n]        the quick tests, on both bindings
 #   make test-all [ARGS=...] [WORKERS=n]    the slow ones too, with every extra, TVM and the release
 #   make lint                               ruff, mypy and clang-format
@@ -15,6 +15,8 @@
 PYTHON ?= python3
 EXTRAS_test ?= [test]
 EXTRAS_all ?= [test,dask,eval,onnx-gpu,opencl,report]
+# The quantize extra would pin an older LiteRT than the GPU's tests need, so its parts are named.
+ALSO_all := absl-py huggingface_hub immutabledict litert-lm-builder safetensors scipy
 EXTRAS_bench ?= [bench]
 EXTRAS_docs ?= [docs]
 EXTRAS_lint ?= [lint]
@@ -32,10 +34,9 @@ HERE := not aarch64 and not old_board and not virtual_board
 USUAL := $(HERE) and not very_slow
 # Many tests wait on a timer or on another process, so a core has room for two.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 16))')
+CALLS := $(patsubst %,tests/rpc/test_%.py,calls channel function_map)
 PARALLEL = -n $(WORKERS) --dist worksteal
 
-DEMO_MODEL := build/mobilenet_v2_seeded.tflite
-MODEL ?= $(DEMO_MODEL)
 SOURCES := pyproject.toml setup.py tools/wheels \
 	$(shell find api cli ffi rpc runtime -type f ! -name '*.pyc' ! -name '*.so')
 NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '*.[ch]pp')
@@ -48,24 +49,19 @@ NATIVE = $(shell find bench examples ffi runtime tests -name '*.[ch]' -o -name '
 .DELETE_ON_ERROR:
 
 # File names reach the shell as variables, so that it does not parse them.
-export MODEL SAVE AGAINST
+export SAVE AGAINST
 # Without cached bytecode, every worker and every child process would compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-demo: .venv/demo/installed $(if $(subst $(DEMO_MODEL),,$(MODEL)),,$(DEMO_MODEL))
-	$(if $(subst $(DEMO_MODEL),,$(MODEL)),,@echo "Timing MobileNetV2's layers with seeded random \
-	weights: real work, meaningless answers. For your own model: make demo MODEL=file.tflite")
-	.venv/demo/bin/packcall bench -- "$$MODEL"
-
-$(DEMO_MODEL): $(wildcard tools/modelgen/*.py) | .venv/demo/installed
-	.venv/demo/bin/python tools/modelgen $@ > /dev/null
+demo: .venv/demo/installed
+	.venv/demo/bin/packcall demo build/demo
 
 test: test-cython test-ctypes
 test-cython test-ctypes: .venv/test/installed
 test-cython test-ctypes: BIN := .venv/test/bin
 test-cython test-ctypes: CHOSEN := $(USUAL) and not slow
 # Unless ARGS names others, the quick loop repeats on ctypes only the tests nearest to a binding.
-test-ctypes: REPEATED := -o testpaths='tests/ffi tests/runtime tests/rpc/test_calls.py'
+test-ctypes: REPEATED := -o testpaths='tests/ffi tests/runtime $(CALLS)'
 
 test-all: test-all-cython test-all-ctypes
 test-all-cython test-all-ctypes: .venv/all/installed .venv/tvm/installed $(RELEASED)
@@ -92,6 +88,7 @@ lint: .venv/lint/installed
 	.venv/lint/bin/ruff format --check
 	@.venv/lint/bin/clang-format --dry-run --Werror $(NATIVE)
 	PATH="$$PWD/.venv/lint/bin:$$PATH" tools/typecheck
+	PATH="$$PWD/.venv/lint/bin:$$PATH" tools/typecheck --platform darwin --cache-dir darwin
 
 docs: .venv/docs/installed
 	.venv/docs/bin/mkdocs build
@@ -105,7 +102,7 @@ wheels: dist/.built
 
 test-aarch64: test-aarch64-cython test-aarch64-ctypes test-aarch64-server
 
-SUITES = $(or $(ARGS),tests/ffi tests/runtime/tflite)
+SUITES = $(or $(ARGS),tests/ffi tests/runtime/tflite tests/rpc/test_channel.py)
 EMULATED = CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ \
 	PACKCALL_TEST_EMULATOR="$$PWD/.venv/qemu/run"
 
@@ -200,7 +197,7 @@ build/wheel: $(SOURCES) | .venv/build
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
 	$(@D)/bin/pip install --quiet "$$(echo build/wheel/*.whl)$(EXTRAS_$*)" $(ALSO_$*)
-	$(if $(filter all,$*),$(@D)/bin/pip install --quiet --no-deps mlxtend)
+	$(if $(filter all,$*),$(@D)/bin/pip install --quiet --no-deps mlxtend ai-edge-quantizer==0.10.0)
 	@touch $@
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1

@@ -69,9 +69,10 @@ def test_error_rates(benchmark, figure, quick):
             ("a model 20% slower is caught", slowed, {"at_least": 80 if repeats == 1 else 95}),
         ]:
             found = list(verdicts(before, after, repeats, alternated))
-            failed = sum(not each.passed for each in found)
+            outcomes = Counter(each.outcome for each in found)
+            failed = outcomes["failed"]
             usual_ratio = statistics.median(each.cells[0].ratio for each in found)
-            detail = f"{failed} of {len(found)}, ratio {usual_ratio:.2f}, {setting}"
+            detail = f"{dict(outcomes)}, ratio {usual_ratio:.2f}, {setting}"
             title = f"compare, {repeats} a side{', alternated' * alternated}: {name}"
             figure(title, 100 * failed / len(found), "% of trials", detail=detail, **target)
 

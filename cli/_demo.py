@@ -10,7 +10,6 @@ import click
 
 import packcall
 from packcall._arguments import flag
-from packcall._demo import DATA, MODELS, write_demo
 from packcall._options import Reach, Saving
 from packcall._options._declaring import options_of
 from packcall._places import place_of
@@ -36,6 +35,11 @@ def demo(folder: Path, as_json: bool, force: bool, **options: Any) -> None:
       packcall demo
       packcall demo --on ssh://pi@board
     """
+    try:
+        from packcall._demo import DATA, MODELS, write_demo
+    except ImportError as error:
+        raise click.ClickException(f"the demo writes its models with LiteRT: {error}") from None
+
     options = given(options)
     place_of(options).check()
     with progress_bar("Drawing") as progress:

@@ -35,7 +35,7 @@ _JOBS = {
         "quantize": "Make the fastest 8-bit model that stays accurate on a board.",
     },
     "Set up a board": {
-        "deploy": "Install packcall on a board, through ssh.",
+        "deploy": "Install packcall on a board or a phone, through ssh or adb.",
         "doctor": "Check this machine or a board, and say how to fix each fault.",
         "server": "Serve this machine to other machines.",
         "keygen": "Write the credentials that a server and its clients share.",

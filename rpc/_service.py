@@ -20,7 +20,6 @@ from packcall.rpc._arguments import StrPath, check_host, check_port
 from packcall.rpc._errors import RPCError
 from packcall.rpc._log import log
 from packcall.rpc._text import join_address
-from packcall.rpc._wire._channel import keep_from_children, tune
 from packcall.rpc._wire._codec import (
     HANDSHAKE_TIMEOUT,
     MAGIC,
@@ -29,6 +28,7 @@ from packcall.rpc._wire._codec import (
 )
 from packcall.rpc._wire._handshake import refuse_user
 from packcall.rpc._wire._peer_user import can_tell_users, peer_user
+from packcall.rpc._wire._sockets import keep_from_children, tune
 
 _MAGIC_SIZE = 4  # This many bytes tell the protocols apart.
 _Self = TypeVar("_Self", bound="Listening")

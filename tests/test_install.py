@@ -1,5 +1,6 @@
 """Each way of installing gives a packcall that works, outside the checkout."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -32,7 +33,9 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    output_of(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT)
+    with open(ROOT / "setup.py") as lock:  # Each build lays its files out in the checkout.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        output_of(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT)
     return next(folder.iterdir())
 
 

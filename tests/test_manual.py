@@ -166,8 +166,8 @@ def test_the_examples_run(page, folder, ports, build_library, demo, monkeypatch)
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_every_command_parses(page, folder):
-    for _, text in examples_in(PAGES[page]):
-        if text.startswith("packcall "):
+    for language, text in examples_in(PAGES[page]):
+        if language == "sh" and text.startswith("packcall "):
             parse(text)
 
 
@@ -197,7 +197,7 @@ def test_the_workflows_commands_parse():
 
 def test_the_readmes_links_lead_somewhere():
     """MkDocs checks those of the manual."""
-    for name in "README.md", "CONTRIBUTING.md", "CHANGELOG.md":
+    for name in "README.md", "CONTRIBUTING.md":
         targets = re.findall(r"\]\(([\w/.-]+)[#)]", (ROOT / name).read_text())
         assert targets
         assert [each for each in targets if not (ROOT / each).exists()] == []

@@ -10,7 +10,7 @@ import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -39,6 +39,11 @@ from packcall.rpc._client._adb import SCHEME, Phone
 from packcall.rpc._client._ssh import INSTALL_DIR, Destination
 from packcall.runtime._system import CPU_ONLY, LOGIN
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from packcall._options.keywords import DeployKeywords
+
 # The agent has these files. Each comes before those that import it.
 _AGENT = "_board", "_systemd", "_service", "_releases", "__init__"
 # One line, since the login shell may be any. The request, with its secret, comes on standard input.
@@ -62,7 +67,7 @@ def deploy(
     service: bool = False,
     sudo_password: str | Callable[[], str] | None = None,
     progress: Progress | None = None,
-    **keywords: Any,
+    **keywords: Unpack[DeployKeywords],
 ) -> Deployment:
     """Install or upgrade packcall on a board, through ssh or adb, and run `doctor` there.
 
@@ -84,7 +89,7 @@ def deploy(
             change and the board's sudo asks. By default, $PACKCALL_SUDO_PASSWORD.
     """
     serving = parse(Serving, keywords)
-    if not service and (given := [x for x in keywords if keywords[x] not in (None, False)]):
+    if not service and (given := [x for x in keywords if keywords.get(x) not in (None, False)]):
         raise UsageError(f"{flag(given[0])} applies only with --service")
     with usage():
         is_phone = destination.strip().startswith(SCHEME)

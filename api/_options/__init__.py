@@ -36,8 +36,9 @@ class Reach:
 
     on: Any = option(
         _ON,
-        "Run on this board: ssh://[USER@]HOST[:PORT], a server's HOST:PORT, or the KEY to ask a "
-        "tracker for. By default, the model runs on this machine.",
+        "Run on this board: ssh://[USER@]HOST[:PORT], a phone's adb://[SERIAL], a server's "
+        "HOST:PORT, or the KEY to ask a tracker for. By default, the model runs on this "
+        "machine.",
     )
     tracker: Any = option(
         kinds.unchecked("str | tuple[str, int]", "HOST:PORT"),
@@ -402,8 +403,9 @@ class Boards:
 
     on: tuple[Any, ...] = option(
         kinds.several(_ON, "BOARD"),
-        "Run on these boards: ssh://[USER@]HOST[:PORT], a server's HOST:PORT, or a KEY, whose "
-        "boards share its cells. By default, the models run on this machine.",
+        "Run on these boards: ssh://[USER@]HOST[:PORT], a phone's adb://[SERIAL], a server's "
+        "HOST:PORT, or a KEY, whose boards share its cells. By default, the models run on this "
+        "machine.",
         (),
     )
     board: tuple[str, ...] = option(

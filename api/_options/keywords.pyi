@@ -445,3 +445,14 @@ class ModelJobKeywords(TypedDict, total=False):
     label_column: str | int | None
     label_offset: int | None
     label_map: StrPath | Mapping[Any, Any] | None
+
+class DeployKeywords(TypedDict, total=False):
+    host: str | None
+    port: int | None
+    tracker: tuple[str, int] | str | None
+    key: str | None
+    custom_addr: str | None
+    name: str | None
+    tpu: str | None
+    credentials: StrPath | None
+    insecure: bool | None

@@ -29,7 +29,6 @@ from packcall.rpc._calls._handles import Endpoint, drain
 from packcall.rpc._calls._primitives import *  # Only this form lets the C ones take their place.
 from packcall.rpc._calls._values import PLAIN, Packer, Unpacker
 from packcall.rpc._errors import ProtocolError
-from packcall.rpc._wire._channel import TLS_RECORD, Buffer, send_tls, wait_for
 from packcall.rpc._wire._codec import CALLS, CLOSED, HEADER, MALFORMED, encode_envelope
 from packcall.rpc._wire._messages import (
     FETCH,
@@ -41,6 +40,7 @@ from packcall.rpc._wire._messages import (
     Return,
 )
 from packcall.rpc._wire._payload import PIECE, Inflow, Outflow, reporting
+from packcall.rpc._wire._sockets import TLS_RECORD, Buffer, send_tls, wait_for
 
 MAX_NESTING = 64
 

@@ -16,9 +16,9 @@ from packcall.ffi._errors import raise_as_it_is
 from packcall.rpc._calls._channel import Channel, Failure, pack, writes
 from packcall.rpc._calls._handles import RemoteFunction
 from packcall.rpc._calls._peer import Peer
-from packcall.rpc._wire._channel import Buffer, wait_for, would_block
 from packcall.rpc._wire._codec import CLOSED
 from packcall.rpc._wire._messages import PIPELINED, Call
+from packcall.rpc._wire._sockets import Buffer, wait_for, would_block
 
 MAX_IN_FLIGHT = 8
 

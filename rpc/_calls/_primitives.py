@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import socket
 
-from packcall.rpc._wire._channel import Buffer
 from packcall.rpc._wire._codec import HEADER
+from packcall.rpc._wire._sockets import Buffer
 
 unpack_header = HEADER.unpack_from
 receive_some = socket.socket.recv_into

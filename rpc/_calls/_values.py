@@ -35,8 +35,8 @@ from packcall.rpc._calls._handles import (
 from packcall.rpc._errors import ProtocolError
 from packcall.rpc._text import encodable
 from packcall.rpc._wire import _messages as wire
-from packcall.rpc._wire._channel import Buffer
 from packcall.rpc._wire._payload import PIECE, Inflow, Outflow
+from packcall.rpc._wire._sockets import Buffer
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

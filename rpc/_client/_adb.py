@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from packcall.rpc._errors import ConnectionLostError, RPCError
 from packcall.rpc._text import last_lines, printable
-from packcall.rpc._wire._channel import receive_exactly, tune
+from packcall.rpc._wire._sockets import receive_exactly, tune
 
 SCHEME = "adb://"
 

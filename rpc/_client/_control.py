@@ -35,7 +35,6 @@ from packcall.rpc._errors import (
     WorkerCrashedError,
 )
 from packcall.rpc._text import last_lines, printable
-from packcall.rpc._wire._channel import is_disconnection, keep_from_children, shut_down
 from packcall.rpc._wire._codec import CONTROL, MAX_RELEASED_IN_BEAT, Role
 from packcall.rpc._wire._link import TimedLink
 from packcall.rpc._wire._messages import (
@@ -47,6 +46,7 @@ from packcall.rpc._wire._messages import (
     WantCallbackConnection,
     Welcome,
 )
+from packcall.rpc._wire._sockets import is_disconnection, keep_from_children, shut_down
 from packcall.runtime._machine import explain_crash
 
 _TIMEOUT = 10.0  # The supervisor's report of the cause may never come, so the wait has a limit.

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from packcall.rpc._adapters import tvm
 from packcall.rpc._errors import ConnectionLostError, ProtocolError
 from packcall.rpc._text import join_address
-from packcall.rpc._wire._channel import keep_from_children, receive_exactly, tune
 from packcall.rpc._wire._codec import CONNECTION_NUMBER, PREAMBLE, Preamble, Role
 from packcall.rpc._wire._handshake import ClientHandshake, login_at, refuse_self_connection
 from packcall.rpc._wire._messages import Welcome
+from packcall.rpc._wire._sockets import keep_from_children, receive_exactly, tune
 
 
 class Dialer:

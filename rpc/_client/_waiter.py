@@ -33,7 +33,6 @@ from packcall.rpc._errors import (
     WorkerCrashedError,
 )
 from packcall.rpc._text import join_address, listed, printable
-from packcall.rpc._wire._channel import shut_down
 from packcall.rpc._wire._codec import FROM_TRACKER, TO_TRACKER, Role
 from packcall.rpc._wire._handshake import OUR_VERSION, login_at
 from packcall.rpc._wire._lab_messages import (
@@ -49,6 +48,7 @@ from packcall.rpc._wire._lab_messages import (
 )
 from packcall.rpc._wire._link import TimedLink
 from packcall.rpc._wire._messages import Beat, Ended
+from packcall.rpc._wire._sockets import shut_down
 
 _SHOWN = 4
 

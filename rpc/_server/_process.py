@@ -16,11 +16,11 @@ import tempfile
 
 from packcall.rpc._log import log
 from packcall.rpc._text import printable
-from packcall.rpc._wire._channel import keep_from_children
 from packcall.rpc._wire._codec import CONTROL, TOKEN_SIZE
 from packcall.rpc._wire._handshake import read_exactly
 from packcall.rpc._wire._link import ControlLink, Link
 from packcall.rpc._wire._messages import Ended
+from packcall.rpc._wire._sockets import keep_from_children
 from packcall.rpc._worker._fork_server import NUMBER, early, kill_group, remove_folder
 from packcall.rpc._worker._worker import Setup
 from packcall.runtime import _child

@@ -26,7 +26,6 @@ from packcall.rpc._log import log
 from packcall.rpc._server._occupancy import Occupancy
 from packcall.rpc._service import is_loopback
 from packcall.rpc._text import join_address, printable
-from packcall.rpc._wire._channel import keep_from_children, tune
 from packcall.rpc._wire._codec import FROM_TRACKER, TO_TRACKER, TOKEN_SIZE, Role
 from packcall.rpc._wire._handshake import (
     ClientHandshake,
@@ -46,6 +45,7 @@ from packcall.rpc._wire._lab_messages import (
 )
 from packcall.rpc._wire._link import Link
 from packcall.rpc._wire._messages import Beat, Ended
+from packcall.rpc._wire._sockets import keep_from_children, tune
 
 Endpoint = tuple[socket.AddressFamily, tuple[str, int]]
 Dial = Callable[[], Awaitable[socket.socket]]

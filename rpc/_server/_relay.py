@@ -38,9 +38,9 @@ from packcall.rpc._server._tunnel import READY, AdbListener, failure, hang_up, t
 from packcall.rpc._server._turns import ServerTurn
 from packcall.rpc._service import Acceptor, Admission, LoopThread, Tasks
 from packcall.rpc._text import printable
-from packcall.rpc._wire._channel import keep_from_children, shut_down, tune
 from packcall.rpc._wire._codec import Role
 from packcall.rpc._wire._handshake import read_exactly
+from packcall.rpc._wire._sockets import keep_from_children, shut_down, tune
 from packcall.rpc._worker._worker import Setup
 
 _WANTS_TRACKER = b"packcall wants its tracker\n"

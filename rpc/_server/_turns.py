@@ -27,8 +27,8 @@ import msgspec
 from packcall.rpc._errors import RPCError
 from packcall.rpc._log import log
 from packcall.rpc._text import printable
-from packcall.rpc._wire._channel import keep_from_children
 from packcall.rpc._wire._lab_messages import MAX_HOLDER, Holder
+from packcall.rpc._wire._sockets import keep_from_children
 from packcall.runtime._system import is_android, root
 
 _MAX_RECORD = 4096

@@ -12,9 +12,9 @@ from packcall.rpc._tvm._gateway import Gateway, finish
 from packcall.rpc._tvm._registration import TvmRegistration
 from packcall.rpc._tvm._tracker_protocol import TvmTrackerProtocol
 from packcall.rpc._tvm._tracker_wire import FAILURE, PROTOCOL, encode
-from packcall.rpc._wire._channel import receive_exactly
 from packcall.rpc._wire._codec import Role
 from packcall.rpc._wire._handshake import OWNER_ONLY
+from packcall.rpc._wire._sockets import receive_exactly
 
 _TIMEOUT = 1.0
 

@@ -26,11 +26,11 @@ from packcall.rpc._text import join_address, printable
 from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm._codec import LENGTH, MAX_PACKET, Frame, Greeting, Op, Request
 from packcall.rpc._tvm._translator import Translator, failure
-from packcall.rpc._wire._channel import keep_from_children, shut_down, wait_for
 from packcall.rpc._wire._codec import CLOSED
 from packcall.rpc._wire._handshake import read_exactly
 from packcall.rpc._wire._messages import Ended, Hello
 from packcall.rpc._wire._payload import Outflow
+from packcall.rpc._wire._sockets import keep_from_children, shut_down, wait_for
 
 MAX_CLIENTS = 64  # All but one are of clients that are being refused, or whose session has ended.
 

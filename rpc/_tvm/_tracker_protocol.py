@@ -23,7 +23,6 @@ from packcall.rpc._tracker._matchmaker import Matchmaker
 from packcall.rpc._tvm import _codec
 from packcall.rpc._tvm import _tracker_wire as wire
 from packcall.rpc._tvm._tracker_wire import FAILURE, PROTOCOL, SUCCESS, Ask, Put, match_key
-from packcall.rpc._wire._channel import keep_from_children
 from packcall.rpc._wire._lab_messages import (
     MAX_NAME,
     Facts,
@@ -34,6 +33,7 @@ from packcall.rpc._wire._lab_messages import (
     Status,
     Summary,
 )
+from packcall.rpc._wire._sockets import keep_from_children
 
 MAX_CONNECTIONS = 4096
 

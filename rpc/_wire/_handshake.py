@@ -124,7 +124,7 @@ class ClientHandshake:
         deploy = f"`packcall deploy {self._login}`"
         if theirs.version > VERSION:
             return f"Upgrade packcall on this machine, or put this version there with {deploy}."
-        if self._listener.startswith("ssh://"):  # Each login starts its own server.
+        if self._listener.startswith(("ssh://", "adb://")):  # Each login starts its own server.
             return f"Run {deploy}."
         return f"Run {deploy}. {_LISTENERS.get(theirs.role, self.wanted).after_deploy}"
 

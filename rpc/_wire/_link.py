@@ -11,9 +11,9 @@ import ssl
 import threading
 from typing import Any, Generic, TypeVar
 
-from packcall.rpc._wire._channel import keep_from_children, wait_for, would_block
 from packcall.rpc._wire._codec import HEADER, Codec
 from packcall.rpc._wire._messages import ControlMessage
+from packcall.rpc._wire._sockets import keep_from_children, wait_for, would_block
 
 In = TypeVar("In")
 Out = TypeVar("Out")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from packcall.rpc._errors import ProtocolError
-from packcall.rpc._wire._channel import Buffer
+from packcall.rpc._wire._sockets import Buffer
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

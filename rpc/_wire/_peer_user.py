@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 Address = tuple[str, int]
 
+_AF_NETLINK = getattr(socket, "AF_NETLINK", 0)  # Only Linux has it.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _ANY = 0xFFFFFFFF  # This means every state, or no cookie.
 _TCP_LISTEN = 10
@@ -61,7 +62,7 @@ def _ask_netlink(family: int, local: Address, remote: Address) -> _Entry | None:
     request = _REQUEST.pack(*header, family, socket.IPPROTO_TCP, _ANY, ends, _ANY, _ANY)
     with (
         contextlib.suppress(OSError, struct.error),
-        socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel,
+        socket.socket(_AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel,
     ):
         kernel.sendto(request, (0, 0))
         kind, *entry = _ANSWER.unpack_from(kernel.recv(4096, socket.MSG_DONTWAIT))

@@ -21,6 +21,7 @@ import signal
 import socket
 import struct
 import subprocess
+import sys
 import traceback
 from pathlib import Path
 from typing import NoReturn
@@ -31,6 +32,9 @@ from packcall.runtime import _child, _system
 
 NUMBER = struct.Struct("<i")
 
+# Apple's frameworks, such as Metal, may abort in a process that has forked and not called exec.
+_STARTS_AFRESH = sys.platform == "darwin"
+_SETUP = "PACKCALL_WORKER_SETUP"
 _MAX_REQUEST = 1 << 16
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -91,13 +95,24 @@ def _become_worker(setup: Setup, link: int, handoff: int, output: int) -> NoRetu
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.close(output)
-        for descriptor in link, handoff:
-            os.set_inheritable(descriptor, False)
-        work(setup, socket.socket(fileno=link), socket.socket(fileno=handoff))
+        if _STARTS_AFRESH:  # The ticket stays out of the arguments, which every user can read.
+            command = _child.command(f"{__name__}:_work_afresh", link, handoff)
+            os.execve(command[0], command, {**os.environ, _SETUP: json.dumps(setup)})
+        _work(setup, link, handoff)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+def _work_afresh(link: int, handoff: int) -> None:
+    _work(Setup(*json.loads(os.environ.pop(_SETUP))), link, handoff)
+
+
+def _work(setup: Setup, link: int, handoff: int) -> None:
+    for descriptor in link, handoff:
+        os.set_inheritable(descriptor, False)
+    work(setup, socket.socket(fileno=link), socket.socket(fileno=handoff))
 
 
 def _wait(worker: int, lifeline: int) -> int:

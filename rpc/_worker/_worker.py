@@ -30,7 +30,6 @@ from packcall.rpc._calls._handles import drain
 from packcall.rpc._calls._peer import Peer
 from packcall.rpc._credentials import tls_context
 from packcall.rpc._errors import ConnectionLostError, ProtocolError
-from packcall.rpc._wire._channel import is_disconnection, receive_exactly
 from packcall.rpc._wire._codec import (
     CALLS,
     CONNECTION_NUMBER,
@@ -49,6 +48,7 @@ from packcall.rpc._wire._messages import (
     Raise,
     WantCallbackConnection,
 )
+from packcall.rpc._wire._sockets import is_disconnection, receive_exactly
 from packcall.rpc._worker._services import Cache, services
 from packcall.runtime import _machine, _system
 

@@ -20,8 +20,8 @@ from packcall.ffi._local import LOCAL
 from packcall.rpc._calls._channel import Channel, Failure
 from packcall.rpc._calls._peer import Peer
 from packcall.rpc._wire import _messages as wire
-from packcall.rpc._wire._channel import TLS_RECORD
 from packcall.rpc._wire._codec import CALLS, CONTROL, HEADER
+from packcall.rpc._wire._sockets import TLS_RECORD
 from support.values import DTYPES, same, values
 
 

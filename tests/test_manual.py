@@ -36,7 +36,7 @@ NOT_RUN = {
     r"^packcall deploy ": "needs ssh: see tests/deploy",
     r"adb://|^adb ": "needs a phone: see tests/android",
     r"edge_tpu|--tpu |--delegate ": "needs hardware: see tests/runtime/edgetpu",
-    r"^sudo |^rm -r ~": "needs root, on a board",
+    r"^sudo ": "needs root, on a board",
     r"^(make|tools/wheels|pip install|python3 -m venv) ": "builds or installs packcall itself",
     r"^(scp|ssh) ": "needs a board with a compiler",
     r"(eval|recipe) (resnet18|yolov8n)": "needs a trained model: see test_trained_models.py",
@@ -162,6 +162,12 @@ def test_the_examples_run(page, folder, ports, build_library, demo, monkeypatch)
                 assert language in ("json", "text", "yaml"), f"no way to run {language}"
         if script:
             reader.run_python(GIVEN.get(page, "") + script)
+
+
+def test_an_example_cannot_reach_the_real_home_folder(folder):
+    with Reader(folder, {9190: 1}) as reader:
+        reader.type("echo ~ > seen")
+    assert (folder / "seen").read_text().strip() == str(folder / "home")
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

@@ -50,7 +50,7 @@ def parse(line):
 
 
 class Reader(contextlib.ExitStack):
-    """Works in `folder`, with every host on loopback.
+    """Works in `folder`, with a home folder inside it and every host on loopback.
 
     `ports` has the real port for 9090 and for 9190, until the page starts a server or a tracker.
     """
@@ -60,7 +60,10 @@ class Reader(contextlib.ExitStack):
         self._ports = dict(ports)
         self._patch = self.enter_context(pytest.MonkeyPatch.context())
         self._patch.chdir(folder)
-        self._patch.delenv("PACKCALL_CREDENTIALS", raising=False)
+        (home := folder / "home").mkdir()
+        self._patch.setenv("HOME", str(home))  # An example may write there, or delete from there.
+        for name in "PACKCALL_CREDENTIALS", "XDG_CACHE_HOME":
+            self._patch.delenv(name, raising=False)
         self._patch.setenv("PACKCALL_TRACKER", self.localise("lab:9190"))
         self._patch.setenv("PWD", str(folder))
         self._patch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
@@ -77,7 +80,6 @@ class Reader(contextlib.ExitStack):
             given = re.search(r" --port (\d+)", line)
             port = int(given[1]) if given else {"server": 9090, "tracker": 9190}[serving[1]]
             line = re.sub(r" --port \d+| &$", "", line)
-            line += " --cache-dir cache" * (serving[1] == "server")  # Not the user's own.
             self._ports[port] = int(self._start(f"{line} --port 0").rpartition(":")[2])
             self._patch.setenv("PACKCALL_TRACKER", self.localise("lab:9190"))
         elif "--watch" in line:

@@ -34,6 +34,9 @@ EXPORT void vkGetPhysicalDeviceFeatures(char *device, uint32_t *features) {
 
 /* ---- The ONNX Runtime in REAL_RUNTIME, but that CUDA's options come back as an error --------- */
 
+/* It claims to be the release in STATED_VERSION, if that is set. */
+static const char *stated_version(void) { return getenv("STATED_VERSION"); }
+
 enum { CREATE_STATUS = 0, CREATE_CUDA = 205, UPDATE_CUDA = 206, ENTRIES = 413 };
 
 static void *table[ENTRIES];
@@ -61,5 +64,6 @@ EXPORT struct Base *OrtGetApiBase(void) {
     struct Base *(*get_base)(void) = dlsym(dlopen(getenv("REAL_RUNTIME"), RTLD_NOW), __func__);
     ours = real = *get_base();
     ours.get_api = get_api;
+    if (stated_version()) ours.get_version = stated_version;
     return &ours;
 }

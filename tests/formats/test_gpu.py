@@ -1,6 +1,10 @@
-"""Each runtime's own GPU path, on drivers that run in software. A worker holds each driver."""
+"""Each runtime's own GPU path. A worker holds each driver.
+
+The drivers run in software, unless PACKCALL_TEST_GPU=1 asks for this machine's own GPU.
+"""
 
 import json
+import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +21,14 @@ from support import formats
 pytestmark = [pytest.mark.slow, pytest.mark.one_binding]
 
 RNG = np.random.default_rng(0)
+IN_SOFTWARE = not os.environ.get("PACKCALL_TEST_GPU")
+software_only = pytest.mark.skipif(not IN_SOFTWARE, reason="depends on what a software driver does")
 
 
 @pytest.fixture(scope="module")
 def environment():
-    return {**formats.vulkan_environment(), **formats.opencl_environment()}
+    vulkan = formats.vulkan_environment() if IN_SOFTWARE else {}
+    return {**vulkan, **formats.opencl_environment()}
 
 
 @pytest.fixture(params=["tflite", "onnx", "tvm"])
@@ -45,13 +52,25 @@ def test_outputs_match_the_cpus_from_several_threads(pair, session):
             np.testing.assert_allclose(outputs, reference(*case), atol=1e-5)
 
 
-def test_a_result_names_the_device_and_says_that_it_is_software(pair, session):
+def test_a_product_of_float32_matrices_is_as_exact_as_float32(session):
+    """With TF32, which is CUDA's own default, the error is a hundred times this limit."""
+    models = formats.onnx_models()
+    a, b, y = (models.port(name, [256, 256]) for name in "aby")
+    content = models.model([models.node("MatMul", ["a", "b"], ["y"])], [a, b], [y])
+    left, right = RNG.uniform(-1, 1, (2, 256, 256)).astype("float32")
+    (product,) = runtime.load(content, session.cpu(0), target="gpu")(left, right)
+    np.testing.assert_allclose(product, left.astype("float64") @ right, atol=5e-5)
+
+
+def test_a_result_names_the_device_and_says_whether_it_is_software(pair, session):
     result = packcall.bench(pair[0], on=session, target="gpu:0", runs=3)
     placed = result.to_dict()["placement"]
-    assert (placed["target"], placed["precision"], placed["software"]) == ("gpu:0", "float32", True)
+    assert (placed["target"], placed["precision"]) == ("gpu:0", "float32")
     assert (bool(placed["delegated_operators"]), placed["cpu_operators"]) == (True, {})
-    assert f"on the software GPU {placed['device_name']}, in float32" in str(result.placement)
-    assert any("software GPU" in each for each in result.warnings)
+    kind = "software GPU" if IN_SOFTWARE else "GPU"
+    assert f"on the {kind} {placed['device_name']}, in float32" in str(result.placement)
+    warned = any("software GPU" in each for each in result.warnings)
+    assert placed["software"] == warned == IN_SOFTWARE
 
 
 def test_a_gpu_that_is_not_there_is_an_error(pair, session):
@@ -59,6 +78,7 @@ def test_a_gpu_that_is_not_there_is_an_error(pair, session):
         runtime.load(pair[0], session.cpu(0), target="gpu:5")
 
 
+@software_only
 def test_no_driver_is_an_error_and_never_a_cpu_figure(pair, monkeypatch, tmp_path):
     monkeypatch.setenv("VK_ICD_FILENAMES", str(tmp_path / "none.json"))
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
@@ -66,6 +86,7 @@ def test_no_driver_is_an_error_and_never_a_cpu_figure(pair, monkeypatch, tmp_pat
         packcall.bench(pair[0], target="gpu")
 
 
+@software_only
 def test_invoke_waits_for_the_device(pair, tmp_path):
     """A software device works on threads of this process, so none may be busy afterwards."""
     path = pair[0]
@@ -86,6 +107,7 @@ def test_invoke_waits_for_the_device(pair, tmp_path):
     assert reading < invoking / 2
 
 
+@software_only
 def test_what_falls_back_to_the_cpu_is_counted(session):
     models = formats.onnx_models()
     nodes = [models.node("Relu", ["x"], ["r"]), models.node("NonZero", ["r"], ["y"])]
@@ -108,6 +130,7 @@ def test_litert_counts_what_falls_back_to_the_cpu(session):
     assert str(model.placement).endswith("; 1 on the CPU")
 
 
+@software_only
 def test_a_model_that_the_gpu_takes_none_of_is_refused(session, relax):
     models = formats.onnx_models()
     ports = [models.port("x", [4])], [models.port("y", [1, None], "int64")]
@@ -125,8 +148,13 @@ def test_litert_refuses_what_it_would_not_honour(session):
         load(tiny.affine(), delegate_options={"speed": "high"})
     with pytest.raises(ModelError, match="only in the shapes stored in its file"):
         load(tiny.affine(), shapes={0: (2, 4)})
-    with pytest.raises(DeviceUnavailableError, match="has no float16"):
-        load(tiny.affine(), delegate_options={"precision": "float16"})
+
+
+@software_only
+def test_litert_refuses_float16_on_a_gpu_without_it(session):
+    options = {"precision": "float16"}
+    with pytest.raises(DeviceUnavailableError, match="cannot use float16"):
+        runtime.load(tiny.affine(), session.cpu(0), target="gpu", delegate_options=options)
 
 
 def test_tvms_missing_opencl_library_is_explained(relax, monkeypatch):
@@ -142,17 +170,20 @@ def gpu_findings():
 
 def test_doctor_names_the_gpu_of_each_runtime():
     healthy, findings = gpu_findings()
-    assert (healthy, ["is a software GPU" in x.summary for x in findings]) == (True, [True] * 3)
+    assert healthy
+    assert ["is a software GPU" in x.summary for x in findings] == [IN_SOFTWARE] * 3
 
 
 def test_the_self_test_runs_on_the_gpu_of_each_runtime():
     trials = [x for x in packcall.doctor(self_test=True).self_test.trials if x.target != "cpu"]
+    target = "gpu:0 (software)" if IN_SOFTWARE else "gpu:0"
     assert [(x.target, x.engine, x.status) for x in trials] == [
-        ("gpu:0 (software)", "native", "ok"),
-        ("gpu:0 (software)", "onnxruntime", "ok"),
+        (target, "native", "ok"),
+        (target, "onnxruntime", "ok"),
     ]
 
 
+@software_only
 def test_doctor_says_that_a_driver_is_missing(monkeypatch, tmp_path):
     monkeypatch.setenv("VK_ICD_FILENAMES", str(tmp_path / "none.json"))
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
@@ -162,6 +193,7 @@ def test_doctor_says_that_a_driver_is_missing(monkeypatch, tmp_path):
     assert "/etc/OpenCL/vendors" in tvm.remedy
 
 
+@software_only
 def test_a_software_driver_does_not_hide_a_missing_permission():
     code = """
         import os, pathlib, tempfile, packcall.runtime
@@ -201,11 +233,24 @@ def test_a_pis_gpu_is_asked_for_webgpu_and_is_never_passed_over_for_software(dri
     assert find(0) == "V3D 7.1.7.0"
 
 
-@pytest.mark.parametrize(("options", "sent"), [({}, "0"), ({"use_tf32": "1"}, "1")])
-def test_cuda_rounds_to_tf32_only_if_asked(drivers, monkeypatch, options, sent):
+@pytest.fixture
+def stand_in_runtime(drivers, monkeypatch):
     package = Path(pytest.importorskip("onnxruntime").__file__).parent
     monkeypatch.setenv("REAL_RUNTIME", str(next(package.glob("capi/libonnxruntime.so.*"))))
     monkeypatch.setenv("PACKCALL_ONNXRUNTIME_LIBRARY", str(drivers))
+
+
+@pytest.mark.usefixtures("stand_in_runtime")
+def test_a_release_that_misreports_webgpus_operators_is_refused(monkeypatch):
+    """The real 1.30 records 19 of the 348 that it runs there for a YOLO, and none for some."""
+    monkeypatch.setenv("STATED_VERSION", "1.30.0")
+    with pytest.raises(DeviceUnavailableError, match=r"1\.30\.0 misreports .*onnxruntime>=1\.31"):
+        packcall.bench(formats.onnx_models().affine(), target="gpu")
+
+
+@pytest.mark.usefixtures("stand_in_runtime")
+@pytest.mark.parametrize(("options", "sent"), [({}, "0"), ({"use_tf32": "1"}, "1")])
+def test_cuda_rounds_to_tf32_only_if_asked(options, sent):
     model = formats.onnx_models().affine()
     with rpc.local_session() as fresh, pytest.raises(DeviceUnavailableError) as refused:
         runtime.load(model, fresh.cpu(0), delegate="CUDA", delegate_options=options)

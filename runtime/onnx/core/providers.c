@@ -14,6 +14,10 @@
 
 enum { MAX_OPTIONS = 64, MAX_PLUG_INS = 16 };
 
+/* Earlier releases leave out of their record the operators of a provider that puts channels last.
+ */
+enum { WITH_WEBGPU_RECORD = 31 };
+
 static bool has_cuda(void) {
     return !access(path_beside(ort.path.chars, "libonnxruntime_providers_cuda.so").chars, F_OK);
 }
@@ -39,6 +43,11 @@ int provider_find_gpu(int32_t index, Gpu *gpu) {
         return pc_error_raise(UNAVAILABLE,
                               "ONNX Runtime has no library for a GPU. Run `pip install "
                               "onnxruntime-ep-webgpu`, or for NVIDIA's install onnxruntime-gpu.");
+    if (ort.release < WITH_WEBGPU_RECORD)
+        return pc_error_raise(UNAVAILABLE,
+                              "ONNX Runtime %s misreports which operators run on WebGPU. Run `pip "
+                              "install 'onnxruntime>=1.%d'`.",
+                              ort.version, WITH_WEBGPU_RECORD);
     if (gpu_find(WEBGPU, index, gpu)) return -1;
     if (index)
         return pc_error_raise(

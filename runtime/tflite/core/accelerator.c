@@ -210,8 +210,9 @@ int accelerator_check(const Model *model, void *compiled, Log *log) {
     bool has_half = false;
     api.EnvironmentSupportsFP16(accelerator_environment(model), &has_half);
     if (has_half || !facts(model)[IS_HALF]) return 0;
-    return pc_error_raise(UNAVAILABLE, "the GPU %s has no float16. Leave out precision=float16.",
-                          name);
+    /* The GPU itself may have it: Dawn withholds float16 on NVIDIA's Vulkan driver. */
+    return pc_error_raise(
+        UNAVAILABLE, "LiteRT cannot use float16 on the GPU %s. Leave out precision=float16.", name);
 }
 
 /* LiteRT counts the operators on each side, and does not name them. */

@@ -167,7 +167,7 @@ class BenchJob(_jobs.Job):
 
 
 class ModelJob(BenchJob):
-    """Time a model as `packcall bench` does, whose keywords these are.
+    """Time a model as `packcall bench` does. The keywords are those of `packcall.bench`.
 
     `model` is a path or bytes. `inputs` has a file for each input, in order or by name; without
     any, the inputs are random. The job may hold a board for `session_timeout` seconds: by default

@@ -321,15 +321,15 @@ _KINDS: tuple[type[Place], ...] = Local, Ssh, Adb, Server, Key
 
 @dataclass(frozen=True, init=False, repr=False)
 class Board:
-    """Where to run. Making one checks its arguments, and reaches nothing.
+    """Says which board to run on. Making one checks its arguments, but does not connect.
 
     Args:
-        on: A server's "HOST:PORT", "ssh://[USER@]HOST[:PORT]" or a phone's "adb://[SERIAL]" to
-            start one for each session, or the key to ask a tracker for. By default, a private
-            worker on this machine.
+        on: A server's "HOST:PORT", a key to ask a tracker for, "ssh://[USER@]HOST[:PORT]", or a
+            phone's "adb://[SERIAL]". The last two start a private server for each session. The
+            default is a private worker on this machine.
         tracker: For a key, the tracker's "HOST:PORT". By default, $PACKCALL_TRACKER, or
             $TVM_TRACKER_HOST and $TVM_TRACKER_PORT.
-        board: For a key, the name of the one board that will do.
+        board: For a key, the name of the only board to accept.
         priority: For a key, higher goes first in the queue. By default, 1.
         max_wait: The most seconds to wait for a busy board. 0 takes only a free board.
         wait_for_key: For a key that no board has yet, wait rather than fail.

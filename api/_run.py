@@ -52,8 +52,10 @@ def run(
         model: A path, or the model's bytes.
         inputs: A file, a NumPy array or a Pillow image for each of the model's inputs: in order,
             or in one dict by name. One .npz file may hold them all. An array is never cast.
-            "NAME=zeros" gives an input zeros, and "NAME=output:OTHER" the last frame's output.
-        progress: It is called with a stage in words, the steps done, and the total or None.
+            "NAME=zeros" fills an input with zeros. "NAME=output:OTHER" feeds it the output OTHER of
+            the previous run.
+        progress: A function that is called with the name of the stage, the number of steps done,
+            and the total number or None.
     """
     options, place, progress = parse(Running, keywords), place_of(keywords), progress or quiet
     if not (given := one_run(inputs)):

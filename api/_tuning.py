@@ -42,8 +42,8 @@ class TuningRunner:
 
     Each trial is linked on this machine and runs in a fresh worker, so the board needs no compiler
     and no TVM. A trial that crashes or runs out of time fails with that cause, and tuning goes on.
-    A lost board's trial goes to another. What would fail every trial, such as having no board,
-    stops the tuning with its error.
+    If a board is lost, its trial runs again on another. A fault that would fail every trial, such
+    as having no board, stops the tuning with its error.
 
     Args:
         on: A `Board`, or its `on`. All the boards of a key run trials at once.

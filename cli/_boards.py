@@ -64,14 +64,15 @@ class _Lab(Struct):
 @click.option(
     "--credentials",
     metavar="FILE",
-    help="The lab's file from `packcall keygen`. By default, $PACKCALL_CREDENTIALS.",
+    help="Connect with this credentials file, from `packcall keygen`. The default is "
+    "$PACKCALL_CREDENTIALS.",
 )
 @click.option("--watch", is_flag=True, help="Go on showing changes, until Ctrl-C.")
 @click.option(
     "--json",
     "as_json",
     is_flag=True,
-    help="Print one JSON document, alone, on standard output. With --watch, one for each change.",
+    help="Print only a JSON document on standard output. With --watch, print one for each change.",
 )
 def boards(
     tracker: tuple[str, int] | None,

@@ -16,7 +16,7 @@ _PATHS = re.compile(r"FILE|MODEL|INPUT|DATA|DIR|FOLDER|LIB|PATH|\b[AB]\b")
 def completion(shell: str) -> None:
     """Print the script with which a shell completes commands, options and files.
 
-    Have the shell read it as it starts, from ~/.bashrc, ~/.zshrc or config.fish.
+    Add the script to your shell's start-up file, which is ~/.bashrc, ~/.zshrc or config.fish.
 
     \b
     Example:

@@ -10,9 +10,11 @@ from packcall.ffi import _paths
 
 
 @click.command()
-@click.option("--cflags", is_flag=True, help="Compiler flags: where the headers are.")
-@click.option("--ldflags", is_flag=True, help="Linker flags, with the library's rpath.")
-@click.option("--cmakedir", is_flag=True, help="The folder to give CMake as packcall_DIR.")
+@click.option("--cflags", is_flag=True, help="Print the compiler flags that find the headers.")
+@click.option(
+    "--ldflags", is_flag=True, help="Print the linker flags, which include the library's rpath."
+)
+@click.option("--cmakedir", is_flag=True, help="Print the folder to give CMake as packcall_DIR.")
 def config(cflags: bool, ldflags: bool, cmakedir: bool) -> None:
     """Print what a compiler or CMake needs to build against packcall.
 

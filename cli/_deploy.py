@@ -23,22 +23,29 @@ from packcall.cli._terminal import log_notices, present
     "from_",
     type=click.Path(exists=True),
     metavar="PATH",
-    help="A checkout, a folder of wheels, or a wheel. By default, the installed packcall.",
+    help="Install packcall from this checkout, folder of wheels, or wheel. The default is the "
+    "packcall that is installed on this machine.",
 )
 @click.option(
     "--python",
     metavar="PATH",
-    help="A Python on the board, or a .tar.gz of one here. By default, one is chosen or brought.",
+    help="Use this Python on the board, or send this .tar.gz of a Python. By default, deploy "
+    "chooses one of the board's, or else brings one.",
 )
 @click.option(
     "--with",
     "with_",
     multiple=True,
     metavar="REQUIREMENT",
-    help="Install this too, or pin a dependency. onnx and tvm are those runtimes. May be repeated.",
+    help="Install this package too, or pin a dependency. `onnx` and `tvm` install the runtimes "
+    "for those formats. It may be repeated.",
 )
-@click.option("--forget", is_flag=True, help="Drop what earlier deploys chose or were given.")
-@click.option("--force", is_flag=True, help="Make a new release even if nothing has changed.")
+@click.option(
+    "--forget",
+    is_flag=True,
+    help="Forget the --python, the --with and the runtimes of earlier deploys.",
+)
+@click.option("--force", is_flag=True, help="Install again even if nothing has changed.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
 @click.option(
     "--service",
@@ -51,9 +58,9 @@ from packcall.cli._terminal import log_notices, present
 def deploy(destination: str, as_json: bool, **options: Any) -> None:
     """Install or upgrade packcall on a board, through ssh or adb, and run `packcall doctor` there.
 
-    The board needs 64-bit Linux or Android, but no Python and no internet. It gets each runtime
-    that this machine has. It is safe to repeat, and a failure leaves the old install and its
-    service working.
+    The board needs 64-bit Linux or Android, but no Python and no internet. It gets each model
+    runtime that this machine has. You can safely repeat a deploy, and a failure leaves the old
+    install and its service working.
 
     \b
     Examples:

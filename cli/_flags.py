@@ -16,7 +16,7 @@ T = TypeVar("T")
 Decorator = Callable[[Any], Any]
 
 json_flag = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON document, alone, on standard output."
+    "--json", "as_json", is_flag=True, help="Print only a JSON document on standard output."
 )
 
 

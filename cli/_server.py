@@ -32,7 +32,8 @@ _SHARED = options_of(Serving, but=("host", "port"))  # A service has other defau
 @click.option(
     "--on",
     metavar="BOARD",
-    help="Serve the phone adb://[SERIAL], which is plugged into this machine, in its place.",
+    help="Serve the phone adb://[SERIAL] instead of this machine. The phone must be plugged into "
+    "this machine.",
 )
 @click.option(
     "--tvm-compat",
@@ -44,15 +45,16 @@ _SHARED = options_of(Serving, but=("host", "port"))  # A service has other defau
     "--load-library",
     multiple=True,
     metavar="FILE[:FILE]",
-    help="Load a shared library in each worker, for its global functions. May be repeated.",
+    help="Load a shared library in each worker, so that clients can call its global functions. It "
+    "may be repeated.",
 )
 @click.option(
     "--import",
     "imports",
     multiple=True,
     metavar="MODULE",
-    help="Import a Python module in each worker, for its global functions. It may be in the "
-    "current folder. May be repeated.",
+    help="Import a Python module in each worker, so that clients can call its global functions. "
+    "The module may be in the current folder. It may be repeated.",
 )
 @seconds_option(
     "--session-limit", check_seconds, 0, "End any session that lasts this long. 0 is no limit."
@@ -61,20 +63,20 @@ _SHARED = options_of(Serving, but=("host", "port"))  # A service has other defau
     "--client-timeout",
     check_seconds,
     600,
-    "Take the board from a client that is silent for this long. 0 is never.",
+    "End the session of a client that is silent for this long. 0 is no limit.",
 )
 @click.option(
     "--cache-dir",
     metavar="FOLDER",
-    help="Where models and uploads are kept, for you alone to read. "
-    "By default, ~/.cache/packcall/uploads.",
+    help="Cache models and uploads in this folder, where only you can read them. The default is "
+    "~/.cache/packcall/uploads.",
 )
 @click.option(
     "--cache-size",
     type=click.IntRange(0, 2**40),
     default=1024,
     metavar="MIB",
-    help="How much of them to keep. 0 keeps nothing.",
+    help="Limit the cache to this size. 0 turns it off.",
 )
 @output_options
 def server(
@@ -85,21 +87,19 @@ def server(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Serve this machine to `--on HOST:PORT` and `rpc.connect`, until Ctrl-C or SIGTERM.
+    """Let clients run models on this machine, with `--on HOST:PORT` or `rpc.connect`.
 
-    Once it is ready it prints where it listens. Its log goes to standard error.
+    It prints its address once it is ready, and runs until Ctrl-C or SIGTERM. Its log goes to
+    standard error.
 
     \b
-    Example, on a board and then on a laptop that has the same file from `packcall keygen`:
+    Examples:
+      # On a board, and then on a laptop that has the same file from `packcall keygen`:
       packcall server --host 0.0.0.0 --credentials lab.pem
       packcall bench model.tflite --on board:9090 --credentials lab.pem
-
-    \b
-    Or as one of a lab's boards:
+      # As one of a lab's boards:
       packcall server --host 0.0.0.0 --credentials lab.pem --tracker lab:9190 --key coral
-
-    \b
-    Or for a phone that is plugged into the tracker's machine:
+      # For a phone that is plugged into the tracker's machine:
       packcall server --on adb:// --tracker 127.0.0.1:9190 --key pixel
     """
     check_ports(options)

@@ -36,7 +36,7 @@ def listening_options(port: int) -> Callable[[Any], Any]:
             "--port-end",
             type=click.IntRange(1, 65535),
             metavar="PORT",
-            help="Take the first free port from --port up to, but not including, this.",
+            help="Take the first free port from --port up to, but not including, this port.",
         ),
     ]
     return together(options)
@@ -49,7 +49,7 @@ output_options = together(
             "--json",
             "as_json",
             is_flag=True,
-            help="Say where it listens as one JSON document, alone.",
+            help="Print the address and the process id as a JSON document.",
         ),
     ]
 )

@@ -26,8 +26,8 @@ _DESCRIPTORS = 10_000  # Enough for the most boards and waiters that a tracker t
 @click.option(
     "--credentials",
     metavar="FILE",
-    help="Admit only boards and clients that have this file from `packcall keygen`, and encrypt. "
-    "By default, $PACKCALL_CREDENTIALS.",
+    help="Admit only boards and clients that have this file from `packcall keygen`, and encrypt "
+    "the traffic. The default is $PACKCALL_CREDENTIALS.",
 )
 @click.option(
     "--insecure",
@@ -39,19 +39,20 @@ _DESCRIPTORS = 10_000  # Enough for the most boards and waiters that a tracker t
     "--heartbeat-timeout",
     check_timeout,
     10,
-    "Drop a board or a waiter that is silent for this long.",
+    "Drop a board or a waiting client that is silent for this long.",
 )
 @seconds_option(
     "--grant-timeout",
     check_timeout,
     10,
-    "Free a board whose client has not come this long after its grant.",
+    "Free a board if the client that was given it does not connect within this time.",
 )
 @seconds_option(
     "--grace",
     check_grace,
     3,
-    "For this long after starting, let a request for an unknown key wait for its boards.",
+    "For this long after the tracker starts, a request for an unknown key waits for boards "
+    "to register, and does not fail.",
 )
 @click.option(
     "--tvm-compat",
@@ -61,12 +62,14 @@ _DESCRIPTORS = 10_000  # Enough for the most boards and waiters that a tracker t
 )
 @output_options
 def tracker(silent: bool, as_json: bool, **options: Any) -> None:
-    """Share a lab of boards among those who ask for them, until Ctrl-C or SIGTERM.
+    """Keep a queue of clients for a lab's boards, and give each client a free board.
 
-    Once it is ready it prints where it listens. Its log goes to standard error.
+    It prints its address once it is ready, and runs until Ctrl-C or SIGTERM. Its log goes to
+    standard error.
 
     \b
-    Example, on a machine called lab, on each board, and on a laptop:
+    Example:
+      # On a machine called lab, then on each board, and then on a laptop:
       packcall tracker --host 0.0.0.0 --credentials lab.pem
       packcall server --host 0.0.0.0 --credentials lab.pem --tracker lab:9190 --key coral
       packcall bench model.tflite --on coral --tracker lab:9190 --credentials lab.pem

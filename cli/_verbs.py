@@ -51,7 +51,8 @@ def run(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> N
 
     INPUT is an image, a .npy file or raw bytes. Give one for each of the model's inputs, in
     order or as NAME=FILE, or give one .npz with all of them. A folder runs each of its files.
-    NAME=zeros gives an input zeros, and NAME=output:OTHER the last frame's output.
+    NAME=zeros fills an input with zeros. NAME=output:OTHER feeds it the output OTHER of the
+    previous run.
 
     \b
     Examples:
@@ -121,9 +122,9 @@ def eval(model: str, data: str, as_json: bool, **options: Any) -> None:
 @json_flag
 @flags_of(_options.RECIPE)
 def recipe(model: str, as_json: bool, **options: Any) -> None:
-    """Show how a model's pictures are prepared and its outputs are read, and what says so.
+    """Show how a model's pictures are prepared and its outputs are read, with each part's source.
 
-    With --data, what nothing states is found by trying the few candidates on labelled samples. The
+    With --data, packcall finds any unknown part by trying each candidate on labelled samples. The
     answer is saved beside the model, where every later command finds it.
 
     \b
@@ -141,10 +142,10 @@ def recipe(model: str, as_json: bool, **options: Any) -> None:
 def sweep(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Time models on boards, targets and thread counts, on all free boards at once.
 
-    Each combination is a cell, which is timed as by `packcall bench`. With --data, it is scored
-    too, and the best is named. With --results, the same command resumes after Ctrl-C or a kill. A
-    TOML file may give the models and any option, and flags override it. With no MODEL, this shows
-    or exports the --results file.
+    Each combination is called a cell, and is timed as by `packcall bench`. With --data, each cell
+    is also scored, and the best is named. With --results, running the same command again resumes a
+    sweep that was interrupted. A TOML file may give the models and any option, and flags override
+    it. With no MODEL, this shows or exports the --results file.
 
     \b
     Examples:
@@ -184,7 +185,7 @@ def sweep(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.option(
     "--detailed-status",
     is_flag=True,
-    help="Exit with 3 for a limit that B failed, 4 if the answer is undecided, and 1 only if "
+    help="Exit with 3 if B failed a limit, with 4 if the outcome is undecided, and with 1 only if "
     "something could not be measured.",
 )
 @click.option("--markdown", is_flag=True, help="Print the outcome as Markdown.")
@@ -248,11 +249,11 @@ def compare(
 def quantize(model: str, data: str, as_json: bool, **options: Any) -> None:
     """Quantise a float ONNX or TFLite model, and write the fastest candidate within --max-loss.
 
-    DATA is a labelled set as for `packcall eval`, or a folder of unlabelled pictures. Half of it
-    calibrates and chooses, and the rest measures the loss. Each candidate is timed and scored on
-    the board. If none is within the limit, the layers where most error enters are left in float.
-    If that fails too, nothing is written and the status is 1. After Ctrl-C or a kill, the same
-    command resumes.
+    DATA is a labelled set as for `packcall eval`, or a folder of unlabelled pictures. Half of it is
+    used to calibrate the candidates and choose one, and the rest to measure the loss. Each
+    candidate is timed and scored on the board. If none is within the limit, the layers where most
+    error enters are left in float. If that fails too, nothing is written and the status is 1. After
+    Ctrl-C or a kill, the same command resumes.
 
     \b
     Examples:
@@ -272,8 +273,9 @@ def quantize(model: str, data: str, as_json: bool, **options: Any) -> None:
 def doctor(model: str | None, as_json: bool, **options: Any) -> None:
     """Check this machine or a board, and say how to fix each fault.
 
-    The status is 1 if there is a fault. It repairs nothing. MODEL is any model compiled for the
-    Edge TPU: only running one shows that libedgetpu and the TFLite runtime match.
+    The exit status is 1 if there is a fault. Doctor repairs nothing. To check an Edge TPU fully,
+    give as MODEL any model that is compiled for it. Only running such a model shows that libedgetpu
+    and the TFLite runtime match.
 
     \b
     Examples:

@@ -14,7 +14,7 @@ from packcall.ffi._timing import Plan, Timings, measure
 
 
 class Module(abc.ABC):
-    """Named functions: a shared library, or a model. Each function outlives its module."""
+    """A set of named functions, such as a library or a model. Each function keeps it alive."""
 
     __slots__ = ()
     __iter__ = None  # A library cannot list its functions.

@@ -45,7 +45,7 @@ class DataType(str):
 
 
 class Pointer:
-    """An address that native code gave or expects. packcall never follows it."""
+    """An address that native code gave or expects. packcall never dereferences it."""
 
     __slots__ = ("_address",)
 

@@ -99,15 +99,16 @@ def load(
     Args:
         path_or_bytes: A path names a file on this machine, even for a remote device.
         target: "cpu", "gpu[:N]", or "edge_tpu[:DEVICE]" for a model that is compiled for it.
-        threads: For each run, from 1 to 256.
-        engine: For TFLite, "native", "interpreter", or "auto" for the first that can serve.
+        threads: The number of CPU threads for each run, from 1 to 256.
+        engine: For TFLite, "native", "interpreter", or "auto" for the first of those that can run
+            the model.
         signature: By default "serving_default", or else the first.
         shapes: Fixes inputs' shapes, by index or name, as in {"image": (1, 320, 320, 3)}.
         xnnpack: Without it, a TFLite model runs on the built-in kernels.
         extra_outputs: Inner tensors to give after the model's own outputs, by the names that
             `packcall inspect --layers` lists.
         delegate: An external delegate's library on the machine of `dev`.
-        delegate_options: For the delegate, the TPU or the GPU.
+        delegate_options: Options for the delegate, the TPU or the GPU.
     """
     model = read(path_or_bytes)
     where = parse(target, delegate, delegate_options)

@@ -64,9 +64,9 @@ def compare_timings(
     """Give the ratio of B's time to A's. The result is true if B is shown to meet any limits.
 
     Args:
-        a, b: Two models, which are timed in turns on one board: that is by far the surer way. Or
-            two sets of results, each a file, a list of rows, or what `bench`, `sweep` or
-            `load_results` returned. Several results for one cell are repeats.
+        a, b: Two models or two sets of results. Models are timed in turns on one board, which is
+            far more precise. A set of results is a file, a list of rows, or what `bench`, `sweep`
+            or `load_results` returned. Several results for one cell are repeats.
         inputs: For models, as for `run`. Without any, the values are random.
     """
     options, limits = parse(ComparingTimings, keywords), parse(TimingLimits, keywords)

@@ -78,15 +78,16 @@ def deploy(
         from_: A checkout, a folder of wheels, or a wheel. By default, the installed packcall.
         python: A Python on the board, or a .tar.gz of one here. By default, one of the board's
             that suits its runtime, or else one from conda-forge. The board remembers it.
-        with_: Requirements to install too, or that pin a dependency. The board remembers them.
-            ONNX Runtime and TVM's runtime come unasked if this machine has them.
+        with_: Requirements to install too, or that pin a dependency. The board remembers them. ONNX
+            Runtime and TVM's runtime are installed anyway if this machine has them.
         forget: Drop the `python` and `with_` of earlier deploys.
         force: Make a new release even if nothing has changed.
         dry_run: Return the plan, and change nothing.
-        service: Also run `packcall server` from boot, under systemd, with the keywords below.
-            Without this, a service that is there keeps its settings and follows the release.
-        sudo_password: The password, or a function that is called for it if the service must
-            change and the board's sudo asks. By default, $PACKCALL_SUDO_PASSWORD.
+        service: Also run `packcall server` from boot, under systemd, with the other keywords.
+            Without this, an existing service keeps its settings and moves to the new release.
+        sudo_password: The password, or a function that returns it. The function is called only if
+            the service must change and the board's sudo asks for a password. By default,
+            $PACKCALL_SUDO_PASSWORD.
     """
     serving = parse(Serving, keywords)
     if not service and (given := [x for x in keywords if keywords.get(x) not in (None, False)]):

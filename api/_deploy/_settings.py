@@ -34,16 +34,19 @@ class Serving:
     port: int = option(integer(1, 65535)._replace(metavar="PORT"), "The port to listen on.", 9090)
     tracker: tuple[str, int] | None = option(
         Kind("tuple[str, int] | str", _address, "HOST:PORT", split_address),
-        "Register with this tracker, at its address as the server sees it. With --key alone, "
-        "$PACKCALL_TRACKER, or $TVM_TRACKER_HOST and $TVM_TRACKER_PORT.",
+        "Register with this tracker. Give its address as the server sees it. If you give only "
+        "--key, the default is $PACKCALL_TRACKER, or $TVM_TRACKER_HOST and $TVM_TRACKER_PORT.",
     )
-    key: str | None = option(Kind("str", _key, "KEY", _key), "What the tracker's clients ask for.")
+    key: str | None = option(
+        Kind("str", _key, "KEY", _key),
+        "Register under this key, which the tracker's clients ask for.",
+    )
     custom_addr: str | None = option(
         text("HOST[:PORT]"),
-        "The address for the tracker to give out, if it is not the one that the tracker sees.",
+        "Have the tracker send clients to this address, in place of the one that it sees.",
     )
     name: str | None = option(
-        text("NAME"), "What clients call the board. By default, its host name, or a phone's model."
+        text("NAME"), "Give the board this name. The default is its host name, or a phone's model."
     )
     tpu: str | None = option(
         Kind("str", check_device, "DEVICE", check_device),
@@ -51,8 +54,8 @@ class Serving:
     )
     credentials: str | None = option(
         Kind("StrPath", os.fspath, "FILE"),
-        "Admit only clients that have this file from `packcall keygen`, and encrypt. "
-        "By default, $PACKCALL_CREDENTIALS.",
+        "Admit only clients that have this file from `packcall keygen`, and encrypt the traffic. "
+        "The default is $PACKCALL_CREDENTIALS.",
     )
     insecure: bool = option(
         SWITCH,

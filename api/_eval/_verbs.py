@@ -50,14 +50,15 @@ def evaluate(
         data: A set in any layout that `packcall eval` reads. Or any iterable of pairs of an input
             and its label, which is a class, a mask, or a list of (class, left, top, right, bottom)
             in pixels.
-        preprocess: It turns a sample's file or value into what `run` takes.
-        decode: It turns a run's outputs into a prediction. For a classifier, that is its scores or
-            its class. For a segmenter, it is a grid of classes or scores that covers the input. For
-            a detector, it is rows of (class, left, top, right, bottom, score), or a dict of
-            `boxes`, `classes`, `scores` and any of `masks`, `keypoints` and `corners`. Places are
-            in the input's pixels, or in fractions of it.
-        metric: It takes the predictions and the labels, and gives a number or a dict of them.
-            Without `decode`, a prediction is the output, dequantised and without its batch axis.
+        preprocess: A function that turns a sample's file or value into what `run` takes.
+        decode: A function that turns a run's outputs into a prediction. For a classifier, that is
+            its scores or its class. For a segmenter, it is a grid of classes or scores that covers
+            the input. For a detector, it is rows of (class, left, top, right, bottom, score), or a
+            dict of `boxes`, `classes`, `scores` and any of `masks`, `keypoints` and `corners`.
+            Coordinates are in the input's pixels, or in fractions of its size.
+        metric: A function of all the predictions and labels, which returns a number or a dict of
+            numbers. Without `decode`, a prediction is the output, dequantised and without its batch
+            axis.
     """
     options, proof = parse(Evaluating, keywords), parse(Proof, keywords)
     place, progress = place_of(keywords), progress or quiet
@@ -84,10 +85,10 @@ def recipe(
     progress: Progress | None = None,
     **keywords: Unpack[RecipeKeywords],
 ) -> SavedRecipe:
-    """Settle how a model's pictures are prepared and its outputs are read.
+    """Find out how a model's pictures are prepared and its outputs are read.
 
-    With `data`, what nothing states is found by trial, and the recipe is saved beside the model,
-    where every later command finds it.
+    With `data`, any unknown part is found by trial. The recipe is saved beside the model, where
+    every later command finds it.
     """
     options, place, progress = parse(SavingRecipe, keywords), place_of(keywords), progress or quiet
     workload = Workload(

@@ -45,7 +45,9 @@ class Reach:
         "Ask this tracker for the key. The default is $PACKCALL_TRACKER, or $TVM_TRACKER_HOST and "
         "$TVM_TRACKER_PORT.",
     )
-    board: str | None = option(kinds.text("NAME"), "Take only the key's board of this name.")
+    board: str | None = option(
+        kinds.text("NAME"), "Of the boards that have the key, take only this one."
+    )
     priority: int | None = option(
         kinds.integer(), "In the tracker's queue, a higher number goes first. The default is 1."
     )
@@ -55,7 +57,7 @@ class Reach:
     wait_for_key: bool = option(SWITCH, "If no such board is registered, wait for one.", False)
     credentials: Path | None = option(
         kinds.path("FILE"),
-        "Use the server's or the lab's file from `packcall keygen`. The default is "
+        "Connect with this credentials file, from `packcall keygen`. The default is "
         "$PACKCALL_CREDENTIALS.",
     )
 
@@ -66,8 +68,8 @@ class Load:
 
     target: str = option(
         kinds.TARGET,
-        "Run on this processor. DEVICE is usb, pci, usb:N, pci:N or N. Without it, any free TPU "
-        "is taken.",
+        "Run on this processor. For an Edge TPU, DEVICE is usb, pci, usb:N, pci:N or N. Without "
+        "DEVICE, any free TPU is used.",
         "cpu",
         replaces=("delegate", "delegate_option"),
     )
@@ -79,11 +81,18 @@ class Load:
     delegate_option: Mapping[str, Any] = option(
         kinds.SETTINGS, "Set an option of the delegate or the TPU, such as Performance=High.", {}
     )
-    threads: int = option(kinds.integer(1, MAX_THREADS), "Give the model so many CPU threads.", 1)
-    engine: str = option(
-        kinds.choice("auto", *ENGINES), "Run the model on this engine. auto prefers native.", "auto"
+    threads: int = option(
+        kinds.integer(1, MAX_THREADS), "Run the model on this many CPU threads.", 1
     )
-    signature: str | None = option(kinds.text("KEY"), "Run this one of the model's signatures.")
+    engine: str = option(
+        kinds.choice("auto", *ENGINES),
+        "Run the model on this engine. For TFLite, auto uses native if it can, and otherwise "
+        "interpreter.",
+        "auto",
+    )
+    signature: str | None = option(
+        kinds.text("KEY"), "Run this signature, if the model has several."
+    )
     shape: Mapping[int | str, tuple[int, ...]] = option(
         kinds.SHAPES,
         "Set an input's shape, such as 1,224,224,3, or a named size of all inputs, such as "
@@ -91,7 +100,7 @@ class Load:
         {},
     )
     xnnpack: bool = option(
-        SWITCH, "Without XNNPACK, a TFLite model runs on the built-in kernels.", True
+        SWITCH, "Run a TFLite model on XNNPACK's kernels, or else on TFLite's built-in ones.", True
     )
 
     def __post_init__(self) -> None:
@@ -109,16 +118,18 @@ class Preprocess:
 
     preset: str | None = option(
         kinds.choice("imagenet", "signed", "unit", "raw", "caffe"),
-        "Normalise pixels with ImageNet's mean and std, from -1 to 1, from 0 to 1, not at all, or "
-        "as Caffe does.",
+        "Normalise pixels in a common way. imagenet uses ImageNet's mean and std, signed gives "
+        "-1 to 1, unit gives 0 to 1, raw keeps 0 to 255, and caffe does as Caffe does.",
         replaces=("mean", "std"),
     )
     mean: tuple[float, ...] | None = option(
         kinds.per_channel("M[,M,M]"),
-        "Pixels from 0 to 255 become (pixel - mean) / std, quantised if the input is.",
+        "Subtract this from each pixel, which is from 0 to 255. The input gets (pixel - mean) / "
+        "std, quantised if the input is quantised.",
     )
     std: tuple[float, ...] | None = option(
-        kinds.per_channel("S[,S,S]", must_be_positive=True), "Divide by this. See --mean."
+        kinds.per_channel("S[,S,S]", must_be_positive=True),
+        "Divide each pixel by this, after subtracting --mean.",
     )
     resize: str | None = option(
         kinds.choice("stretch", "crop", "letterbox"),
@@ -135,19 +146,20 @@ class Preprocess:
         "Resize with this filter of Pillow's. linear is OpenCV's and TensorFlow's bilinear filter, "
         "which does not smooth.",
     )
-    bgr: bool | None = option(SWITCH, "Give the channels as OpenCV does, blue first.")
+    bgr: bool | None = option(SWITCH, "Order the channels as OpenCV does, with blue first.")
     head: str | None = option(
         kinds.name("NAME"),
         "Read the outputs in this layout, such as classes, yolov8, yolov5, yolox, detr or mask.",
     )
     recipe: Path | None = option(
         kinds.path("FILE"),
-        "Take all of these from a file of `packcall recipe`, or from a result. The default is "
-        "MODEL.packcall.toml, if it exists.",
+        "Read how to prepare pictures and read outputs from this file of `packcall recipe`, or "
+        "from a result's JSON. The default is MODEL.packcall.toml, if it exists.",
     )
     like: Path | None = option(
         kinds.path("MODEL"),
-        "Prepare pictures as for this model, such as a float model's quantised twin.",
+        "Prepare pictures in the same way as for this other model, such as the quantised version "
+        "of a float model.",
     )
     raw: kinds.RawType | None = option(
         kinds.RAW_TYPE,
@@ -165,12 +177,13 @@ class Meaning:
 
     labels: Any = option(
         kinds.LABELS,
-        "Name the classes from this file, which has one on each line, or is JSON or YAML. The "
-        "default is the model's own names.",
+        "Read the names of the classes from this file, which has one on each line, or is JSON or "
+        "YAML. The default is the model's own names.",
     )
     task: str | None = option(
         kinds.choice("classification", "detection", "segmentation", "keypoints", "none"),
-        "Read the outputs as this task's. By default, the model's file and its outputs tell.",
+        "Interpret the outputs as the results of this task. By default, packcall infers the task "
+        "from the model's file and its outputs.",
     )
 
 
@@ -178,30 +191,40 @@ class Meaning:
 class Timing:
     """How a model is timed: for some runs, or under a sustained load."""
 
-    runs: int = option(kinds.integer(1, MAX_RUNS), "Time so many runs.", _PLAN.runs)
-    warmup: int = option(kinds.integer(0), "Discard so many runs after the first.", _PLAN.warmup)
+    runs: int = option(kinds.integer(1, MAX_RUNS), "Time this many runs.", _PLAN.runs)
+    warmup: int = option(
+        kinds.integer(0),
+        "After the first run, warm up with this many runs that are not timed.",
+        _PLAN.warmup,
+    )
     max_secs: float = option(
         kinds.SECONDS, "Start no more runs after this long. 0 is no limit.", _PLAN.max_secs
     )
-    profile: bool = option(SWITCH, "Then time each operator, in further runs.", False)
+    profile: bool = option(SWITCH, "Also time each operator, in separate runs.", False)
     duration: float | None = option(
         kinds.positive("SECONDS", MAX_SECS),
         "Sustain the load for this long, instead of --runs. With --rate, --streams or --beside, "
         f"the default is {_LOAD_SECS:g}.",
     )
     rate: float | None = option(
-        kinds.RATE, "Offer frames on a schedule, and time each from when it was due."
+        kinds.RATE,
+        "Sustain a load of this many frames a second, and time each frame from when it was due.",
     )
     streams: int | None = option(
-        kinds.integer(1, MAX_STREAMS), "Run so many streams at once, each at --rate."
+        kinds.integer(1, MAX_STREAMS),
+        "Sustain a load of this many streams at once, each at --rate.",
     )
     beside: tuple[tuple[Path | bytes, float | None], ...] = option(
-        kinds.COMPANIONS, "Run this model too, at its own rate or at --rate.", ()
+        kinds.COMPANIONS,
+        "During a sustained load, run this other model too, at FPS or else at --rate.",
+        (),
     )
     cpus: tuple[int, ...] | None = option(
-        kinds.ranges(0, _MAX_CORE, "LIST"), "Keep to these cores, such as 4-7 or 0,2."
+        kinds.ranges(0, _MAX_CORE, "LIST"), "Run only on these CPU cores, such as 4-7 or 0,2."
     )
-    tag: str | None = option(kinds.name("TEXT"), "Mark the result, as with the name of a commit.")
+    tag: str | None = option(
+        kinds.name("TEXT"), "Store this tag in the result, such as a commit's name."
+    )
 
     def __post_init__(self) -> None:
         with usage():
@@ -227,14 +250,18 @@ class Scoring:
     data: Path | None = option(
         kinds.path("DATA"), "Use this labelled set, in any layout that `packcall eval` reads."
     )
-    limit: int | None = option(kinds.integer(1), "Take so many samples, evenly.")
+    limit: int | None = option(
+        kinds.integer(1), "Use only this many samples, spread evenly over the set."
+    )
     label_column: str | None = option(
         kinds.COLUMN,
-        "Read a CSV file's labels from this column. The default is `label` or `class`.",
+        "Read a CSV file's labels from this column. The default is the column headed `label` or "
+        "`class`.",
     )
     label_offset: int | None = option(
         kinds.integer(),
-        "Add this to each label, such as 1 if only the model has a background class.",
+        "Add this number to each of the data's labels. For example, give 1 if the model has a "
+        "background class and the data does not.",
     )
     label_map: Path | str | Mapping[str, str] | None = option(
         kinds.LABEL_MAP,
@@ -282,27 +309,32 @@ class Running(Saving):
     )
     min_score: float | None = option(
         kinds.number("SCORE", "a finite number", math.isfinite),
-        "Hide lower scores. The default is 0.4 for detections, and 0.3 for keypoints.",
+        "Hide results that score less than this. The default is 0.4 for detections, and 0.3 for "
+        "keypoints.",
     )
     output: Path | None = option(
-        kinds.output("FILE.npz", _files.ARCHIVE), "Save the outputs, as the model stored them."
+        kinds.output("FILE.npz", _files.ARCHIVE),
+        "Save the raw outputs in this file, without dequantising them.",
     )
     draw: Path | None = option(
-        kinds.path("FILE|FOLDER"), "Draw what was found on the original picture, and save that."
+        kinds.path("FILE|FOLDER"), "Draw the results on a copy of the picture, and save it here."
     )
 
 
 @dataclass(frozen=True)
 class OtherInputs:
     input: Any = option(
-        kinds.INPUTS, "Give another of the model's inputs, as NAME=FILE or NAME=zeros.", ()
+        kinds.INPUTS,
+        "For a model with several inputs, fill one that the data does not, as NAME=FILE or "
+        "NAME=zeros.",
+        (),
     )
 
 
 @dataclass(frozen=True)
 class Evaluating(Reporting):
     min: Mapping[str, float] = option(
-        kinds.MINIMUMS, "Fail if a metric is lower, as with top1=0.9.", {}
+        kinds.MINIMUMS, "Fail if the metric is below this value, as with top1=0.9.", {}
     )
     save_predictions: Path | None = option(
         kinds.output("FILE.npz", _files.ARCHIVE), "Keep every output in this file."
@@ -323,35 +355,40 @@ class OutputLimits:
 
     tolerance: kinds.Tolerance | None = option(
         kinds.TOLERANCE,
-        "Fail if a value differs by more than this, or than this share of A's largest. If no "
-        "limit is given, it is 1%, or 5% for a quantised model.",
+        "Fail if any output value differs by more than this. A percentage is of the largest "
+        "magnitude in A's output. If you give no limit of any kind, this is 1%, or 5% for a "
+        "quantised model.",
     )
     min_cosine: float | None = option(
         kinds.number("NUMBER", "from -1 to 1", lambda value: -1 <= value <= 1),
-        "Fail if the cosine similarity is lower for any input.",
+        "Fail if the outputs' cosine similarity is below this for any input.",
     )
     min_top1: float | None = option(
-        kinds.AGREEMENT, "Fail if the best class agrees for fewer of the inputs."
+        kinds.AGREEMENT,
+        "Fail unless both models choose the same class for at least this share of the inputs.",
     )
     min_agreement: float | None = option(
         kinds.AGREEMENT,
-        "Fail if both models find less of the boxes, masks or keypoints. If no limit is given, it "
-        "is 90%.",
+        "Fail unless the models agree on at least this share of the boxes, masks or keypoints. "
+        "If you give no limit of any kind, this is 90%.",
     )
 
 
 @dataclass(frozen=True)
 class ComparingOutputs(Reporting):
     random: int | None = option(
-        kinds.integer(1, 1_000_000), "Without INPUT, use so many random inputs. The default is 10."
+        kinds.integer(1, 1_000_000),
+        "Without INPUT, use this many random inputs. The default is 10.",
     )
-    seed: int | None = option(kinds.integer(0), "Seed the first random input. The default is 0.")
+    seed: int | None = option(
+        kinds.integer(0), "Use this seed for the first random input. The default is 0."
+    )
     layers: bool = option(
         SWITCH, "Compare the inner tensors too, and name the layer where most error enters.", False
     )
     disagreements: Path | None = option(
         kinds.output("FILE.csv", _files.TABLE),
-        "List every class, box, mask or keypoint that differs.",
+        "List in this file every class, box, mask or keypoint that differs.",
     )
 
 
@@ -359,12 +396,18 @@ class ComparingOutputs(Reporting):
 class TimingLimits:
     fail_slower: float | None = option(
         kinds.PERCENTAGE,
-        "Fail unless B is shown to be at most this much slower, such as 5%, in its fast runs, its "
-        "median and its mean.",
+        "Fail unless B is shown to be at most this much slower than A, such as 5%. The limit "
+        "applies to the 10th percentile, the median and the mean.",
     )
-    fail_memory: float | None = option(kinds.PERCENTAGE, "Limit the growth of peak memory.")
-    fail_size: float | None = option(kinds.PERCENTAGE, "Limit the growth of the file's size.")
-    fail_load: float | None = option(kinds.PERCENTAGE, "Limit the growth of the load time.")
+    fail_memory: float | None = option(
+        kinds.PERCENTAGE, "Fail unless B's peak memory is shown to be at most this much above A's."
+    )
+    fail_size: float | None = option(
+        kinds.PERCENTAGE, "Fail if B's file is more than this much larger than A's."
+    )
+    fail_load: float | None = option(
+        kinds.PERCENTAGE, "Fail unless B's load time is shown to be at most this much above A's."
+    )
 
 
 @dataclass(frozen=True)
@@ -373,7 +416,9 @@ class ComparingTimings(Reporting):
         kinds.SECONDS, "Stop timing two models after this long. 0 is no limit.", _PLAN.max_secs
     )
     allow_unmatched: bool = option(
-        SWITCH, "Only warn of a cell that one file lacks, or that failed in A.", False
+        SWITCH,
+        "Warn instead of failing if a cell is in only one results file, or if it failed in A.",
+        False,
     )
 
 
@@ -383,16 +428,22 @@ class Limits:
 
     max_latency: kinds.LatencyLimit | None = option(
         kinds.LATENCY,
-        "Choose among the candidates whose median, or other statistic, is within this.",
+        "Choose only among candidates whose median latency is at most this. To limit another "
+        "statistic, name it, as with p99=33.",
     )
-    max_memory: float | None = option(kinds.amount("MiB"), "Limit a candidate's peak memory.")
-    max_size: float | None = option(kinds.amount("MiB"), "Limit the size of a candidate's file.")
+    max_memory: float | None = option(
+        kinds.amount("MiB"), "Choose only among candidates whose peak memory is at most this."
+    )
+    max_size: float | None = option(
+        kinds.amount("MiB"), "Choose only among candidates whose file is at most this large."
+    )
     min: Mapping[str, float] = option(
-        kinds.MINIMUMS, "Require this accuracy of a candidate, as with top1=0.9.", {}
+        kinds.MINIMUMS, "Choose only among candidates that are this accurate, as with top1=0.9.", {}
     )
     baseline: tuple[str, ...] = option(
         kinds.WORDS,
-        "Give ratios to this row. After the model may come a target, board, thread count or tag.",
+        "Show each latency as a ratio to this model's. If the model has several rows, add a "
+        "target, board, thread count or tag, as with m.tflite,4.",
         (),
     )
 
@@ -404,13 +455,13 @@ class Boards:
     on: tuple[Any, ...] = option(
         kinds.several(_ON, "BOARD"),
         "Run on these boards: ssh://[USER@]HOST[:PORT], a phone's adb://[SERIAL], a server's "
-        "HOST:PORT, or a KEY, whose boards share its cells. By default, the models run on this "
-        "machine.",
+        "HOST:PORT, or a tracker's KEY. The cells are divided among a key's boards. By default, "
+        "the models run on this machine.",
         (),
     )
     board: tuple[str, ...] = option(
         kinds.several(kinds.text(""), "NAME"),
-        "Run every cell on the key's board of this name.",
+        "Of the boards that have the key, run every cell on this one.",
         (),
         replaces=("each_board",),
     )
@@ -436,8 +487,8 @@ class Cells:
     )
     session_timeout: float | None = option(
         kinds.SECONDS,
-        "Fail a cell that holds a board for longer. 0 is no limit. The default is 600 more than "
-        "twice --max-secs, any --duration, and a day for any --data.",
+        "Fail a cell that holds its board for longer than this. 0 is no limit. The default is "
+        "600, plus twice --max-secs, plus any --duration, plus a day if there is --data.",
     )
 
 
@@ -445,21 +496,23 @@ class Cells:
 class Sweeping(Reporting):
     results: Path | None = option(
         kinds.path("FILE"),
-        "Add each result to this JSON Lines file, and skip the cells that it has.",
+        "Add each result to this JSON Lines file, and skip the cells that are already in it.",
     )
-    retry_failed: bool = option(SWITCH, "Run the cells that failed before, too.", False)
+    retry_failed: bool = option(SWITCH, "Also run the cells that failed in --results.", False)
     redo: str | None = option(
-        kinds.choice("all", "warnings"), "Measure again all cells, or those with warnings."
+        kinds.choice("all", "warnings"),
+        "Measure cells again although they are in --results: all of them, or those that have "
+        "warnings.",
     )
     for_: Any = option(
         kinds.unchecked("Mapping[str, Any] | Iterable[str] | str", "MODEL:KEY=VALUE", repeats=True),
-        "Set an option only for the models of this name or pattern.",
+        "Set an option only for the models that match this name or pattern.",
     )
     csv: Path | None = option(
-        kinds.output("FILE", _files.TABLE), "Also write the table, for a spreadsheet."
+        kinds.output("FILE", _files.TABLE), "Also write the table to this CSV file."
     )
     retries: int = option(
-        kinds.integer(0, MAX_RETRIES), "Try a cell again so often after it loses its board.", 2
+        kinds.integer(0, MAX_RETRIES), "Retry a cell up to this many times if its board is lost.", 2
     )
     scheduler: str | None = option(
         kinds.SCHEDULER,
@@ -474,14 +527,15 @@ class Quantizing(Reporting):
     )
     max_loss: float = option(
         kinds.LOSS,
-        "Lose at most this much accuracy on the data, where 1% is one point. Without labels, it "
-        "limits the disagreement with the original.",
+        "Allow at most this loss of accuracy on DATA, where 1% is one percentage point. If DATA "
+        "has no labels, this limits the disagreement with the original model.",
         0.01,
     )
     results: Path | None = option(
         kinds.path("FILE"),
-        "Keep each candidate's result in this JSON Lines file, and measure none that it has. "
-        "Without it, they are kept beside the output until the search ends.",
+        "Store each candidate's result in this JSON Lines file, and reuse the results that are "
+        "already in it. Without this option, they are stored beside the output until the search "
+        "ends.",
     )
 
 
@@ -489,8 +543,8 @@ class Quantizing(Reporting):
 class Examining(Saving):
     target: str = option(
         kinds.TARGET,
-        "With edge_tpu, a missing TPU is a fault, and the TPU is opened as a test. With gpu, each "
-        "runtime's way to the GPU is checked.",
+        "Check this processor. With edge_tpu, doctor opens the TPU, and a missing TPU is a "
+        "fault. With gpu, it checks that each runtime can reach the GPU.",
         "cpu",
     )
     self_test: bool = option(
@@ -505,7 +559,9 @@ class Examining(Saving):
 
 @dataclass(frozen=True)
 class Inspecting:
-    layers: bool = option(SWITCH, "List each layer, with its shape and its work.", False)
+    layers: bool = option(
+        SWITCH, "List each layer, with its shapes and its multiply-accumulates.", False
+    )
 
 
 _MODEL = options_of(Load, Preprocess)

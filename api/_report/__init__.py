@@ -35,8 +35,8 @@ def write_report(
     """Write a page of tables and plots, which works offline. This needs the `report` extra.
 
     `results` is what `bench`, `sweep`, `load_results`, `evaluate`, `quantize` or a comparison
-    returned, a list of rows, or a results file. An older page is replaced only by a whole one. A
-    file that is not a page of packcall's is replaced only with `force`.
+    returned, a list of rows, or a results file. An existing page stays until the new one is
+    complete. A file that is not a page of packcall's is replaced only with `force`.
     """
     options = parse(Reporting, {"report": path, "force": force})
     check_files(options, lambda: [results] if is_path(results) else [])

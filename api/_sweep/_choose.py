@@ -29,7 +29,7 @@ _SKIPPED, _UNDECIDED = "some data was left out", "undecided "
 
 
 def load_results(results: Results) -> Sweep:
-    """Read what `sweep` or `bench --json` stored: the results, then the cells that only failed."""
+    """Read what `sweep` or `bench --json` stored. Cells that have only failures come last."""
     if isinstance(results, Sweep):
         return results
     if isinstance(results, (str, os.PathLike)):

@@ -70,14 +70,16 @@ def sweep(
     progress: Progress | None = None,
     **keywords: Unpack[SweepKeywords],
 ) -> Sweep:
-    """Time each combination as `bench` does, on all free boards at once. Each is a cell.
+    """Time each combination of model, board, target and thread count, on all free boards at once.
 
-    A cell that fails is a `Failure` among the rows, and the others go on. With `data`, each row
-    gains its `accuracy`, and the result's `choice` names the best.
+    Each combination is called a cell, and is timed as by `bench`. A cell that fails gives a
+    `Failure` among the rows, and the other cells go on. With `data`, each row gains its `accuracy`,
+    and the result's `choice` names the best.
 
     Args:
-        models: Paths, or a list of them. One may be a TOML file of models and keywords, which
-            those given here override. With none, this returns or exports the `results` file.
+        models: Paths, or a list of them. One path may be a TOML file of models and keywords. The
+            keywords given here override the file's. With no models, this returns or exports the
+            `results` file.
     """
     paths, asked = settings(models, keywords)
     options, limits = parse(Sweeping, asked), parse(Limits, asked)

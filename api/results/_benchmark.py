@@ -18,14 +18,14 @@ class BoardFacts(msgspec.Struct):
     name: str
     machine: str
     system: str
-    cores: int  # Those that the process may use.
-    backend: str
+    cores: int  # The number of cores that the process may use.
+    backend: str  # The binding, which is "cython" or "ctypes".
     versions: dict[str, str]
     host_name: str = ""
 
 
 class OperatorTime(msgspec.Struct):
-    index: int  # In the order of running.
+    index: int  # Its position in the order in which the operators ran.
     type: str
     kernel: str
     delegated: bool
@@ -41,7 +41,7 @@ class OperatorTime(msgspec.Struct):
 class TypeTime(msgspec.Struct):
     type: str
     count: int
-    mean_ms: float  # For all operators of the type together, in one run.
+    mean_ms: float  # The time of all the operators of this type together, in one run.
     share: float
 
 
@@ -56,7 +56,7 @@ class Cell(msgspec.Struct, frozen=True):
     """What a sweep asked for."""
 
     id: str  # A digest of the model, the inputs, the place and every setting.
-    on: str  # As --on takes it. "" is a private worker on the client's machine.
+    on: str  # The value of --on. "" is a private worker on the client's machine.
     board: Optional[str]  # The one board of that key that was asked for, if any.
     target: str
     threads: int
@@ -64,44 +64,44 @@ class Cell(msgspec.Struct, frozen=True):
 
 class Pinned(msgspec.Struct):
     cpus: list[int]
-    kind: str  # Such as "Cortex-A76".
+    kind: str  # The kind of those cores, such as "Cortex-A76".
 
 
 class Benchmark(Document, kw_only=True):
     """What `packcall.bench` measured. Times are in milliseconds."""
 
-    cell: Optional[Cell] = None  # Only in a sweep.
-    started: str  # ISO 8601, by the client's clock: a board's is often wrong.
+    cell: Optional[Cell] = None  # What the sweep asked for, in a sweep's row.
+    started: str  # When it began, in ISO 8601, by the client's clock. A board's may be wrong.
     tag: Optional[str] = None  # The user's name for this build, such as a commit.
     model: ModelFacts
-    options: Optional[dict[str, Any]] = None  # Those not at their default. Version 0.1 gave None.
+    options: Optional[dict[str, Any]] = None  # The non-default options. None from version 0.1.
     signature: Optional[str]
-    recipe: Optional[Recipe] = None  # Only if an input was a picture.
+    recipe: Optional[Recipe] = None  # It is None unless an input was a picture.
     inputs: list[InputFacts]
     board: BoardFacts
     builds: Optional[Builds] = None
     engine: str
     engine_version: str
     engine_note: str  # Why the preferred engine did not run the model, if it did not.
-    placement: Optional[Placement] = None  # What ran on a TPU or a delegate, if there was one.
+    placement: Optional[Placement] = None  # What ran on a GPU, a TPU or a delegate, if any.
     threads: int
     xnnpack: bool = True  # False if it was turned off.
-    pinned: Optional[Pinned] = None
+    pinned: Optional[Pinned] = None  # The cores that --cpus chose.
     plan: Plan
     load_ms: float
     first_run_ms: float
     warmup_runs: int
     latency_ms: Latency
-    peak_rss_mb: float  # Of the whole process that ran the model, in MiB.
+    peak_rss_mb: float  # The peak memory of the whole process that ran the model, in MiB.
     profile: Optional[Profile]
     sustained: Optional[Sustained] = None
-    accuracy: Optional[Evaluation] = None  # Only in a sweep with data.
-    digests: dict[str, str] = {}  # Of the data and other files that its accuracy rests on, by path.
-    redone: bool = False  # It replaces the earlier rows of its cell.
-    redoing: list[str] = []  # The first row of a --redo lists the cells that it set aside.
+    accuracy: Optional[Evaluation] = None  # The model's score, in a sweep with --data.
+    digests: dict[str, str] = {}  # The hash of each file that its accuracy depends on, by path.
+    redone: bool = False  # Whether it replaces the earlier rows of its cell.
+    redoing: list[str] = []  # In the first row of a --redo, the cells to be measured again.
     conditions: Optional[Conditions] = None
     warnings: list[str]
-    samples_ms: list[float]  # Of a sustained load, up to 2,048 that are evenly spaced.
+    samples_ms: list[float]  # Each run's time. A sustained load keeps up to 2,048, evenly spaced.
 
     @property
     def runs(self) -> int:
@@ -125,8 +125,8 @@ class Failure(Document, kw_only=True):
     options: Optional[dict[str, Any]] = None
     error: Cause
     board_name: Optional[str] = None  # None if the cell never had a board.
-    redone: bool = False  # It replaces the earlier rows of its cell.
-    redoing: list[str] = []  # The first row of a --redo lists the cells that it set aside.
+    redone: bool = False  # Whether it replaces the earlier rows of its cell.
+    redoing: list[str] = []  # In the first row of a --redo, the cells to be measured again.
 
 
 Row = Union[Benchmark, Failure]

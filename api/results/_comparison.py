@@ -38,7 +38,7 @@ class CaseDifference(msgspec.Struct):
 
 
 class Difference(msgspec.Struct):
-    """Cases with a fault are counted in `faults`, and left out of the differences and cosines."""
+    """How one output differs. Inputs with a fault count only in `faults`, not in the figures."""
 
     name: str
     max_diff: Optional[float]
@@ -52,11 +52,11 @@ class Difference(msgspec.Struct):
 
 
 class LayerDifference(msgspec.Struct):
-    name: str  # Of the tensor that it gives, in A.
+    name: str  # The name of its output tensor in A.
     operator: str
-    sqnr_db: float  # A's signal over the difference, after dequantising. Equal tensors have 200.
-    added_db: float  # The noise that leaves it, over what came in and what is allowed for.
-    name_b: str
+    sqnr_db: float  # The ratio of A's signal to the difference. Equal tensors have 200.
+    added_db: float  # How far the noise in its output exceeds the expected noise.
+    name_b: str  # The name of the same tensor in B.
 
 
 class TaskAgreement(msgspec.Struct):
@@ -64,9 +64,9 @@ class TaskAgreement(msgspec.Struct):
 
     task: str
     agreement: float
-    measure: str  # What that share is, in words.
+    measure: str  # What `agreement` measures, in words.
     disagreements: int
-    first: list[tuple[str, str, str, str]]  # Each is an input, what differs, A's and B's.
+    first: list[tuple[str, str, str, str]]  # Each has an input, what differs, A's value and B's.
 
 
 class Side(msgspec.Struct):
@@ -75,8 +75,8 @@ class Side(msgspec.Struct):
     target: str
     engine: str
     threads: int
-    fed: list[InputFacts]  # What its first run was given.
-    recipe: Optional[Recipe] = None  # Only if an input was a picture.
+    fed: list[InputFacts]  # The inputs of its first run.
+    recipe: Optional[Recipe] = None  # It is None unless an input was a picture.
     builds: Optional[Builds] = None
 
 
@@ -87,7 +87,7 @@ class OutputComparison(Comparison, kw_only=True):
     a: Side
     b: Side
     inputs: int
-    skipped: list[str]  # Why each input that is not counted could not be used.
+    skipped: list[str]  # Each input that was left out, with the reason.
     outputs: list[Difference]
     found: Optional[TaskAgreement] = None
     layers: Optional[list[LayerDifference]] = None  # In running order.
@@ -115,7 +115,7 @@ class CellComparison(msgspec.Struct):
     verdict: str
     a: Optional[Timing]
     b: Optional[Timing]
-    ratio: Optional[float] = None  # B's time over A's, in their fast runs.
+    ratio: Optional[float] = None  # The 10th percentile of B's time, divided by A's.
     ratio_low: Optional[float] = None
     ratio_high: Optional[float] = None
     median: Optional[Change] = None  # In ms.
@@ -138,7 +138,7 @@ class TimingComparison(Comparison, kw_only=True):
 
     kind: str = "timings"
     confidence: float
-    rounds: Optional[int]  # Of two models that were timed in turns.
+    rounds: Optional[int]  # The number of rounds, if two models were timed in turns.
     fail_slower: Optional[float]
     fail_memory: Optional[float]
     fail_size: Optional[float]

@@ -65,7 +65,7 @@ class Builds(msgspec.Struct):
 class ModelFacts(msgspec.Struct):
     name: str
     size_bytes: int
-    sha256: str  # Like the size, it takes in any files of weights.
+    sha256: str  # The hash and the size both include any external weights.
     format: str = FIRST_FORMAT  # It is "" for a file that is no model.
 
 
@@ -94,7 +94,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     std: Optional[tuple[float, ...]] = None
     head: Optional[str] = None  # The layout of the outputs, if one is known.
     classes: Optional[int] = None
-    sources: dict[str, str] = {}  # For each field: flag, file, model, maker, shape, trial, default.
+    sources: dict[str, str] = {}  # Each field's source, such as "flag", "model" or "trial".
 
 
 def plain(value: object) -> Any:

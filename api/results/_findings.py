@@ -32,7 +32,7 @@ METRIC_TITLES = {
 class Port(msgspec.Struct, omit_defaults=True):
     name: str
     signature_name: str
-    shape: tuple[int, ...]  # With -1 for a dynamic size.
+    shape: tuple[int, ...]  # A dynamic size is -1.
     dtype: str
     scale: float
     zero_point: int
@@ -51,9 +51,9 @@ class LabelFile(msgspec.Struct):
 
 
 class LayerFacts(msgspec.Struct):
-    name: str  # Of the tensor that it gives, as `extra_outputs` takes it.
+    name: str  # The name of its output tensor, as `extra_outputs` takes it.
     operator: str
-    input_shapes: list[tuple[int, ...]]  # Without its weights.
+    input_shapes: list[tuple[int, ...]]  # The shapes of its inputs, other than weights.
     output_shapes: list[tuple[int, ...]]
     macs: int
 
@@ -62,14 +62,14 @@ class Inspection(Document, kw_only=True):
     """What `packcall.inspect` read."""
 
     model: ModelFacts
-    description: str  # The converter's.
-    about: dict[str, str]  # The author's.
+    description: str  # The description that the converter wrote.
+    about: dict[str, str]  # What the author wrote in the metadata.
     inputs: list[Port]
     outputs: list[Port]
     signatures: dict[str, Signature]
-    parameters: Optional[int]  # These three are None for a compiled model.
+    parameters: Optional[int]  # This, `macs` and `weights` are None for a compiled model.
     macs: Optional[int]  # Multiply-accumulates in a run, at the shapes stored in the file.
-    weights: Optional[dict[str, int]]  # The parameters by type.
+    weights: Optional[dict[str, int]]  # The number of parameters of each type.
     layers: Optional[list[LayerFacts]]  # Only if they were asked for.
     operators: dict[str, int]
     custom_ops: list[str]
@@ -95,12 +95,12 @@ class Output(msgspec.Struct, omit_defaults=True):
     dtype: str
     scale: float
     zero_point: int
-    min: Optional[float] = None  # These three leave out NaN and infinity.
+    min: Optional[float] = None  # This, `max` and `mean` leave out NaN and infinity.
     max: Optional[float] = None
     mean: Optional[float] = None
     not_finite: int = 0
-    values: Optional[list[Union[float, str]]] = None  # Flattened; only for a small output.
-    top: Optional[list[Score]] = None  # Only for class scores.
+    values: Optional[list[Union[float, str]]] = None  # A small output's values, flattened.
+    top: Optional[list[Score]] = None  # The best classes, if the output is class scores.
     labels: Optional[str] = None  # Where the labels in `top` came from.
 
 
@@ -120,16 +120,16 @@ class Detection(msgspec.Struct):
     index: int
     label: Optional[str]
     score: float
-    box: Box  # In fractions of the original picture, and not clipped to it.
-    box_px: Optional[Box]  # In the upright image file, if the input was one.
-    corners: Optional[list[tuple[float, float]]] = None  # Those of an oriented box, in fractions.
+    box: Box  # The box in fractions of the original picture. It may extend past the edges.
+    box_px: Optional[Box]  # The box in pixels of the upright picture, if the input was a file.
+    corners: Optional[list[tuple[float, float]]] = None  # An oriented box's corners, in fractions.
     mask_share: Optional[float] = None  # The share of the picture that its mask covers.
 
 
 class Detections(msgspec.Struct):
-    outputs: list[str]  # The names of those that hold the boxes, classes, scores and count.
+    outputs: list[str]  # The names of the outputs with the boxes, classes, scores and count.
     min_score: float
-    best_score: Optional[float]  # Even if it is below `min_score`.
+    best_score: Optional[float]  # The highest score, even if it is below `min_score`.
     objects: list[Detection]
     labels: Optional[str] = None  # Where the labels came from.
 
@@ -137,7 +137,7 @@ class Detections(msgspec.Struct):
 class Region(msgspec.Struct):
     index: int
     label: Optional[str]
-    share: float  # Of the picture's pixels.
+    share: float  # The share of the picture's pixels that have this class.
 
 
 class Mask(msgspec.Struct):
@@ -182,10 +182,10 @@ class Run(Document, kw_only=True):
     engine: str
     placement: Optional[Placement] = None
     builds: Optional[Builds] = None
-    recipe: Optional[Recipe] = None  # Only if an input was a picture.
+    recipe: Optional[Recipe] = None  # It is None unless an input was a picture.
     inputs: list[InputFacts]
     outputs: list[Output]
-    task: Optional[str] = None  # What the outputs were taken for.
+    task: Optional[str] = None  # The task as which the outputs were read.
     detections: Optional[Detections] = None
     mask: Optional[Mask] = None
     poses: Optional[Poses] = None
@@ -202,7 +202,7 @@ class Saved(msgspec.Struct):
 
     drawing: Optional[str]  # The file or folder of `draw`.
     outputs: Optional[str]  # The archive of `output`.
-    keys: list[str]  # The outputs' names in it.
+    keys: list[str]  # The names of the outputs in that archive.
 
 
 class Runs(Document, kw_only=True):
@@ -211,10 +211,10 @@ class Runs(Document, kw_only=True):
     It is a sequence of `Run`.
     """
 
-    names: list[str]  # Of each run's input.
+    names: list[str]  # The name of each run's input.
     runs: list[Run]
     recipe: Optional[Recipe] = None
-    skipped: list[str]  # Why each other input could not be used.
+    skipped: list[str]  # Each input that was left out, with the reason.
     saved: Optional[Saved] = None
     warnings: list[str]
 
@@ -226,16 +226,16 @@ class Runs(Document, kw_only=True):
 
 
 class ClassScore(msgspec.Struct):
-    index: int  # The model's.
+    index: int  # The class's index in the model's output.
     label: str
-    count: int  # Its samples, its objects, or the pictures that it is in.
+    count: int  # The number of its samples, its objects, or the pictures that it is in.
     score: float  # Its top-1, AP or IoU.
 
 
 class Confusion(msgspec.Struct):
     truth: str
     predicted: str
-    count: int  # Of samples, boxes or pixels.
+    count: int  # The number of samples, boxes or pixels.
 
 
 class Mistake(msgspec.Struct):
@@ -254,8 +254,8 @@ class Threshold(msgspec.Struct):
 class Attempt(msgspec.Struct):
     """One recipe that was tried on labelled data."""
 
-    recipe: str  # What was particular to it, as flags.
-    samples: int  # It was dropped after so many, if it was clearly worse by then.
+    recipe: str  # The flags that set this recipe apart from the others.
+    samples: int  # The number that it ran on. A clearly worse recipe is dropped early.
     merit: float  # A smooth score on those samples, which is higher for a better recipe.
 
 
@@ -273,18 +273,18 @@ class Evaluation(Document, kw_only=True):
     engine: str
     placement: Optional[Placement] = None
     builds: Optional[Builds] = None
-    recipe: Optional[Recipe] = None  # Only if the samples were pictures.
-    trial: list[Attempt] = []  # What was tried to settle the recipe.
+    recipe: Optional[Recipe] = None  # It is None unless the samples were pictures.
+    trial: list[Attempt] = []  # The recipes that were tried, if there was a trial.
     inputs: list[InputFacts]  # What the first sample became.
-    samples: int  # Those that were scored.
+    samples: int  # The number of samples that were scored.
     is_subset: bool = False  # Whether `limit` left some of the set out.
     metrics: dict[str, float]
-    intervals: dict[str, tuple[float, float]]  # Each holds with 95% confidence.
+    intervals: dict[str, tuple[float, float]]  # The 95% interval of each metric.
     classes: list[ClassScore]
     confusions: list[Confusion]  # The commonest first.
     thresholds: list[Threshold] = []  # Only for a detector.
     worst: list[Mistake]
-    skipped: list[str]  # Why each other sample, file or class could not be used.
+    skipped: list[str]  # Each sample, file or class that was left out, with the reason.
     notes: list[str]  # What was assumed.
     outcome: Optional[str] = None  # It is "passed", "undecided", "failed" or "incomplete".
     passed: bool

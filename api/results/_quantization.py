@@ -13,34 +13,34 @@ from packcall.results._sweep import Choice
 
 
 class Measured(msgspec.Struct):
-    """The original or a candidate, on the board and on the samples that choose."""
+    """How the original or a candidate did on the board, on the samples that are used to choose."""
 
     name: str
     size_bytes: int
     latency_ms: float  # The median.
     metrics: dict[str, float]
     loss: float  # The original's metric minus its own. Of several metrics, it is the largest.
-    float_layers: list[str]  # Those that were left in float for the error that entered there.
+    float_layers: list[str]  # The layers that were left in float, as they added most error.
 
 
 class Loss(msgspec.Struct):
     """How much the chosen candidate loses of one metric."""
 
     metric: str
-    held_out: float  # On the samples that neither calibrated nor chose.
-    interval: tuple[float, float]  # It holds the loss on new data with 95% confidence.
+    held_out: float  # The loss on the samples that were not used to calibrate or to choose.
+    interval: tuple[float, float]  # The 95% interval of the loss on new data.
     whole_set: float
     original: float  # The original's metric on the whole set.
 
 
 class Split(msgspec.Struct):
-    calibration: int  # These are among the samples that choose.
-    choice: int
-    held_out: int
+    calibration: int  # The number of samples that calibrate. They also count in `choice`.
+    choice: int  # The number of samples that are used to choose a candidate.
+    held_out: int  # The number of samples that are used only to measure the loss.
 
 
 class Quantization(Document, kw_only=True):
-    """It is true if a model was shown to be within the limit, and so was written.
+    """What `packcall.quantize` found. It is true if a model passed its checks, and was written.
 
     Attributes:
         rows: The `Benchmark` of the original, and then that of each candidate.
@@ -55,14 +55,14 @@ class Quantization(Document, kw_only=True):
     samples: Split
     original: Measured
     candidates: list[Measured]  # In the order in which they were tried.
-    choice: Choice  # The same, ranked as a sweep ranks its rows.
-    chosen: Optional[Measured] = None  # It is None unless it was written.
-    nearest: Optional[Measured] = None  # It is None if one was chosen.
-    losses: list[Loss] = []  # Those of the fastest candidate that was within the limit, if any.
+    choice: Choice  # The original and the candidates, ranked as in a sweep.
+    chosen: Optional[Measured] = None  # The candidate that was written, or None.
+    nearest: Optional[Measured] = None  # The nearest candidate, if none was chosen.
+    losses: list[Loss] = []  # The losses of the fastest candidate within the limit, if any.
     speed: Optional[str] = None  # The chosen one is "faster", "no faster" or "slower".
     file: Optional[str] = None
     skipped: list[str] = []
-    outcome: str = "failed"  # Or "passed", "undecided" or "incomplete".
+    outcome: str = "failed"  # It is "passed", "undecided", "failed" or "incomplete".
     passed: bool = False
     notes: list[str] = []
     failures: list[str] = []

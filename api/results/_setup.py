@@ -67,11 +67,11 @@ class Deployment(Document, kw_only=True):
     action: Literal["install", "keep", "switch"]  # "switch" goes back to the previous release.
     release: str
     service: Optional[ServiceOutcome]
-    doctor: Optional[Diagnosis]  # None in a dry run, or if it crashed.
+    doctor: Optional[Diagnosis]  # It is None in a dry run, or if doctor crashed.
     left_to_do: list[str]
-    python: str = ""  # Which was chosen, and why.
-    requirements: tuple[str, ...] = ()  # Those of --with, remembered ones among them.
-    runtimes: tuple[str, ...] = ()  # The further ones that came because a laptop has them.
+    python: str = ""  # Which Python was chosen, and why.
+    requirements: tuple[str, ...] = ()  # Each --with, including those of earlier deploys.
+    runtimes: tuple[str, ...] = ()  # The ONNX and TVM runtimes sent because a laptop has them.
     command: str = ""  # Where `packcall` is on the board. A dry run gives none.
 
     def __bool__(self) -> bool:

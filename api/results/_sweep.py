@@ -26,8 +26,8 @@ class Candidate(msgspec.Struct):
     size_mb: float
     peak_rss_mb: float
     unmet: list[str]  # The limits that it is beyond, or is not shown to be within.
-    pareto: bool = False  # No other is as fast and as accurate, and better in one.
-    ratio: Optional[float] = None  # Its latency over the baseline's.
+    pareto: bool = False  # Whether it is on the Pareto front of latency and accuracy.
+    ratio: Optional[float] = None  # Its latency divided by the baseline's.
     recipe: Optional[str] = None  # How its pictures were prepared, in words.
 
 
@@ -37,13 +37,13 @@ class Ranking(msgspec.Struct):
     board: str
     metric: Optional[str]
     candidates: list[Candidate]
-    best: Optional[int] = None  # A row, like `baseline`.
-    baseline: Optional[int] = None
+    best: Optional[int] = None  # The `row` of the best candidate.
+    baseline: Optional[int] = None  # The `row` of the baseline.
     verdict: str = ""
 
 
 class Choice(Document, kw_only=True):
-    """It is true if each board has a candidate that is shown to meet the limits."""
+    """A sweep's ranking. It is true if each board has a candidate shown to meet the limits."""
 
     statistic: str
     rankings: list[Ranking]

@@ -15,7 +15,7 @@ from packcall.rpc._wire._lab_messages import MAX_NAME, Query, Request, Summary
 
 
 class TrackerSession:
-    """The way to a tracker's boards. `connect_tracker` makes one.
+    """A client that asks a tracker for boards. `connect_tracker` makes one.
 
     It holds no connection between calls. Any number of threads may use it at once, and it pickles.
     """
@@ -59,19 +59,17 @@ class TrackerSession:
     ) -> Session:
         """Wait for a board that has `key`, and open a session with it.
 
-        The wait goes on, and keeps its place, while the tracker is away.
+        A higher `priority` is served first, and equal ones in order of arrival. The request keeps
+        its place while the tracker is down. It raises NoBoardError after `timeout` seconds, where
+        None is no limit, and 0 takes only a free board. The session may last `session_timeout`
+        seconds, where 0 is no limit.
 
-        Args:
-            priority: Higher is served first. Equals are served in order of arrival.
-            session_timeout: The most seconds that the session may last. 0 is no limit.
-            timeout: The most seconds to wait, before NoBoardError. None is no limit, and 0 takes
-                a board only if one is free.
-            board: The name of the one board that will do.
-            avoid: Names of boards to take only while no other with the key is registered.
-            wait_for_key: Wait for a matching board to register. Otherwise, having none is a
-                NoBoardError at once.
-            on_wait: Called on this thread when the place changes, and about each second. If it
-                raises, the request is given up.
+        `board` names the only board to accept. `avoid` names boards to accept only if no other
+        with the key is registered. If no registered board matches, that is a NoBoardError at once,
+        unless `wait_for_key` is true.
+
+        `on_wait` is called on this thread with a `QueueStatus`, about each second and when the
+        place changes. If it raises an exception, the request is given up.
         """
         if not (on_wait is None or callable(on_wait)):
             raise TypeError(f"on_wait is a function or None, not {type(on_wait).__name__}")
@@ -112,7 +110,7 @@ def connect_tracker(
     credentials: StrPath | None = None,
     heartbeat_timeout: float = 10,
 ) -> TrackerSession:
-    """Check that a tracker answers at `host` and `port`, and return the way to its boards.
+    """Check that a tracker answers at `host` and `port`, and return a `TrackerSession` for it.
 
     The address is by default $PACKCALL_TRACKER, or else $TVM_TRACKER_HOST and $TVM_TRACKER_PORT, or
     else 127.0.0.1:9190. `credentials` and `heartbeat_timeout` are as for `connect`, and serve for

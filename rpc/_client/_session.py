@@ -28,7 +28,7 @@ from packcall.rpc._wire._payload import PIECE, Outflow, Progress
 
 
 class Session:
-    """The sole use of a board. `connect`, `local_session` and a tracker's `request` make one.
+    """One client's sole use of a board. `connect`, `local_session` and `request` each make one.
 
     It ends at `close()`, or once nothing refers to it or to anything that came from it. Any number
     of threads may use it at once.
@@ -56,7 +56,7 @@ class Session:
 
     @property
     def progress(self) -> Progress | None:
-        """If set, this is called with the bytes done and the total as over 4 MiB are moved."""
+        """If set, a transfer of over 4 MiB calls this with the bytes done and the total."""
         return self._peer.progress
 
     @progress.setter
@@ -140,9 +140,10 @@ def connect(
 ) -> Session:
     """Open a session with the server at `host` and `port`.
 
-    The session may last `session_timeout` seconds. The board is taken for lost once it has been
-    silent for `heartbeat_timeout`, which a long call does not make it. For either, 0 is no limit.
-    `credentials` is a file from `packcall keygen`; by default, $PACKCALL_CREDENTIALS if set.
+    The session may last `session_timeout` seconds. The board counts as lost once it has been silent
+    for `heartbeat_timeout` seconds. For either, 0 is no limit. A board is not silent during a long
+    call, since it keeps sending heartbeats. `credentials` is a file from `packcall keygen`, which
+    is $PACKCALL_CREDENTIALS by default.
     """
     check_host(host)
     heartbeat_timeout = check_seconds("heartbeat_timeout", heartbeat_timeout)

@@ -55,14 +55,15 @@ _SHOWN = 4
 
 @dataclass(frozen=True)
 class QueueStatus:
-    """What `on_wait` is given. Its `str` is a sentence to show the user.
+    """The state of a request, as `on_wait` gets it. Its `str` is a sentence to show the user.
 
     Attributes:
-        place: In the queue, from 1. It is 0 until the tracker has said.
+        place: The request's place in the queue, from 1. It is 0 until the tracker has answered.
         boards: How many registered boards match the request.
-        holdings: Who has them, each with `board`, `holder` and `held_secs`. In a large lab these
-            are only some.
-        tracker_away: The tracker does not answer, so the rest is what it last said.
+        holdings: Who holds those boards, each with `board`, `holder` and `held_secs`. In a large
+            lab, only some are listed.
+        tracker_away: Whether the tracker has stopped answering. If so, the other fields are from
+            its last answer.
         trouble: What is wrong with the tracker, or with a board that it refused or granted, or "".
     """
 

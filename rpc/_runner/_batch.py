@@ -37,10 +37,10 @@ class Runner:
         tracker: From `connect_tracker`. By default, what that gives without arguments.
         board, priority, wait_for_key: As for `TrackerSession.request`.
         wait_timeout: How long a job may wait in the tracker's queue, each time, while no other
-            job of this runner has a board. None is for good.
+            job of this runner has a board. None is no limit.
         retries: How many times a job is tried again after losing its board.
-        executor: What runs the jobs, one to a task. It stays yours to shut down. By default, as
-            many threads as there are boards.
+        executor: An executor to run the jobs, with one task for each. You must shut it down
+            yourself. The default is a thread for each board.
     """
 
     def __init__(

@@ -57,10 +57,10 @@ _RISK = "pose as a board, and be sent other people's models"
 
 
 class Tracker(Listening):
-    """Share boards among those who ask for them, until `close()`.
+    """Keep a queue of clients for a lab's boards, until `close()`.
 
-    It keeps nothing that a restart would lose, and no session depends on it once it has begun.
-    It takes up to 4,096 boards and 4,096 waiters, or as many as `ulimit -n` leaves room for.
+    A tracker can be restarted without losing anything. A session that has begun does not depend on
+    it. It takes up to 4,096 boards and 4,096 waiters, or as many as `ulimit -n` leaves room for.
 
     Args:
         host: Any address but loopback needs `credentials`, or else `insecure=True`.

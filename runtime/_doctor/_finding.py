@@ -19,7 +19,7 @@ OK, WARNING, FAULT, SKIPPED = "ok", "warning", "fault", "skipped"
 class Finding(msgspec.Struct):
     status: str
     summary: str
-    remedy: str = ""  # Every fault and warning has one.
+    remedy: str = ""  # What to do. Every fault and warning has a remedy.
     check: str = ""
 
     def plain(self) -> dict[str, str]:

@@ -45,14 +45,14 @@ class Battery(msgspec.Struct):
 class Reading(msgspec.Struct):
     clocks: list[Clock] = []
     temperature_c: Optional[float] = None
-    load: Optional[float] = None  # The average over one minute.
+    load: Optional[float] = None  # The load average over one minute.
     flags: list[str] = []  # What is slowing the CPU now.
-    past_flags: list[str] = []  # What a Raspberry Pi remembers.
+    past_flags: list[str] = []  # The flags that a Raspberry Pi says were set earlier.
     tpus: list[TpuHeat] = []
-    running_ms: Optional[float] = None  # Since they began, the worker's threads had a core...
-    waiting_ms: Optional[float] = None  # ...and were ready to run, but had none.
+    running_ms: Optional[float] = None  # The total time that the worker's threads have run.
+    waiting_ms: Optional[float] = None  # The total time that they have waited for a core.
     core: str = ""  # Where cores differ, the kind that the worker's busiest thread was last on.
-    battery: Optional[Battery] = None  # A phone's.
+    battery: Optional[Battery] = None  # Only a phone reports this.
 
 
 class Conditions(msgspec.Struct):
@@ -62,7 +62,7 @@ class Conditions(msgspec.Struct):
     versions: dict[str, str] = {}
     before: Reading = msgspec.field(default_factory=Reading)
     after: Reading = msgspec.field(default_factory=Reading)
-    chip: str = ""  # A phone's, such as "Google Tensor G3".
+    chip: str = ""  # A phone's chip, such as "Google Tensor G3".
     scope: str = ""  # On a phone, what the figures do and do not stand for.
 
 

@@ -59,14 +59,14 @@ class Served(msgspec.Struct):
     """How one model fared, over all of its streams."""
 
     name: str
-    rate: Optional[float]  # What each stream was offered, or None for flat out.
+    rate: Optional[float]  # The frames a second offered to each stream, or None for no limit.
     streams: int
     fps: float
     frames: int
-    late: int  # Of those frames, the ones that ended after the next was due.
+    late: int  # The frames that ended after the next was due.
     unserved: int  # Frames that were overdue at the end, and had not run.
-    latency_ms: Tails  # From when a frame was due.
-    run_ms: Tails  # From when it started.
+    latency_ms: Tails  # These count from when a frame was due.
+    run_ms: Tails  # These count from when a frame started to run.
 
 
 class Point(msgspec.Struct):
@@ -77,7 +77,7 @@ class Point(msgspec.Struct):
     late: int
     median_ms: Optional[float]
     p99_ms: Optional[float]
-    run_ms: Optional[float]  # The median, without the wait.
+    run_ms: Optional[float]  # The median time of a run, without any wait before it.
     temperature_c: Optional[float]
     mhz: Optional[float]
     power_w: Optional[float]
@@ -85,22 +85,22 @@ class Point(msgspec.Struct):
 
 
 class Sustained(msgspec.Struct, kw_only=True):
-    """The counts are over all streams of all models."""
+    """What a sustained load measured. The counts are over all streams of all models."""
 
-    duration: float  # What was asked for, in seconds.
-    secs: float  # What was measured.
+    duration: float  # The duration that was asked for, in seconds.
+    secs: float  # The duration that was measured, in seconds.
     cut_short: Optional[str]  # Why it ended early, if it did.
     fps: float
     frames: int
     late: int
     unserved: int
-    kept_up: Optional[bool] = None  # None without a rate.
+    kept_up: Optional[bool] = None  # It is None if no rate was given.
     slowed_at_secs: Optional[float] = None
     verdict: str = ""
     scope: str = "It times the model alone, without decoding or resizing."
     power_w: Optional[float]
     power_source: Optional[str]
-    energy_mj: Optional[float]  # All that the source drew, for each frame.
+    energy_mj: Optional[float]  # All the energy that was measured, divided by the frames.
     models: list[Served]
     timeline: list[Point]
 

@@ -77,7 +77,7 @@ class ModelInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """The fields are also the keys of `placement` in the commands' JSON."""
+    """Where a model's operators run. The fields are also the keys of `placement` in JSON."""
 
     target: str
     """Such as "edge_tpu:usb:0", "gpu:0", or "delegate"."""

@@ -203,10 +203,11 @@ class Model:
     def map(self, frames: Iterable[Any], *, ahead: bool = False) -> Iterator[Outputs]:
         """Yield `model(frame)` for each frame, in order.
 
-        A frame of several inputs is a tuple, or a dict by index or name. A remote model has several
-        frames of a list, a tuple or an array on the way at once. Any other source is asked for a
-        frame only after the last result, unless `ahead` says that it neither waits nor depends on
-        the results. A stateful model never runs ahead.
+        A frame of several inputs is a tuple, or a dict by index or name. If `frames` is a list, a
+        tuple or an array, a remote model sends several frames ahead, to hide the network's latency.
+        From any other iterable it reads a frame only after it has yielded the previous result. Pass
+        `ahead=True` to read ahead there too, if the iterable neither waits nor depends on the
+        results. A stateful model never runs ahead.
         """
         source = iter(frames)
         stored = isinstance(frames, (Sequence, np.ndarray))

@@ -29,7 +29,7 @@ def test_every_command_that_feeds_a_model_takes_all_of_its_options(command):
 
 def test_help_shows_each_keyword_with_its_default():
     assert inspect.signature(packcall.bench).parameters["runs"].default == 100
-    assert "threads: Give the model so many CPU threads." in packcall.evaluate.__doc__
+    assert "threads: Run the model on this many CPU threads." in packcall.evaluate.__doc__
 
 
 def test_a_row_records_its_options_and_those_that_differ_are_shown(on):

@@ -132,8 +132,11 @@ def _time_models(
             f"two models are timed in turns on one board, so leave out {flag(name + TWIN)}"
         )
     (place, _), workloads = two_sides(models, inputs, keywords)
-    if limits.fail_memory is not None and isinstance(place, OpenSession):
-        raise UsageError("an open session has one peak of memory for both models: give its Board")
+    if isinstance(place, OpenSession) and changed(limits).keys() & {"fail_slower", "fail_memory"}:
+        raise UsageError(
+            "a limit on time or memory needs a fresh worker for each round, and an open session "
+            "has only one. Give its Board or its address instead."
+        )
     for workload, name in zip(workloads, distinct_names([x.file.source.name for x in workloads])):
         workload.job.check_for_timing()
         workload.file.facts.name = name

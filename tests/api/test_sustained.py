@@ -87,8 +87,8 @@ def test_pinning_lasts_for_one_job(on):
     assert packcall.bench("m.tflite", on=on, runs=1).board.cores == len(cores)
 
 
-def test_two_models_are_timed_in_turns(on):
-    found = packcall.compare_timings("m.tflite", "slow.tflite", fail_slower=0.05, on=on)
+def test_two_models_are_timed_in_turns():
+    found = packcall.compare_timings("m.tflite", "slow.tflite", fail_slower=0.05)
     assert (bool(found), found.outcome, found.cells[0].verdict) == (False, "failed", "slower")
     assert found.rounds >= 4
 
@@ -162,7 +162,7 @@ def test_the_report_draws_the_trend_and_the_timeline(on, result):
     assert "Frames served" in Path("load.html").read_text("utf-8")
 
 
-def test_rounds_go_on_until_every_limit_is_decided(on, result, monkeypatch):
+def test_rounds_go_on_until_every_limit_is_decided(result, monkeypatch, tmp_path):
     """The times are equal, and B takes half as long again to load."""
     taken = iter(range(1000))
 
@@ -172,11 +172,14 @@ def test_rounds_go_on_until_every_limit_is_decided(on, result, monkeypatch):
 
     monkeypatch.setattr(_alternation, "_round", one_round)
     models = "m.tflite", "slow.tflite"
-    assert packcall.compare_timings(*models, fail_slower=0.1, on=on).rounds == 4
-    found = packcall.compare_timings(*models, fail_slower=0.1, fail_load=0.1, on=on)
+    with rpc.Server(port=0, cache_dir=tmp_path / "cache") as server:
+        on = f"127.0.0.1:{server.port}"
+        assert packcall.compare_timings(*models, fail_slower=0.1, on=on).rounds == 4
+        found = packcall.compare_timings(*models, fail_slower=0.1, fail_load=0.1, on=on)
     assert (found.outcome, found.rounds) == ("failed", 12)
 
 
-def test_memory_is_not_gated_in_one_worker(on):
-    with pytest.raises(ValueError, match="one peak of memory"):
-        packcall.compare_timings("m.tflite", "slow.tflite", fail_memory=0.05, on=on)
+@pytest.mark.parametrize("limit", ["fail_slower", "fail_memory"])
+def test_one_worker_cannot_prove_a_limit(on, limit):
+    with pytest.raises(ValueError, match="needs a fresh worker for each round"):
+        packcall.compare_timings("m.tflite", "slow.tflite", on=on, **{limit: 0.05})

@@ -171,8 +171,9 @@ class ModelJob(BenchJob):
 
     `model` is a path or bytes. `inputs` has a file for each input, in order or by name; without
     any, the inputs are random. The job may hold a board for `session_timeout` seconds: by default
-    600, and any `duration`. With `data`, the result also has its `accuracy` on that set. Each
-    argument is an attribute too.
+    600, and any `duration`. With `data`, the result also has its `accuracy` on that set.
+    `shapes` and `delegate_options` are `runtime.load`'s names for `shape` and `delegate_option`.
+    Each argument is an attribute too.
     """
 
     __module__ = "packcall.rpc"

@@ -79,23 +79,17 @@ class ModelInfo(NamedTuple):
 class Placement:
     """Where a model's operators run. The fields are also the keys of `placement` in JSON."""
 
-    target: str
-    """Such as "edge_tpu:usb:0", "gpu:0", or "delegate"."""
+    target: str  # Such as "edge_tpu:usb:0", "gpu:0" or "delegate".
     device_path: Optional[str]
     library: str
     library_version: str
     options: dict[str, str]
-    delegated_operators: dict[str, int]
-    """On a TPU these are the compiled parts, each of which stands for many operators."""
+    delegated_operators: dict[str, int]  # On a TPU, each is a compiled part of many operators.
     cpu_operators: dict[str, int]
-    open_ms: float
-    """For opening the device, and for any trial. `load_ms` does not include it."""
-    device_name: Optional[str] = None
-    """A GPU's, as its driver gives it."""
-    precision: Optional[str] = None
-    """What a GPU computes in, such as "float16"."""
-    software: bool = False
-    """Whether that GPU is only a driver that runs on the CPU."""
+    open_ms: float  # The time to open the device and try it. `load_ms` does not include this.
+    device_name: Optional[str] = None  # A GPU's name, as its driver gives it.
+    precision: Optional[str] = None  # What a GPU computes in, such as "float16".
+    software: bool = False  # Whether the GPU is only a driver that runs on the CPU.
 
     def __str__(self) -> str:
         count = sum(self.delegated_operators.values())

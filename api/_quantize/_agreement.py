@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 class Unlabelled(Samples):
     """The original's outputs stand in for labels, and wait in a temporary file."""
 
+    _least_loss = 0.0  # No candidate agrees with the original better than it does itself.
+
     def __init__(self, original: Workload, data: Path) -> None:
         job, infos = original.job, original.ports.inputs
         for name in changed(job.scoring).keys() - {"limit"}:

@@ -47,6 +47,7 @@ class Scored(NamedTuple):
     evaluation: Evaluation
     names: Sequence[str]  # Those of the samples that counted, in the order of their weights.
     weighted: Callable[[NDArray[Any]], dict[str, NDArray[Any]]]  # See `Scorer.weighted`.
+    is_above_chance: Callable[[], bool] = lambda: True
 
 
 class Samples(abc.ABC):
@@ -57,6 +58,7 @@ class Samples(abc.ABC):
     """
 
     is_subset = False
+    _least_loss = -1.0
 
     def __init__(self, data: Path, names: Iterable[str]) -> None:
         self.data, unique = data, list(dict.fromkeys(names))
@@ -124,7 +126,7 @@ class Samples(abc.ABC):
             if np.isnan(value):
                 raise ValueError(f"the samples of {self.data} that were held out have no object")
             margin = z * float(np.sqrt(np.nanvar(drawn) + 2 / size**2))
-            interval = max(value - margin, -1), min(value + margin, 1)
+            interval = max(value - margin, self._least_loss), min(value + margin, 1)
             whole = loss_of(original.evaluation, candidate.evaluation, [metric])
             reference = original.evaluation.metrics[metric]
             losses.append(Loss(metric, round(value, _DIGITS), interval, whole, reference))
@@ -180,8 +182,9 @@ class Labelled(Samples):
     ) -> Scored:
         evaluator = self._limited(Evaluator(workload, self.data, cache=self._cache), names)
         evaluation = evaluator.run(session, model, progress)
-        assert evaluator.scorer
-        return Scored(evaluation, evaluator.scored, evaluator.scorer.weighted)
+        scorer = evaluator.scorer
+        assert scorer
+        return Scored(evaluation, evaluator.scored, scorer.weighted, scorer.is_above_chance)
 
     def _limited(self, evaluator: Evaluator, names: Collection[str]) -> Evaluator:
         if len(names) < len(self.everything):

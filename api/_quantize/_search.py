@@ -80,6 +80,7 @@ class Search:
     Attributes:
         recipe, labels: What was settled for the original, and so for every candidate.
         faults: Why each candidate that has no result could not be made or run.
+        warnings: What was set aside of the files that state the original's recipe.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class Search:
         self._numbers, self._most = itertools.count(), len(self._variants) + len(_STEPS)
         self.candidates: list[Tried] = []
         self.faults: list[str] = []
+        self.warnings = workload.statements.warnings
         progress("Preparing", 0, None)
         try:
             quantiser.call(quantiser.prepare, folder, str(self._job.model), str(self._float))
@@ -111,9 +113,10 @@ class Search:
         with place.session(self._progress) as session:
             model = self._given.create(session.cpu(0))
             recipe, head = self._samples.settle(model, self._progress)
-            self._place, self._journal = place.pinned(session.board_name), journal
+            self._board, self._journal = session.board_name, journal
+            self._place = place.pinned(self._board)
             versions = dict(session.get_function("packcall.board_facts")()["versions"])
-            board = [place.on, session.board_name, versions, plain(builds_of(session))]
+            board = [place.on, self._board, versions, plain(builds_of(session))]
             infos = model.inputs
         self.recipe = recipe or Recipe(head=head.name if head else None)
         self.labels = _file.labels_of(head)
@@ -205,7 +208,7 @@ class Search:
         sha256 = workload.file.facts.sha256
         text = json.dumps([name, sha256, *self._identity], default=repr)
         cell_id = hashlib.sha256(text.encode()).hexdigest()[:24]
-        cell = Cell(cell_id, self._place.on, self._place.board_name, load.target, load.threads)
+        cell = Cell(cell_id, self._place.on, self._board, load.target, load.threads)
         with contextlib.closing(Journal(self._journal, [(cell, name, sha256)])) as journal:
             if journal.is_done(cell, retry_failed=True):
                 self._tell(f"{self._journal} has {name} already.")

@@ -79,6 +79,8 @@ def quantize(
         Output("--results", journal, RESULTS),
     ]
     check_files(options, lambda: [*workload.files(), *samples.files(), *paths_in(place)], outputs)
+    for note in samples.notes():  # A user who meant to give labels should not wait to learn this.
+        progress(Notice(note), 0, 1)
 
     with tempfile.TemporaryDirectory(prefix="packcall-") as folder:
         search = Search(workload, quantiser, samples, Path(folder), progress)
@@ -123,10 +125,14 @@ def _read_samples(workload: Workload, data: Path) -> Samples:
 
 @contextlib.contextmanager
 def _resumable(journal: Path, is_users: bool, progress: Progress) -> Iterator[None]:
-    """Remove a journal that the user did not ask for, unless the search was cut short."""
-    is_kept = is_users
+    """Remove a journal that the user did not ask for, unless the search was cut short.
+
+    A command that is refused removes only a journal that it began.
+    """
+    is_kept = is_users or journal.exists()
     try:
         yield
+        is_kept = is_users
     except (KeyboardInterrupt, rpc.RPCError, OSError):
         is_kept = True
         if journal.exists():

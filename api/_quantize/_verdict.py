@@ -34,11 +34,17 @@ def judge(
         scored = search.score_everything(best)
         result.losses, evaluations = samples.losses(*scored), [x.evaluation for x in scored]
         doubts += doubts_of(result.losses, max_loss, samples.is_subset, bool(best.in_float))
+        if not scored[0].is_above_chance():
+            text = (
+                f"{search.original.name} is itself not clearly better than guessing, so {limit} is "
+                "undecided. For a decision, check its recipe and the labels, or give more samples."
+            )
+            doubts.append(("undecided", text))
     elif search.candidates:
         doubts.append(("failed", f"No candidate is within {limit}, so nothing was written."))
     result.notes += evaluations[0].notes
     timings = (text for each in (search.original, best) if each for text in each.row.warnings)
-    result.warnings += dict.fromkeys([*evaluations[0].warnings, *timings])
+    result.warnings += dict.fromkeys([*search.warnings, *evaluations[0].warnings, *timings])
     result.skipped = list(dict.fromkeys(x for each in evaluations for x in each.skipped))
     if result.skipped and not proof.allow_skipped:
         text = f"{limit} cannot be proven, as data was left out: {and_more(result.skipped)}"
@@ -107,6 +113,8 @@ def _result(search: Search, samples: Samples, max_loss: float) -> Quantization:
         notes=samples.notes(),
         warnings=list(search.faults),
     )
+    if original.conditions and original.conditions.scope:
+        result.notes.append(original.conditions.scope)
     result.rows = rows
     return result
 

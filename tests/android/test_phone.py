@@ -14,7 +14,7 @@ import modelgen
 import packcall
 from modelgen import tiny
 from packcall import rpc
-from support import formats
+from support import formats, quantizable
 from support.android import new_desk
 from support.boards import eventually
 from support.tvm import Tvm
@@ -150,6 +150,15 @@ def test_each_other_verb_runs_there(phone, files):
     assert packcall.doctor(self_test=True, on=on)
 
 
+def test_a_quantised_model_is_judged_there(phone, tmp_path):
+    (model := tmp_path / "m.onnx").write_bytes(quantizable.onnx_model())
+    quantizable.pictures(photos := tmp_path / "photos", labelled=False)
+    with packcall.Board("adb://").open() as session:
+        found = packcall.quantize(model, photos, output=tmp_path / "out", preset="unit", on=session)
+    assert found
+    assert "CPU only" in str(found)
+
+
 def test_a_sweep_that_is_resumed_on_another_phone_measures_again(phone, files, tmp_path):
     def sweep():
         (row,) = packcall.sweep(
@@ -204,12 +213,14 @@ def test_a_run_that_is_cut_leaves_nothing(phone, files, mishap):
 
 def test_a_cable_that_is_pulled_in_a_deploy_leaves_the_old_release(phone):
     def pull(step, *_):
-        if step.startswith("Running doctor"):
+        if step.startswith("Sending"):
             phone.unplug()
 
     with pytest.raises(rpc.ConnectionLostError, match="its cable is pulled"):
-        packcall.deploy("adb://", progress=pull)
+        packcall.deploy("adb://", force=True, progress=pull)
     eventually(lambda: not phone.leftovers())
+    old = phone.root / phone.deployment["release"].lstrip("/")
+    assert list(old.parent.iterdir()) == [old]
     assert "packcall" in phone.plug_in().shell(f"{phone.deployment['command']} --version").stdout
 
 

@@ -82,6 +82,7 @@ def test_the_output_is_small_and_needs_no_flags(kind, tmp_path_factory):
     assert found.chosen.size_bytes == Path(output).stat().st_size < found.model.size_bytes / 2
     assert listing() == [model, output, f"{output}.packcall.toml", "val"]
     assert {row.cell.on for row in found.rows} == {board}
+    assert str(found).startswith(f"On {server.name}, ")
     (loss,) = found.losses
     assert (loss.metric, loss.held_out, loss.whole_set, loss.original) == ("top1", 0, 0, 1)
     assert "On new data the loss may be up to" in found.warnings[-1]
@@ -139,9 +140,13 @@ def test_without_labels_the_measure_is_agreement(on):
     packed = with_file(quantizable.tflite_model("weights"), "labels.txt", "\n".join(COLOURS))
     Path("m.tflite").write_bytes(packed)
     quantizable.pictures("photos", labelled=False)
-    found = packcall.quantize("m.tflite", "photos", output="out", on=on, preset="unit", runs=20)
+    stages, asked = [], {"output": "out", "on": on, "preset": "unit", "runs": 20}
+    found = packcall.quantize(
+        "m.tflite", "photos", progress=lambda x, *_: stages.append(x), **asked
+    )
+    assert stages[0].startswith("photos has no labels")
     assert [each.metrics["agreement"] == 1 for each in found.candidates] == [False, True]
-    assert [(x.metric, x.held_out) for x in found.losses] == [("agreement", 0)]
+    assert [(x.metric, x.held_out, x.interval[0]) for x in found.losses] == [("agreement", 0, 0)]
     assert "photos has no labels" in str(found)
     with zipfile.ZipFile("out") as archive:
         assert archive.read("labels.txt").decode().split() == COLOURS
@@ -210,7 +215,7 @@ def test_the_samples_held_out_neither_calibrate_nor_choose(on):
         pixels = np.asarray(Image.open(path))
         # Those held out are brighter, and have the colour of another class.
         Image.fromarray(np.roll(pixels, 1, 2) if path in held_out else pixels // 2).save(path)
-    found = packcall.quantize(model, "val", output="out", on=on, **QUICK)
+    found = packcall.quantize(model, "val", output="out", on=on, allow_undecided=True, **QUICK)
     assert (found.original.metrics["top1"], found.losses[0].original) == (1, 0.5)
     constants = {x.name: x for x in onnx.load("out").graph.initializer}
     scale = onnx.numpy_helper.to_array(constants["image_scale"])
@@ -231,6 +236,36 @@ def test_what_is_left_out_or_undecided_passes_only_if_allowed(on):
     assert packcall.quantize(model, "val", allow_undecided=True, **asked).file == "out"
     # The whole set's original, and then the part's original and candidate, were measured once.
     assert len(packcall.load_results("r.jsonl")) == 3
+
+
+@pytest.mark.usefixtures("one_variant")
+def test_an_original_that_only_guesses_proves_nothing(on):
+    """With a wrong recipe, it has no accuracy for a candidate to lose."""
+    asked = {**QUICK, "output": "out", "on": on, "preset": None, "mean": "-1e6,0,0", "std": "1"}
+    found = packcall.quantize(write_model(), "val", **asked)
+    assert (found.outcome, found.chosen, Path("out").exists()) == ("undecided", None, False)
+    assert "m.onnx is itself not clearly better than guessing" in found.failures[0]
+
+
+@pytest.mark.usefixtures("one_variant")
+def test_a_mistake_in_a_later_command_leaves_a_search_to_resume(on):
+    def interrupt(stage, *_):
+        if stage.startswith("Checking"):
+            raise KeyboardInterrupt
+
+    model, asked = write_model(), {"output": "out", "on": on, **QUICK}
+    with pytest.raises(KeyboardInterrupt):
+        packcall.quantize(model, "val", progress=interrupt, **asked)
+    with pytest.raises(ValueError, match="no core 999"):
+        packcall.quantize(model, "val", cpus="999", **asked)
+    assert len(packcall.load_results("out.packcall-search.jsonl")) == 2
+
+
+@pytest.mark.usefixtures("one_variant")
+def test_a_recipe_that_was_set_aside_is_named(on):
+    Path("m.onnx.packcall.toml").write_text('preset = "raw"\nsha256 = "0"')
+    found = packcall.quantize(write_model(), "val", output="out", on=on, **QUICK)
+    assert "was saved for another version of the model" in found.warnings[0]
 
 
 def test_the_same_command_resumes_after_a_kill():

@@ -1,6 +1,5 @@
 """A server's options, and what the service is to be, checked before the board is touched."""
 
-# `option` returns a field.
 from __future__ import annotations
 
 import os

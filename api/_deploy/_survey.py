@@ -86,9 +86,7 @@ class Board(msgspec.Struct, frozen=True):
     bits: int = 64
     implementation: str = "CPython"
     coral_packages: tuple[str, ...] = ()  # These are Google's pycoral, and its own tflite-runtime.
-    libedgetpu: str = (
-        ""  # This is the version of the Debian package, or else says that it has none.
-    )
+    libedgetpu: str = ""  # This is its Debian package's version, or says that it has no package.
 
     @property
     def shell(self) -> str:

@@ -1,7 +1,9 @@
-"""When `make wheels` builds, asked of make itself in a folder of empty files."""
+"""When `make wheels` builds, and the tools that it builds with."""
 
 import os
+import runpy
 import subprocess
+import venv
 from pathlib import Path
 
 import pytest
@@ -25,3 +27,12 @@ def test_a_wheel_that_was_deleted_is_built_again(tmp_path):
     assert not would_build()
     (tmp_path / wheels[0]).unlink()
     assert would_build()
+
+
+@pytest.mark.slow
+def test_tools_that_were_left_half_made_are_made_again(tmp_path, monkeypatch):
+    """Ctrl-C leaves a Python without pip, and so does Debian without python3-venv."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tool = runpy.run_path(MAKEFILE.parent / "tools/wheels")
+    venv.create(tool["CACHE"] / f"wheels-{tool['VERSION']}", symlinks=True)
+    assert tool["install_tools"]([]).with_name("pip").exists()

@@ -12,6 +12,7 @@ the worker's process id, its exit status once it has died, and 0 once nothing is
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -47,7 +48,15 @@ def fork_early() -> None:
     """Make the first supervisor's fork server now, which saves it starting another Python."""
     ours, theirs = socket.socketpair()
     with theirs:
-        early.append((_child.Forked(main, theirs.fileno()), ours))
+        early.append((_child.Forked(_main_unbuffered, theirs.fileno()), ours))
+
+
+def _main_unbuffered(descriptor: int) -> None:
+    """Do as `python -u` does to C's output, or a worker's crash would lose what it last printed."""
+    if not _STARTS_AFRESH:
+        libc = ctypes.CDLL(None)
+        libc.setbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None)
+    main(descriptor)
 
 
 def main(descriptor: int) -> None:

@@ -39,6 +39,21 @@ def test_a_local_command_starts_no_other_python_and_leaves_nothing(tmp_path, nam
     assert start(before, ["run", tmp_path / name, "zeros"])[0] == status
 
 
+def test_a_worker_that_was_forked_early_loses_no_output_in_a_crash():
+    script = """
+import ctypes, os, packcall.rpc
+from packcall.rpc._worker._fork_server import fork_early
+packcall.register_func("crash", lambda: (ctypes.CDLL(None).puts(b"last words"), os.abort()))
+fork_early()
+packcall.rpc.local_session().get_function("crash")()
+"""
+    environment = {**os.environ, "PYTHONUNBUFFERED": ""}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    _, _, error = done.stderr.rpartition(b"WorkerCrashedError")
+    assert b"SIGABRT" in error
+    assert b"last words" in error
+
+
 def test_a_bad_backend_is_one_line():
     message = "Error: PACKCALL_BACKEND must be auto, cython or ctypes, not 'fast'\n"
     assert start(PACKCALL_BACKEND="fast") == (1, message)

@@ -67,8 +67,8 @@ class Runner:
     @classmethod
     def _on(cls, source: Source, retries: int, executor: Executor | None) -> Runner:
         """A runner for boards that need not be a tracker's."""
-        # This machine has no key. Starting a server here for each job would outweigh most jobs.
-        if not source.key and executor is None and not isinstance(source, OneAtATime):
+        # Logging in and starting a server for each job would outweigh most jobs.
+        if executor is None and not isinstance(source, (TrackerSource, OneAtATime)):
             source = OneAtATime(source)
         runner = cls.__new__(cls)
         runner._begin(source, retries, executor)

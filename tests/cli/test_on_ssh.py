@@ -60,6 +60,15 @@ def test_bench_needs_no_credentials_and_ignores_those_of_the_lab(cli, board, mon
 
 
 @pytest.mark.slow
+def test_the_cells_of_a_sweep_share_a_login(cli, board):
+    sshd = deployed(board())
+    rows = cli.json("sweep", "m.tflite", "--threads=1-4", "--runs=1", "--on=ssh://board")["results"]
+    assert [len(row["samples_ms"]) for row in rows] == [1] * 4
+    assert len(sshd.connections) <= 2  # One first checks that the board is in reach.
+    eventually(lambda: all(each.poll() is not None for each in sshd.connections))
+
+
+@pytest.mark.slow
 def test_nothing_is_open_to_others_and_nothing_is_left(board):
     sshd = board()
     write_program(sshd.bin / "packcall", PACKCALL)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound="Result")
 
 _BAR_WIDTH = 30
+_REDRAW_SECS = 0.1  # Drawing the bar takes longer than running a small model.
 
 
 def present(
@@ -98,7 +100,14 @@ def progress_bar(first_stage: str) -> Iterator[Progress]:
     from rich.table import Table
     from rich.text import Text
 
+    shown, shown_at = None, 0.0
+
     def draw(stage: str, done: int, total: int | None) -> None:
+        nonlocal shown, shown_at
+        is_news = stage != shown or isinstance(stage, Notice)
+        if not is_news and time.monotonic() < shown_at + _REDRAW_SECS:
+            return
+        shown, shown_at = stage, time.monotonic()
         row = Table.grid(padding=(0, 1))
         if total is None:
             row.add_row(Text(stage and f"{stage.removesuffix('.')}..."))

@@ -6,6 +6,7 @@ import pty
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from modelgen import tiny
 from packcall._render._timings import histogram
 from packcall._text import milliseconds
+from packcall.cli._terminal import progress_bar
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +112,18 @@ def test_a_terminal_shows_progress_and_ctrl_c_frees_the_board(spawn, cli, on):
     assert seen.rindex(b"\x1b[?25h") > seen.rindex(b"\x1b[?25l")  # The cursor is back.
     assert process.stdout.read() == ""
     assert len(cli.json("bench", "m.tflite", on, "--runs=1")["samples_ms"]) == 1
+
+
+def test_a_bar_is_not_redrawn_for_every_step(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress_bar("Loading") as progress:
+        for done in range(1000):
+            progress("Evaluating", done, 1000)
+        progress("Saving", 0, None)
+    drawn = capsys.readouterr().err
+    assert 1 <= drawn.count("Evaluating") < 100
+    assert "Saving" in drawn
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 from pathlib import Path
@@ -18,8 +19,11 @@ class ModelFile:
     """A bad model is refused here, before any board is asked for."""
 
     def __init__(self, source: Source) -> None:
-        self.source = _formats.read(source, may_map=True)
         self.path = Path(source) if isinstance(source, (str, os.PathLike)) else None
+        if self.path and self.path.is_dir():
+            advice = "Is a directory. Give the model's file first, and its inputs or data after it."
+            raise IsADirectoryError(errno.EISDIR, advice, str(self.path))
+        self.source = _formats.read(source, may_map=True)
         content = self.source.content
         self.info = runtime.inspect(self.source)
         self.format = _formats.format_of(content)

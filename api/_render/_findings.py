@@ -145,7 +145,7 @@ def _ports(role: str, ports: Sequence[Port]) -> Iterator[tuple[str, str]]:
             yield "", f"scale {each.scale:.6g}, zero point {each.zero_point}"
         if each.normalization:
             yield "", f"stands for {each.normalization}, by the metadata"
-        if each.signature_name:
+        if each.signature_name not in ("", each.name):
             yield "", f"tensor {each.name}"
 
 

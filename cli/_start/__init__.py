@@ -21,14 +21,20 @@ def main() -> None:
         signal.signal(signal.SIGINT, _interrupted)
     try:
         with _importing_quickly():
-            import packcall.runtime  # noqa: F401
-        if sys.argv[1:2] in _RUN_MODELS and not any(x.startswith("--on") for x in sys.argv):
+            import packcall.runtime
+        runs_models = sys.argv[1:2] in _RUN_MODELS
+        if runs_models and not any(x.startswith("--on") for x in sys.argv):
             # The worker should hold, and so count as its memory, nothing of the command's.
             from packcall.rpc._worker._fork_server import fork_early
 
             fork_early()
         with _importing_quickly():
             from packcall import cli
+
+            if runs_models:  # The command would import these later, with the collector running.
+                import packcall._job
+                import packcall._render
+                import packcall._tasks  # noqa: F401
     except ImportError as error:
         if os.environ.get("PACKCALL_TRACEBACK"):
             raise

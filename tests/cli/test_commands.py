@@ -33,6 +33,7 @@ def test_version(cli):
     [
         ("nonsense", "No such command"),
         ("bnech m", "Did you mean 'bench'?"),
+        ("evaluate m val", "Did you mean 'eval'?"),
         ("server --port 0 --key a:b", "is not a key"),
         ("server --port 9 --port-end 9", "must be above --port"),
         ("tracker --port 9 --port-end 9", "must be above --port"),
@@ -72,6 +73,10 @@ def test_a_bad_model_is_named(cli, line, content):
     if content is not None:
         Path("bad.tflite").write_bytes(content)
     assert "bad.tflite" in cli.error(*line.format("bad.tflite").split())
+
+
+def test_a_folder_in_the_place_of_the_model_is_explained(cli):
+    assert "Give the model's file first" in cli.error("eval", ".", "m.tflite")
 
 
 def test_a_wrong_input_is_explained(cli, on):

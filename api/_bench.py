@@ -17,6 +17,7 @@ from packcall import _options, rpc, runtime
 from packcall._arguments import Progress, StrPath, is_path, quiet
 from packcall._data._given import Inputs, files_of, one_run
 from packcall._data._inputs import Input, PixelCache
+from packcall._data._samples import Dataset
 from packcall._eval._evaluator import Evaluator
 from packcall._inference import whole_batch
 from packcall._job import Job, Workload, input_facts
@@ -137,6 +138,7 @@ class BenchJob(_jobs.Job):
     session_timeout: float
     evaluates: bool = True  # If not, its data gives only an input to time.
     cache: PixelCache | None = None
+    dataset: Dataset | None = None  # The job's data, if that has been read already.
 
     def __hash__(self) -> int:
         """Some options are dicts, which have no hash."""
@@ -146,12 +148,12 @@ class BenchJob(_jobs.Job):
         job = self.job
         if not job.scoring.data:
             return functools.partial(self._measure, Timed.of(Workload(job)), None)
-        workload = Workload(job)
+        workload, data = Workload(job), self.dataset or job.scoring.data
         if len(job.inputs) < len(workload.ports.inputs):
-            evaluator = Evaluator(workload, job.scoring.data, cache=self.cache)
+            evaluator = Evaluator(workload, data, cache=self.cache)
             return functools.partial(self._measure, Timed.of(workload, evaluator), evaluator)
         evaluated = Workload(dataclasses.replace(job, inputs=()))
-        evaluator = Evaluator(evaluated, job.scoring.data, cache=self.cache)
+        evaluator = Evaluator(evaluated, data, cache=self.cache)
         return functools.partial(self._measure, Timed.of(workload), evaluator)
 
     def _measure(

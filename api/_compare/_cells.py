@@ -87,8 +87,9 @@ def gather(rows: Iterable[Row], name: str) -> list[Series]:
         alike[str(series), series.is_superseded].append(series)
     for group in alike.values():
         traits = [{*(text for _, text in x.settings), *x.variant, x.engine} for x in group]
+        shared = set.intersection(*traits)
         for series, own in zip(group, traits):
-            parts = sorted(own - set.intersection(*traits))
+            parts = sorted(own - shared)
             parts += (
                 [f"older version {series.tag or series.sha256[:8]}"] if series.is_superseded else []
             )

@@ -1,6 +1,7 @@
 """Giving two models the same real numbers, whatever their types and layouts.
 
-Each case is made again for each side, so a folder of any size needs the memory of a few files.
+Each case is made again for each side, so a folder of any size needs the memory of a few files. A
+picture is decoded only once for each size that it is brought to.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ import numpy as np
 
 from packcall._arguments import AmbiguityError
 from packcall._compare._sides import Pairing, aligned, alike
-from packcall._data._arrays import real_range, real_values
+from packcall._data._arrays import from_real, real_range, real_values
 from packcall._data._folders import Case
-from packcall._data._inputs import Input, random_inputs
+from packcall._data._inputs import Input, PixelCache, random_inputs
 from packcall._job import Workload
 from packcall._recipe._sources import channels_of, is_open, stated_in, with_fields, with_stand_in
 from packcall.results._document import Recipe
@@ -73,9 +74,10 @@ class PairFeeder:
         recipes = {
             x.name: b.recipes[y.name] for x, y in zip(loaded, pairing.b) if y.name in b.recipes
         }
+        cache = PixelCache()
         self._feeders = (
-            a.feeder(list(loaded), pipes=pipes),
-            b.feeder(theirs, recipes=recipes, pipes=pipes),
+            a.feeder(list(loaded), pipes=pipes, cache=cache),
+            b.feeder(theirs, recipes=recipes, pipes=pipes, cache=cache),
         )
         self._infos = [list(map(x.at_picture_size, x.infos)) for x in self._feeders]
         self._a = a
@@ -147,14 +149,9 @@ class PairFeeder:
             if ((real < low - slack) | (real > high + slack)).any():
                 text = f"Values were clipped for input {to}, which holds {low:.3g} to {high:.3g}."
                 self.warnings[text] = None
-            converted = to.quantize(real.clip(low, high))
-        else:
-            with np.errstate(all="ignore"):
-                converted = real.astype(to.dtype)
-            if to.dtype.kind != "f" and (converted != real).any():
-                raise ValueError(f"input {to} is not quantised, and cannot hold the other's values")
+            real = real.clip(low, high)
         how = f"converted from the other model's {source.dtype}"
-        return value._replace(values=converted, source=f"{value.source}, {how}")
+        return value._replace(values=from_real(real, to), source=f"{value.source}, {how}")
 
 
 def _sized(info: TensorInfo, like: TensorInfo) -> tuple[int, ...]:

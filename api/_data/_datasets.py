@@ -22,7 +22,6 @@ from packcall._data import _annotations
 from packcall._data._archives import Archive
 from packcall._data._folders import is_picture, samples_among, walk
 from packcall._data._masks import MaskFile, read_masks
-from packcall._data._objects import Annotation, Annotations
 from packcall._data._samples import (
     CLASSES,
     MASKS,
@@ -149,8 +148,8 @@ def _folder(path: Path, options: Scoring, task: str | None) -> Dataset:
     _refuse_column(options)
     files = list(walk(path))
     pictures = list(filter(is_picture, files))
-    stems = {Path(each).stem for each in pictures}
-    has_voc = any(x.lower().endswith(".xml") and Path(x).stem in stems for x in files)
+    described = {Path(each).stem for each in files if each.lower().endswith(".xml")}
+    has_voc = bool(described) and any(Path(each).stem in described for each in pictures)
     images = next((inside[each] for each in _IMAGE_FOLDERS if each in inside), None)
     for masks in (inside[each] for each in _MASK_FOLDERS if images and each in inside):
         has_masks = any(Path(each).is_relative_to(masks) for each in samples_among(files)[0])
@@ -160,10 +159,15 @@ def _folder(path: Path, options: Scoring, task: str | None) -> Dataset:
         return _annotations.read_yolo_folder(path, files)
     if has_voc:
         return _annotations.read_voc(path, files)
-    listings = [x for x in files if len(Path(x).relative_to(path).parts) < 3 and _is_coco(x)]
+    listings = [x for x in files if len(_steps_from(path, x)) < 3 and _is_coco(x)]
     if len(listings) > 1:
         raise ValueError(f"{path} holds several sets. Give one, such as {listings[-1]}.")
     return _annotations.read_coco(Path(listings[0])) if listings else _class_folders(path, files)
+
+
+def _steps_from(top: Path, file: str) -> list[str]:
+    """Split the path to a file that `walk` found. A `Path` for each would take far longer."""
+    return file.removeprefix(os.path.join(top, "")).split(os.sep)
 
 
 def _is_coco(file: str) -> bool:
@@ -172,7 +176,7 @@ def _is_coco(file: str) -> bool:
 
 
 def _class_folders(path: Path, files: Sequence[str]) -> Dataset:
-    parts = {each: Path(each).relative_to(path).parts for each in files}
+    parts = {each: _steps_from(path, each) for each in files}
     usable, left_out = samples_among([each for each in files if len(parts[each]) > 1])
     tops = {parts[each][0] for each in usable}
     nested = {parts[each][0] for each in usable if len(parts[each]) > 2}
@@ -258,10 +262,3 @@ def _pairs(pairs: Iterable[Any]) -> Dataset:
         return dataset  # Going through it might load every sample.
     uses = _count_classes(each.label for each in read() if task == CLASSES)
     return dataset._replace(classes=dict.fromkeys(uses), uses=uses, has_files=True)
-
-
-def annotations_of(label: Any) -> Annotations:
-    """Read a label that may be a caller's rows of a class, four corners and whether a crowd."""
-    if isinstance(label, Annotations):
-        return label
-    return Annotations([Annotation(class_of(x[0]), x[1:5], is_crowd=any(x[5:6])) for x in label])

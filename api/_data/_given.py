@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from packcall._arguments import is_path
@@ -71,7 +70,7 @@ def _split_name(argument: str, infos: Sequence[TensorInfo]) -> tuple[int | None,
 
 
 def suffix_of(value: Any) -> str:
-    return Path(value).suffix.lower() if is_path(value) else ""
+    return os.path.splitext(value)[1].lower() if is_path(value) else ""
 
 
 def holds_all(given: Givens, infos: Sequence[TensorInfo]) -> str | None:

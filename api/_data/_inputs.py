@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import shutil
+import tempfile
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -95,7 +97,7 @@ def shown(original: Any) -> Image:
 class PixelCache:
     """Resized pictures in a temporary file, so that several models or recipes decode each once.
 
-    It stops growing at a limit, or when the disk is full.
+    It stops growing at a limit, or at a quarter of the free space, which other files need more.
     """
 
     def __init__(self) -> None:
@@ -127,12 +129,14 @@ class PixelCache:
     def _keep(self, key: Hashable, pixels: Pixels) -> None:
         try:
             self._spool = self._spool or Spool()
-            span = self._spool.put(pixels.values.tobytes())
+            room = self._spool.size + shutil.disk_usage(tempfile.gettempdir()).free
+            if self._spool.size + pixels.values.nbytes > min(room // 4, _MAX_CACHED_BYTES):
+                self.stop_growing()
+            else:
+                span = self._spool.put(pixels.values.tobytes())
+                self._entries[key] = span, pixels.values.shape, pixels.frame
         except OSError:
-            self._is_full = True
-        else:
-            self._entries[key] = span, pixels.values.shape, pixels.frame
-            self._is_full = self._spool.size > _MAX_CACHED_BYTES
+            self.stop_growing()
 
 
 class _UnsizedError(Exception):
@@ -248,8 +252,9 @@ class Feeder:
             return self._from_picture_file(path, stream, info)
 
     def _from_picture_file(self, path: str, stream: IO[bytes], info: TensorInfo) -> Input:
+        piped = (self.pipes or {}).get(path)
         try:
-            if self.cache and info.name in self.recipes:
+            if self.cache and info.name in self.recipes and not piped:
                 pixels = self.cache.resized(path, stream, info, self._recipe(info))
             else:
                 pixels = _images.resized(_images.open_image(stream), info, self._recipe(info))
@@ -262,7 +267,6 @@ class Feeder:
             stream.seek(0)
             warning = f"{path} was taken for raw bytes by its size alone. If it is, name it .raw."
             return Input(_arrays.read_raw(stream, info)[0], f"{path}, raw bytes", warning)
-        piped = (self.pipes or {}).get(path)
         original = _images.open_image(io.BytesIO(piped)) if piped else path
         return self._picture(pixels, info, original, f"{path}, ")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from packcall._arguments import import_optional
 from packcall._data._images import Frame
-from packcall._data._samples import Label
+from packcall._data._samples import Label, class_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -178,3 +178,10 @@ class Annotations(NamedTuple):
 def _corners(box: Sequence[float]) -> list[float]:
     left, top, right, bottom = box
     return [left, top, right, top, right, bottom, left, bottom]
+
+
+def annotations_of(label: Any) -> Annotations:
+    """Read a label that may be a caller's rows of a class, four corners and whether a crowd."""
+    if isinstance(label, Annotations):
+        return label
+    return Annotations([Annotation(class_of(x[0]), x[1:5], is_crowd=any(x[5:6])) for x in label])

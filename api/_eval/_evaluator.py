@@ -14,7 +14,7 @@ from packcall._data._archives import OutputWriter
 from packcall._data._folders import Case, in_windows
 from packcall._data._given import Givens, names_of
 from packcall._data._inputs import Input, PixelCache, first_picture
-from packcall._data._samples import Sample, Stream
+from packcall._data._samples import Dataset, Sample, Stream
 from packcall._eval._gate import has_narrow_intervals
 from packcall._eval._tallies import WORST, Hooks, OwnMetric, Tally
 from packcall._heads._head import SCORING, Head
@@ -51,7 +51,9 @@ class Evaluator:
     ) -> None:
         job, self._hooks = workload.job, hooks or Hooks()
         self.workload = workload.checked()
-        self.dataset = _datasets.read_dataset(data, job.scoring, job.meaning.task)
+        if not isinstance(data, Dataset):
+            data = _datasets.read_dataset(data, job.scoring, job.meaning.task)
+        self.dataset: Dataset = data
         self._cache, self._is_cache_shared = cache or PixelCache(), cache is not None
         self._recipes = workload.recipes
         self.recipe: Recipe | None = None

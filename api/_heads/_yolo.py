@@ -26,6 +26,7 @@ from packcall._heads._boxes import (
     turned_corners,
 )
 from packcall._heads._head import KEYPOINTS, Detail, Evidence, Head
+from packcall._heads._poses import COCO_KEYPOINTS
 from packcall.runtime._steps import Step
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
 _STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (4, 8, 16, 32, 64), (16, 32)
 _PROTOTYPES = 32
-_COCO_KEYPOINTS = 17
 _MOST_OFFSET = 16  # Of YOLOX's offsets and logarithms. Pixels go beyond it.
 
 
@@ -95,7 +95,7 @@ class Yolo(Detector):
         if len(shape := re.findall(r"\d+", evidence.stated.get("kpt_shape", ""))) == 2:
             return _Tail(int(shape[0]) * int(shape[1]), keypoint_values=int(shape[1]))
         values = next((each for each in (3, 2) if room > 0 and room % each == 0), 0)
-        is_likely = is_told or evidence.task == KEYPOINTS or room == 3 * _COCO_KEYPOINTS
+        is_likely = is_told or evidence.task == KEYPOINTS or room == 3 * COCO_KEYPOINTS
         return _Tail(room, keypoint_values=values) if values and is_likely else None
 
     def _found(

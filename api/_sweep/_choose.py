@@ -146,7 +146,8 @@ def _stale(rows: Sweep, checks_files: bool) -> tuple[set[int], list[str]]:
             settings = frozenset(each for each in name.settings if each[0] not in _OF_THE_DATA)
             slot = (*name[:2], row.cell.board, *name[3:5], settings)
             own = {_reading(path, row.options or {}): x for path, x in row.digests.items()}
-            cells[slot], digests = row.cell.id, digests | own
+            cells[slot] = row.cell.id
+            digests.update(own)
             scored.append((position, slot, row.cell.id, own))
     for reading in digests if checks_files else ():
         try:

@@ -13,6 +13,7 @@ from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any
 
+from packcall._arguments import import_optional
 from packcall._bench import BenchJob
 from packcall._job import Job
 from packcall._options._declaring import map_paths, paths_in
@@ -28,18 +29,12 @@ _CONNECT_SECS = 10
 
 @contextlib.contextmanager
 def dask_executor(address: str) -> Iterator[Executor]:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise RPCError(
-            "--scheduler needs Dask: install packcall's `dask` extra, as with "
-            "`pip install '.[dask]'` in its checkout"
-        ) from None
+    distributed = import_optional("distributed", "--scheduler", "dask")
     for name in "distributed", "distributed.client":  # They log, at length, what they also raise.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "Sending large graph")  # Scattered data dies with a worker.
     try:
-        client = Client(address, timeout=_CONNECT_SECS, set_as_default=False)
+        client = distributed.Client(address, timeout=_CONNECT_SECS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ConnectionLostError(f"cannot reach a Dask scheduler at {address}: {error}") from None
     try:

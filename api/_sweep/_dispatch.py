@@ -129,7 +129,8 @@ class Dispatch:
             if evaluate := bool(task.work.job.scoring.data) and task.group not in self._scored:
                 self._held[task.group] = []
             self._stamps[task.cell.id] = [each.verified_stamp() for each in task.watched]
-            work = dataclasses.replace(task.work, evaluates=evaluate)
+            dataset = None if elsewhere else task.dataset  # Another machine reads it for itself.
+            work = dataclasses.replace(task.work, evaluates=evaluate, dataset=dataset)
             future = self._runners[task.place].submit(work)
             future.add_done_callback(functools.partial(self._arrive, lane, task))
             lane.running += 1

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 
 from packcall import runtime
 from packcall._bench import BenchJob
+from packcall._data._samples import Dataset
 from packcall._files import distinct_names
 from packcall._job import Job
 from packcall._options._declaring import map_paths, paths_in
 from packcall._places import Place
 from packcall._recipe._sources import files_beside
-from packcall._sweep._watch import Watched, parts_of_file
+from packcall._sweep._watch import Watched, WatchedSet, parts_of_file
 from packcall.ffi import ModelError
 from packcall.results._benchmark import Cell
 from packcall.results._document import ModelFacts
@@ -48,6 +49,10 @@ class Task(NamedTuple):
         """The cells that differ only in their threads, and so have one accuracy."""
         return self.model.name, self.model.sha256, self.place, self.cell.target
 
+    @property
+    def dataset(self) -> Dataset | None:
+        return next(filter(None, (each.dataset for each in self.watched)), None)
+
     def digests(self) -> dict[str, str]:
         """Return those of the files that say what is right, by their paths."""
         job = self.work.job
@@ -64,7 +69,7 @@ class Grid:
     """
 
     def __init__(self, plans: Mapping[Path, Plan], places: Sequence[Place]) -> None:
-        self._watch = functools.cache(Watched)
+        self._watch, self._watch_set = functools.cache(Watched), functools.cache(WatchedSet)
         unique = {(x.name, self._watch(x).digest, self._beside(x)): x for x in plans}
         paths, self.places = list(unique.values()), places
         self._facts = {x: self._facts_of(x, name) for x, name in zip(paths, distinct_names(paths))}
@@ -102,11 +107,13 @@ class Grid:
 
     def _identify(self, job: Job, place: Place) -> tuple[str, list[Watched]]:
         """Return a cell's id, and the files that went into it."""
-        watched = []
+        watched: list[Watched] = []
 
         def content(path: Path) -> str:
-            how = (job.scoring.reading, job.meaning.task) if path == job.scoring.data else ()
-            watched.append(self._watch(path, *how))
+            if path == job.scoring.data:
+                watched.append(self._watch_set(path, job.scoring.reading, job.meaning.task))
+            else:
+                watched.append(self._watch(path))
             return watched[-1].digest
 
         parts = {

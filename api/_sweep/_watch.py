@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
 from packcall._arguments import StrPath
 from packcall._data._datasets import digest_of, files_of, read_dataset
+from packcall._data._samples import Dataset
 from packcall._files import sha256_of
 from packcall._options import Scoring
 from packcall.runtime._formats import parts_of
@@ -36,24 +37,23 @@ def digest_of_path(path: StrPath, scoring: Scoring | None = None, task: str | No
 
 
 class Watched:
-    """A file or, with `scoring`, a labelled set."""
+    """A file, with any that hold its weights."""
 
-    def __init__(self, path: Path, scoring: Scoring | None = None, task: str | None = None) -> None:
-        self.path, self._scoring, self._task = path, scoring, task
-        self._parts = [] if scoring else parts_of_file(path)[1]
+    dataset: Dataset | None = None
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files = self._find_files()
         self._stamp = self.stamp()
-        self.digest = digest_of_path(path, scoring, task)
+        self.digest = self._read()
 
-    def files(self) -> list[StrPath]:
-        if self._scoring:
-            return [self.path, *files_of(read_dataset(self.path, self._scoring, self._task))]
-        return list(self._parts)
+    def files(self) -> Sequence[StrPath]:
+        return self._files
 
     def stamp(self) -> Hashable:
         """Return what differs after any change, even one that has been undone since."""
         try:
-            statuses = (os.stat(each) for each in self.files() if os.path.isfile(each))
-            return hash(tuple((x.st_ino, x.st_size, x.st_ctime_ns) for x in statuses))
+            return _stamp_of(filter(os.path.isfile, self.files()))
         except (OSError, ValueError):
             return None
 
@@ -61,10 +61,44 @@ class Watched:
         """Return the stamp if the content is as it was at first, or else one that matches none."""
         if (stamp := self.stamp()) != self._stamp:
             try:
-                is_same = digest_of_path(self.path, self._scoring, self._task) == self.digest
+                is_same = self._read() == self.digest
             except (OSError, ValueError):
                 is_same = False
-            if not is_same:
-                return object()
-            self._stamp = stamp
-        return stamp
+            self._stamp = stamp if is_same else object()
+        return self._stamp
+
+    def _find_files(self) -> Sequence[StrPath]:
+        return parts_of_file(self.path)[1]
+
+    def _read(self) -> str:
+        """Read the content, and return its digest."""
+        return digest_of_path(self.path)
+
+
+class WatchedSet(Watched):
+    """A labelled set. Reading one is slow, so all cells share its `dataset`."""
+
+    def __init__(self, path: Path, scoring: Scoring, task: str | None) -> None:
+        self._scoring, self._task = scoring, task
+        super().__init__(path)
+
+    def files(self) -> Sequence[StrPath]:
+        """Return the set's files. They are listed again if one of its folders has changed."""
+        if _stamp_of(filter(os.path.isdir, self._folders)) != self._folders_stamp:
+            self._files = self._find_files()
+        return self._files
+
+    def _find_files(self) -> Sequence[StrPath]:
+        files = files_of(read_dataset(self.path, self._scoring, self._task))
+        self._folders = {os.path.dirname(each) for each in files}
+        self._folders.update(folder for folder, _, _ in os.walk(self.path))
+        self._folders_stamp = _stamp_of(filter(os.path.isdir, self._folders))
+        return [self.path, *files]
+
+    def _read(self) -> str:
+        self.dataset = read_dataset(self.path, self._scoring, self._task)
+        return digest_of(self.dataset)
+
+
+def _stamp_of(paths: Iterable[StrPath]) -> int:
+    return hash(tuple((x.st_ino, x.st_size, x.st_ctime_ns) for x in map(os.stat, paths)))

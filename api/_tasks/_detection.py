@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packcall._arguments import import_optional
-from packcall._data._datasets import annotations_of
 from packcall._data._images import Frame
-from packcall._data._objects import Objects
+from packcall._data._objects import Objects, annotations_of
 from packcall._data._samples import Dataset, read_label
 from packcall._heads._head import Detail
 from packcall._heads._poses import COCO_KEYPOINTS, Pose

@@ -116,7 +116,7 @@ def _rows_in(line: str, where: str) -> Iterator[tuple[int, int, Row | None]]:
 def _whole_json(text: str) -> int:
     """The length of the JSON value that the text begins with, or 0."""
     try:
-        return json.JSONDecoder().raw_decode(text, len(_BOM) * text.startswith(_BOM))[1]
+        return json.JSONDecoder().raw_decode(text, len(_BOM) if text.startswith(_BOM) else 0)[1]
     except (ValueError, RecursionError):
         return 0
 

@@ -60,6 +60,21 @@ def test_data_that_changed_during_a_sweep_leaves_no_score(sweep):
     assert sweep(data="set")[0].accuracy.metrics["top1"] == 1
 
 
+@pytest.mark.parametrize("folder", ["red", "blue", "pink"], ids=["used", "empty", "new"])
+def test_a_picture_that_is_added_during_a_sweep_leaves_no_score(sweep, folder):
+    Path("set/blue/0.png").unlink()
+    (row,) = sweep(data="set", progress=lambda *_: pictures.save(f"set/{folder}/1.png", 0))
+    assert "changed" in row.error.message
+
+
+def test_a_picture_that_is_renamed_before_its_cell_is_still_scored(sweep):
+    def rename(*_):
+        for each in Path("set/red").glob("0.png"):
+            each.rename("set/red/1.png")
+
+    assert sweep(data="set", progress=rename)[0].accuracy.samples == 3
+
+
 def test_an_interrupted_redo_does_not_resume_with_old_rows(sweep):
     sweep(threads=[1, 2, 3])
 

@@ -146,6 +146,9 @@ def _enlarged_argmax(scores: NDArray[Any], ys: NDArray[Any], xs: NDArray[Any]) -
     A class that is best at the four cells around a pixel is best between them. So only the pixels
     near a border are interpolated.
     """
+    if scores.dtype.kind == "f":  # A weight of 0 would turn an infinite score into NaN.
+        greatest = min(float(np.finfo(scores.dtype).max), 1e30)
+        scores = scores.clip(-greatest, greatest)
     best = scores.argmax(axis=2).astype(np.int16 if scores.shape[2] < 1 << 15 else np.int32)
     if np.isnan(scores.max()):
         best[np.isnan(scores).any(axis=2)] = NO_CLASS

@@ -6,12 +6,20 @@ from PIL import Image
 
 import packcall
 from modelgen import tiny
+from packcall.runtime._steps import class_runs
 
 pytestmark = [pytest.mark.one_binding, pytest.mark.usefixtures("here")]
 
 STRONGEST = tiny.identity((1, 16, 16, 3), "uint8")  # A pixel's class is its strongest channel.
 NAMES = ["red", "green", "blue"]
 WIDE = Image.new("RGB", (200, 100))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_class_that_is_ruled_out_never_wins_at_a_border(dtype):
+    scores = np.tile(np.array([[-np.inf, 1, 0], [-np.inf, 0, 1]], dtype), (1, 2, 1, 1))
+    classes, _ = class_runs(scores, axis=2, threshold=None, size=(4, 2), window=(0, 0, 4, 2))
+    assert classes.tolist() == [1, 2, 1, 2]
 
 
 def test_miou_is_that_of_a_plain_computation(on):

@@ -145,9 +145,12 @@ def _folder(path: Path, options: Scoring, task: str | None) -> Dataset:
     inside = {each.name.lower(): each for each in path.iterdir()}
     for name in filter(inside.__contains__, (*_annotations.YAML_NAMES, "_classes.csv")):
         return _whole(inside[name], options, task)
-    _refuse_column(options)
     files = list(walk(path))
     pictures = list(filter(is_picture, files))
+    # Beside folders of classes, a file of this name may only list the classes.
+    if "labels.csv" in inside and len(set(map(os.path.dirname, pictures))) == 1:
+        return _whole(inside["labels.csv"], options, task)
+    _refuse_column(options)
     described = {Path(each).stem for each in files if each.lower().endswith(".xml")}
     has_voc = bool(described) and any(Path(each).stem in described for each in pictures)
     images = next((inside[each] for each in _IMAGE_FOLDERS if each in inside), None)

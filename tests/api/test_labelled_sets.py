@@ -138,6 +138,18 @@ def test_tables_as_tools_export_them(on, text):
     assert top1(on, text, labels=NAMES) == 1
 
 
+@pytest.mark.parametrize(
+    ("pictures", "listing"),
+    [
+        (["a.png", "b.png"], "file,label\na.png,0\nb.png,0"),
+        (["0/a.png", "1/b.png"], "id,name\n0,ant\n1,bee"),
+    ],
+)
+def test_a_folders_labels_csv_lists_its_samples_unless_it_has_class_folders(on, pictures, listing):
+    write({"val/labels.csv": listing, **{f"val/{name}": PICTURE for name in pictures}})
+    assert packcall.evaluate(tiny.mean_colour(), "val", on=on).samples == 2
+
+
 def test_an_exact_name_comes_first_in_any_unicode_form(on):
     names = ["Cardigan", "cardigan", "café"]
     assert top1(on, table(*names[:2], unicodedata.normalize("NFD", names[2])), labels=names) == 1

@@ -21,8 +21,8 @@ EXTRAS_bench ?= [bench]
 EXTRAS_docs ?= [docs]
 EXTRAS_lint ?= [lint]
 EXTRAS_tvm := [tvm]
-# TVM is a peer in tests and benchmarks, and its tuner crashes with apache-tvm-ffi 0.1.16.
-ALSO_tvm := apache-tvm-ffi==0.1.14.post0 tornado
+# TVM's own tracker, a peer in tests and benchmarks, needs this.
+ALSO_tvm := tornado
 EXTRAS_3.9 := [test,tflite-runtime]
 UV := .venv/build/bin/uv
 # The commits of the last release, and of all releases. A shallow clone may lack them.

@@ -286,11 +286,10 @@ class Evaluator:
 
 
 def _by_sample(runs: Iterable[Inference]) -> Iterator[list[Inference]]:
-    """Gather the runs of each sample. There are several if it is a long recording."""
-    windows: list[Inference] = []
-    for each in runs:
-        number, total = each.case.window
-        windows = [*windows, each] if number else [each]
+    """Gather the runs of each sample. A long recording has several, and counts only with all."""
+    for _, group in itertools.groupby(runs, lambda each: each.position - each.case.window[0]):
+        windows = list(group)
+        _, total = windows[0].case.window
         if len(windows) == total:
             yield windows
 

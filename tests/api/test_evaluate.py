@@ -251,3 +251,13 @@ def test_a_list_of_numbers_is_a_one_hot_label(on):
 def test_a_users_metric_ignores_no_option(on, option):
     with pytest.raises(ValueError, match="takes labels as they are"):
         packcall.evaluate(COLOURS, [("a.png", 0)], metric=lambda *_: 0, on=on, **option)
+
+
+def test_a_recording_that_lacks_a_window_is_not_joined_to_the_one_before(on):
+    soundfile = pytest.importorskip("soundfile", reason="needs the eval extra")
+    loud = [0.5, 0, 0, 0]
+    for name, samples in {"a.wav": loud * 2, "b.wav": [np.nan] * 4 + loud * 2}.items():
+        soundfile.write(name, np.float32(samples), 16_000, "FLOAT")
+    model = tiny.identity((1, 4), "int8", 1 / 128, 0)
+    found = packcall.evaluate(model, [("a.wav", 0), ("b.wav", 0)], task="classification", on=on)
+    assert (found.samples, len(found.skipped)) == (1, 1)

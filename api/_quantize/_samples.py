@@ -180,7 +180,7 @@ class Labelled(Samples):
         names: Collection[str],
         progress: Progress,
     ) -> Scored:
-        evaluator = self._limited(Evaluator(workload, self.data, cache=self._cache), names)
+        evaluator = self._limited(Evaluator(workload, self._dataset, cache=self._cache), names)
         evaluation = evaluator.run(session, model, progress)
         scorer = evaluator.scorer
         assert scorer

@@ -19,6 +19,7 @@ import packcall
 from modelgen import tiny
 from modelgen._builder import Builder
 from packcall import rpc
+from packcall._data import _datasets
 from packcall._job import Job, Workload
 from packcall._quantize._quantisers import QUANTISERS
 from packcall._quantize._samples import Labelled
@@ -381,3 +382,10 @@ def test_a_trained_tflite_classifier_has_its_recipe_found_and_saved(real_models,
     )
     assert top1 == pytest.approx(loss.original - loss.whole_set)
     assert top1 > 0.5
+
+
+def test_the_candidates_share_one_reading_of_the_set(on, monkeypatch, one_variant):
+    model, reads, real = write_model(), [], _datasets.read_dataset
+    monkeypatch.setattr(_datasets, "read_dataset", lambda *args: reads.append(args) or real(*args))
+    assert packcall.quantize(model, "val", output="small.onnx", on=on, **QUICK)
+    assert len(reads) == 1

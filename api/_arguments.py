@@ -85,3 +85,14 @@ def import_optional(module: str, purpose: str, extra: str) -> Any:
             f"{purpose} needs {module.partition('.')[0]}, which does not load ({error}). Install "
             f"packcall's `{extra}` extra, as with `pip install '.[{extra}]'` in its checkout."
         ) from None
+
+
+def check_installed(module: str, purpose: str, extra: str) -> None:
+    """Raise as `import_optional` does if a library is missing, but do not import one that is there.
+
+    Importing it would put its memory and threads beside a local measurement.
+    """
+    from importlib.util import find_spec
+
+    if not find_spec(module):
+        import_optional(module, purpose, extra)

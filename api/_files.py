@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from packcall._arguments import StrPath, UsageError, import_optional
+from packcall._arguments import StrPath, UsageError, check_installed
 from packcall._text import printable
 from packcall.ffi import Error
 from packcall.runtime._atomic import replacing
@@ -149,7 +149,8 @@ def check_outputs(
     _check_folders(x for x in outputs if not (x.format.is_appended and x.path.exists()))
     for flag, library in {(each.flag, each.format.library) for each in outputs}:
         if library:
-            _check_installed(flag, *library)
+            module, extra = library
+            check_installed(module, flag, extra)
 
 
 def _check_folders(outputs: Iterable[Output]) -> None:
@@ -162,14 +163,6 @@ def _check_folders(outputs: Iterable[Output]) -> None:
             raise UsageError(f"{flag} {str(path)!r}: there is no folder {path.parent}")
         with _refusing(flag, path):
             tempfile.TemporaryFile(dir=folder).close()
-
-
-def _check_installed(flag: str, module: str, extra: str) -> None:
-    """Importing it would put its memory and threads beside a local measurement."""
-    from importlib.util import find_spec
-
-    if not find_spec(module):
-        import_optional(module, flag, extra)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,7 @@ from packcall._arguments import (
     Progress,
     StrPath,
     UsageError,
-    import_optional,
+    check_installed,
     is_path,
     quiet,
 )
@@ -112,8 +111,7 @@ def _quantiser_for(workload: Workload, output: Path) -> Quantiser:
         raise ValueError(f"{name} has several signatures, and a data set can calibrate only one")
     if (kind := next(iter(workload.graph("quantize").weights), "float32")) != "float32":
         raise ValueError(f"{name} is quantised already: most of its weights are {kind}. {advice}")
-    if not find_spec(quantiser.module):  # Only the child process should import it.
-        import_optional(quantiser.module, f"Quantising {name}", quantiser.extra)
+    check_installed(quantiser.module, f"Quantising {name}", quantiser.extra)
     return quantiser
 
 

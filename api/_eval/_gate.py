@@ -8,6 +8,7 @@ from packcall._arguments import UsageError
 from packcall._data._samples import CLASSES
 from packcall._options import Proof
 from packcall._render._findings import headline
+from packcall.results._document import worst_outcome
 from packcall.results._findings import METRIC_TITLES, Evaluation
 
 _FEW = 20
@@ -58,8 +59,7 @@ def judge(result: Evaluation, least: Mapping[str, float], proof: Proof) -> None:
             f"--min is not proven, as data was left out: {result.skipped[0].rstrip('.')}. "
             "Mend the data, or give --allow-skipped."
         )
-    found_outcomes = [*outcomes.values(), "incomplete" if is_incomplete else "passed"]
-    result.outcome = next(
-        x for x in ("failed", "incomplete", "undecided", "passed") if x in found_outcomes
+    result.outcome = worst_outcome(
+        [*outcomes.values(), "incomplete" if is_incomplete else "passed"]
     )
     result.passed = not result.failures

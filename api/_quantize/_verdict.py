@@ -17,10 +17,9 @@ from packcall._quantize._search import Search, Tried
 from packcall._render._quantization import held_out_text, points, whole_set_text
 from packcall._sweep._choose import choose
 from packcall._text import and_more, count, milliseconds, size
+from packcall.results._document import worst_outcome
 from packcall.results._quantization import Loss, Measured, Quantization, Split
 from packcall.results._sweep import Sweep
-
-_OUTCOMES = "failed", "incomplete", "undecided"  # The first that applies stands.
 
 
 def judge(
@@ -57,7 +56,7 @@ def judge(
             result.failures.append(f"{text} To pass without one, give --allow-undecided.")
         else:
             result.failures.append(text)
-    result.outcome = min((x for x, _ in doubts), key=_OUTCOMES.index, default="passed")
+    result.outcome = worst_outcome([outcome for outcome, _ in doubts])
     result.passed = not result.failures
     if not doubts:
         result.warnings += _unproven(result, limit)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import importlib
 import math
+from collections.abc import Collection
 from typing import Any, Optional
 
 import msgspec
@@ -95,6 +96,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     head: Optional[str] = None  # The layout of the outputs, if one is known.
     classes: Optional[int] = None
     sources: dict[str, str] = {}  # Each field's source, such as "flag", "model" or "trial".
+
+
+def worst_outcome(outcomes: Collection[str]) -> str:
+    """Return the outcome of a gate whose parts had these outcomes."""
+    return next((x for x in ("failed", "incomplete", "undecided") if x in outcomes), "passed")
 
 
 def plain(value: object) -> Any:

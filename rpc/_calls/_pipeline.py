@@ -67,8 +67,9 @@ class _PendingCalls:
             call = Call([], function._handle, list(args), function._flags | PIPELINED)
             head, packer = pack(self._peer, call, None, False, None)
             with self._peer.exchange(channel):
-                for parts in writes(head, packer.payload().parts if packer else ()):
-                    self._write(parts)
+                for data, more in writes(head, packer.payload().parts if packer else ()):
+                    self._write(data)
+                    self._write(more)
                 # The function is kept along with its arguments, until the worker has used them.
                 channel.calls.append((function.name, (*args, function), monotonic()))
                 channel.pipelined.append(self._outcomes)
@@ -92,25 +93,24 @@ class _PendingCalls:
             if self._channel.pipelined:
                 self._channel.collect(self._peer)
 
-    def _write(self, parts: Iterable[Buffer]) -> None:
+    def _write(self, data: Buffer) -> None:
         """Write, but collect whenever the worker is trying to write too, so neither is stuck."""
         channel, sock = self._channel, self._channel.socket
-        for part in parts:
-            rest = memoryview(part)
-            while rest:
-                sock.setblocking(False)
-                try:
-                    rest = rest[sock.send(rest) :]
-                    continue
-                except OSError as error:
-                    if not would_block(error):
-                        raise
-                finally:
-                    sock.setblocking(True)
-                channel.waits += 1
-                events = wait_for(sock, select.POLLIN | select.POLLOUT, None)
-                channel.waits += 1
-                if events != select.POLLOUT:
-                    if not channel.pipelined:
-                        raise EOFError(CLOSED)
-                    channel.collect(self._peer)
+        rest = memoryview(data)
+        while rest:
+            sock.setblocking(False)
+            try:
+                rest = rest[sock.send(rest) :]
+                continue
+            except OSError as error:
+                if not would_block(error):
+                    raise
+            finally:
+                sock.setblocking(True)
+            channel.waits += 1
+            events = wait_for(sock, select.POLLIN | select.POLLOUT, None)
+            channel.waits += 1
+            if events != select.POLLOUT:
+                if not channel.pipelined:
+                    raise EOFError(CLOSED)
+                channel.collect(self._peer)

@@ -50,9 +50,8 @@ def heat(max_age: float) -> tuple[float | None, bool]:
     dump = _dump("thermalservice", max_age)
     current = dump.partition("Current temperatures from HAL:")[2]  # Those before it are stale.
     degrees = re.findall(rf"Temperature\{{mValue=(\d+\.\d+), mType={_CPU},", current)
-    return max(map(float, degrees), default=None), (
-        _number("Thermal Status", dump) or 0
-    ) >= _MODERATE
+    status = _number("Thermal Status", dump) or 0
+    return max(map(float, degrees), default=None), status >= _MODERATE
 
 
 def _dump(service: str, max_age: float) -> str:

@@ -22,6 +22,7 @@ from packcall._arguments import AmbiguityError, is_path
 from packcall._data import _arrays, _images
 from packcall._data._archives import Archive
 from packcall._data._arrays import fitted, holds_strings
+from packcall._data._encoding import Encoding, encoded, to_input
 from packcall._data._given import (
     FED_BACK,
     RAW_SUFFIXES,
@@ -33,7 +34,7 @@ from packcall._data._given import (
     names_of,
     suffix_of,
 )
-from packcall._data._images import Encoding, Frame, Pixels
+from packcall._data._images import Frame, Pixels
 from packcall._files import Spool, check_regular
 from packcall._options._kinds import RawType
 from packcall.results._document import Recipe
@@ -65,7 +66,7 @@ class Input(NamedTuple):
 
     @property
     def array(self) -> NDArray[Any]:
-        return _images.to_input(self.values, self.encoding)
+        return to_input(self.values, self.encoding)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -272,7 +273,7 @@ class Feeder:
 
     def _picture(self, pixels: Pixels, info: TensorInfo, original: Any, prefix: str) -> Input:
         recipe = self._recipe(info)
-        values, encoding, note, warning = _images.encoded(pixels, info, recipe)
+        values, encoding, note, warning = encoded(pixels, info, recipe)
         return Input(
             values,
             prefix + note,

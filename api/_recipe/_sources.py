@@ -16,7 +16,8 @@ from msgspec.structs import replace
 
 from packcall._arguments import flag
 from packcall._data._arrays import real_range
-from packcall._data._images import fed_normalization, holds, implied_normalization, layout_of
+from packcall._data._encoding import fed_normalization, holds, implied_normalization
+from packcall._data._images import layout_of
 from packcall._data._labels import read_labels
 from packcall._model import ModelFile
 from packcall._options import Preprocess

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from packcall._arguments import AmbiguityError, Progress, flag
+from packcall._data._encoding import holds, implied_normalization
 from packcall._data._folders import Case
-from packcall._data._images import holds, implied_normalization
 from packcall._data._samples import CLASSES
 from packcall._heads._head import SCORING
 from packcall._inference import Inference

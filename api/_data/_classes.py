@@ -33,6 +33,7 @@ class ClassMap:
     Attributes:
         names: The data's name for each of the model's classes.
         notes: What was assumed.
+        is_told: Whether the user gave an offset or a map, so that no numbering is guessed.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class ClassMap:
             i: x for i, x in (naming.names if naming else {}).items() if x != str(i)
         }
         self._lookup = _Lookup(self._model_names, naming.ids if naming else {})
-        self._is_told = options.label_offset is not None or options.label_map is not None
+        self.is_told = options.label_offset is not None or options.label_map is not None
         self._offset = options.label_offset or 0
         self._indices: dict[Label, int] = {}
         self._ids_are_indices = False
@@ -85,7 +86,7 @@ class ClassMap:
 
     def check_against(self, pairs: Counter[tuple[int, int]]) -> None:
         """Refuse if another numbering fits far better. `pairs` counts truths with what was said."""
-        if self._is_told or not self._ids_are_indices or not (total := sum(pairs.values())):
+        if self.is_told or not self._ids_are_indices or not (total := sum(pairs.values())):
             return
         right = sum(times for (truth, said), times in pairs.items() if truth == said) / total
         for advice, renumber in self._rivals():
@@ -159,7 +160,7 @@ class ClassMap:
 
     def _by_number(self, named: Mapping[Label, str]) -> None:
         self._ids_are_indices = True
-        if self._is_told:
+        if self.is_told:
             return
         if named and self._model_names:
             advice = "To pair them by number, give --label-offset 0"

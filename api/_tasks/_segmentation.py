@@ -17,6 +17,7 @@ from packcall._heads._mask import RunLengthMask
 from packcall._options import Scoring
 from packcall._tasks._drawing import tint, write_on
 from packcall._tasks._task import (
+    UNKNOWN_CLASS_COUNT,
     Agreement,
     Disagreement,
     Scorer,
@@ -46,8 +47,7 @@ class _MaskTruth(Truth):
 
     def __init__(self, task: Task, dataset: Dataset, options: Scoring) -> None:
         super().__init__(task, dataset, options)
-        is_told = options.label_offset is not None or options.label_map is not None
-        self._is_black_and_white = not is_told and self._survey(dataset.samples)
+        self._is_black_and_white = not self.classes.is_told and self._survey(dataset.samples)
         if self._is_black_and_white:
             self.notes.append("The masks are black and white, so white is class 1.")
 
@@ -94,7 +94,7 @@ class _MaskTruth(Truth):
         return RunLengthMask(np.array(found, np.int32)[places], ends, mask.shape[::-1])
 
     def _index(self, label: int) -> int:
-        is_class = self.classes.has_rule_for(label) or VOID < self.class_count < 1 << 16
+        is_class = self.classes.has_rule_for(label) or VOID < self.class_count < UNKNOWN_CLASS_COUNT
         if label == VOID and not is_class:
             return NO_CLASS
         if (index := self.classes.index(label)) is None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from packcall._heads._head import Arrays
 
 CONFIDENCE = 0.95
+UNKNOWN_CLASS_COUNT = 1 << 16  # It stands in where neither the head nor the set gives a count.
 
 
 class Disagreement(NamedTuple):
@@ -85,7 +86,7 @@ def _class_count(dataset: Dataset, options: Scoring) -> int:
     """Stand in for a head that does not show how many classes it has."""
     if any(name or not str(key).isdecimal() for key, name in dataset.classes.items()):
         return len(dataset.classes) + max(options.label_offset or 0, 0)
-    return 1 << 16
+    return UNKNOWN_CLASS_COUNT
 
 
 class Scorer(abc.ABC):
@@ -122,9 +123,7 @@ class Task(abc.ABC):
     truth: ClassVar[type[Truth]]
     scorer: ClassVar[type[Scorer]]
     unit: ClassVar[str]  # What has a class.
-    measure: ClassVar[str] = (
-        ""  # The caption of its agreement. If it is empty, values are compared.
-    )
+    measure: ClassVar[str] = ""  # Its agreement's caption. If it is empty, values are compared.
 
     def __init__(self, head: Head) -> None:
         self.head = head

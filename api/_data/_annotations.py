@@ -266,10 +266,8 @@ def _yolo_shapes(label: int, numbers: list[float], keypoints: tuple[int, int] | 
         xs, ys = numbers[::2], numbers[1::2]
         return Annotation(label, (min(xs), min(ys), max(xs), max(ys)), [numbers])
     x, y, width, height, *rest = numbers
-    box, step = (
-        (x - width / 2, y - height / 2, x + width / 2, y + height / 2),
-        (keypoints or (0, 3))[1],
-    )
+    box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    step = keypoints[1] if keypoints else 3
     visible = rest[2::3] if step == 3 else [min(each) >= 0 for each in zip(rest[::2], rest[1::2])]
     return Annotation(label, box, keypoints=list(zip(rest[::step], rest[1::step], visible)))
 
@@ -291,11 +289,9 @@ def read_voc(path: Path, found: Sequence[str]) -> Dataset:
     samples, left_out = [], samples_among(found)[1] + missing
     for file in files:
         alike = pictures[Path(file).stem]
-        if (
-            alike := alike
-            if len(alike) < 2
-            else [x for x in alike if Path(x).parent == Path(file).parent]
-        ):
+        if len(alike) > 1:
+            alike = [x for x in alike if Path(x).parent == Path(file).parent]
+        if alike:
             samples.append(Sample(alike[0], alike[0], _voc_objects(file)))
         else:
             left_out.append(f"{file}: no one picture has its name")

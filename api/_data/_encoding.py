@@ -69,10 +69,8 @@ def encoded(pixels: Pixels, info: TensorInfo, recipe: Recipe) -> Picture:
             )
     if not (recipe.mean and recipe.std):
         raise AmbiguityError(_what_is_needed(info))
-    normalization, is_asked = (
-        Normalization(recipe.mean, recipe.std),
-        recipe.sources["mean"] == "flag",
-    )
+    normalization = Normalization(recipe.mean, recipe.std)
+    is_asked = recipe.sources["mean"] == "flag"
     encoding, formula = _encoding(info, shape, normalization, is_asked)
     if is_asked:
         warning = warning or _doubt(values, info, normalization)

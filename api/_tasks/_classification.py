@@ -56,11 +56,9 @@ class _TopK(Scorer):
             self.pairs[truth, prediction] += 1
             self._in_top5 += prediction == truth
             self._hits.append(prediction == truth)
-            return (
-                Verdict(0)
-                if prediction == truth
-                else Verdict(-1, 1, self._taken(truth, prediction))
-            )
+            if prediction == truth:
+                return Verdict(0)
+            return Verdict(-1, 1, self._taken(truth, prediction))
         best = int(prediction.argmax())
         self._hits.append(best == truth and not math.isnan(prediction[best]))
         if math.isnan(prediction[best]):
@@ -159,9 +157,10 @@ class Classification(Task):
             naming = (
                 self.head.naming if is_first else self.head.evidence.naming(position, scores.size)
             )
-            for each in output.top if naming else ():
-                each.label = naming.names.get(each.index) if naming else None
             output.labels = naming.source if naming else None
+            if naming:
+                for each in output.top:
+                    each.label = naming.names.get(each.index)
         return self.predict(arrays, frame)
 
     def draw(self, image: Image, prediction: Any, floor: float | None = None) -> Image:

@@ -51,10 +51,8 @@ def mask_overlaps(found: Objects, truth: Objects) -> NDArray[Any]:
     )
     for i, j in zip(*overlaps.nonzero()):
         ours, theirs = found.masks[i](), truth.masks[j]()
-        shared, is_crowd = (
-            ours.shared_area(theirs),
-            truth.is_crowd is not None and truth.is_crowd[j],
-        )
+        shared = ours.shared_area(theirs)
+        is_crowd = truth.is_crowd is not None and truth.is_crowd[j]
         overlaps[i, j] = shared and shared / (
             ours.area if is_crowd else ours.area + theirs.area - shared
         )

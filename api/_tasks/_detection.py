@@ -176,10 +176,8 @@ class Detection(Task):
         return shown
 
     def _detection(self, found: Objects, i: int, frame: Frame | None) -> _findings.Detection:
-        box, index = (
-            _findings.Box(*(found.boxes[i] / np.tile(found.size, 2)).tolist()),
-            int(found.classes[i]),
-        )
+        box = _findings.Box(*(found.boxes[i] / np.tile(found.size, 2)).tolist())
+        index = int(found.classes[i])
         box_px = box.in_pixels(*frame.size) if frame else None
         one = _findings.Detection(index, self.names.get(index), float(found.scores[i]), box, box_px)
         if found.corners is not None:
@@ -205,14 +203,12 @@ class Detection(Task):
             if shown.corners is not None:
                 corners = list(map(tuple, np.nan_to_num(shown.corners[i]) * scale))
             pen.line([*corners, corners[0]], colour(index), pen_width(image), "curve")
-            score = (
-                " crowd"
-                if is_truth and shown.is_crowd[i]
-                else ""
-                if is_truth
-                else f" {shown.scores[i]:.2f}"
-            )
-            write_on(image, *min(corners, key=sum), self.called(index) + score, index)
+            caption = self.called(index)
+            if not is_truth:
+                caption += f" {shown.scores[i]:.2f}"
+            elif shown.is_crowd[i]:
+                caption += " crowd"
+            write_on(image, *min(corners, key=sum), caption, index)
         if shown.keypoints is not None:
             _draw_keypoints(image, shown.keypoints * [*scale, 1], Keypoints.min_score)
         return image

@@ -293,7 +293,8 @@ class _Comparer:
             arrays = [each.outputs[position] for position in positions]
             if not side:
                 self._layer_spans[each.position] = list(map(self._spool.put_array, arrays))
-            for layer, span in enumerate(self._layer_spans.get(each.position, ()) if side else ()):
+                continue
+            for layer, span in enumerate(self._layer_spans.get(each.position, ())):
                 layers.add(layer, self._spool.get_array(span), arrays[layer])
 
     def _evidence_of(

@@ -352,29 +352,33 @@ class _Comparer:
         )
         if result.skipped:
             text = self._skipped.summary(result.inputs)
-            text += " To pass without them, give --allow-skipped."
-            _fall_short(result, "incomplete", text, self._proof.allow_skipped)
+            advice = "To pass without them, give --allow-skipped."
+            _fall_short(result, "incomplete", text, advice, self._proof.allow_skipped)
         if found_nothing:
             text = (
                 "Neither model found anything. For a decision, give pictures that have "
-                "objects, or a --tolerance. To pass without one, give --allow-undecided."
+                "objects, or a --tolerance."
             )
-            _fall_short(result, "undecided", text, self._proof.allow_undecided)
+            advice = "To pass without one, give --allow-undecided."
+            _fall_short(result, "undecided", text, advice, self._proof.allow_undecided)
         return result
 
     def _name_classes(self, output: int, found: Difference) -> None:
         count = self._tallies[output].class_count
         naming = self._evidence.naming(output, count) if count else None
-        for case in found.worst if naming else ():
-            case.labels = [naming and naming.names.get(index) for index in case.top1 or ()] or None
+        if naming:
+            for case in found.worst:
+                case.labels = [naming.names.get(index) for index in case.top1 or ()] or None
 
 
-def _fall_short(result: OutputComparison, outcome: str, text: str, is_allowed: bool) -> None:
+def _fall_short(
+    result: OutputComparison, outcome: str, text: str, advice: str, is_allowed: bool
+) -> None:
     """Note that a comparison proved less than was asked. That fails it, unless it is allowed."""
     if is_allowed:
-        result.warnings.append(text.rpartition(" To pass without")[0])
+        result.warnings.append(text)
     else:
-        result.failures.append(text)
+        result.failures.append(f"{text} {advice}")
     if result.outcome == "passed" and not (is_allowed and outcome == "incomplete"):
         result.outcome = outcome
     result.passed = not result.failures

@@ -77,7 +77,7 @@ def gather(rows: Iterable[Row], name: str) -> list[Series]:
         # A line that was copied twice is not a second measurement.
         if (mark := (row.started, hash(tuple(row.samples_ms)))) not in series.marks:
             series.marks.add(mark)
-            _add(series, row)
+            _add(series, row, new.settings)
     if not cells:
         raise ValueError(f"{name} has no results")
     found = list(cells.values())
@@ -90,9 +90,8 @@ def gather(rows: Iterable[Row], name: str) -> list[Series]:
         shared = set.intersection(*traits)
         for series, own in zip(group, traits):
             parts = sorted(own - shared)
-            parts += (
-                [f"older version {series.tag or series.sha256[:8]}"] if series.is_superseded else []
-            )
+            if series.is_superseded:
+                parts.append(f"older version {series.tag or series.sha256[:8]}")
             series.telling = ", ".join(filter(None, parts))
     return found
 
@@ -143,20 +142,20 @@ def figures_of(result: Benchmark) -> dict[str, float]:
     return {"memory": result.peak_rss_mb, "size": result.model.size_bytes, "load": result.load_ms}
 
 
-def _add(series: Series, result: Benchmark) -> None:
+def _add(series: Series, result: Benchmark, settings: Iterable[tuple[str, str]]) -> None:
     series.repeats.append(estimates(result.samples_ms))
     series.medians_ms.append(result.latency_ms.median)
     for name, figure in figures_of(result).items():
         series.figures[name].append(figure)
     series.warnings.update(dict.fromkeys(result.warnings))
-    for name, value in _conditions(result).items():
+    for name, value in _conditions(result, settings).items():
         if value:
             series.conditions[name].add(str(value))
     if result.conditions and result.conditions.before.temperature_c is not None:
         series.temperatures_c.append(result.conditions.before.temperature_c)
 
 
-def _conditions(result: Benchmark) -> dict[str, object]:
+def _conditions(result: Benchmark, settings: Iterable[tuple[str, str]]) -> dict[str, object]:
     board, placement = result.board, result.placement
     found: dict[str, object] = {
         "board": board.name,
@@ -168,7 +167,7 @@ def _conditions(result: Benchmark) -> dict[str, object]:
         "packcall version": board.versions.get("packcall"),
         "target": placement.target if placement else "cpu",
         "signature": result.signature,
-        "set of options": ", ".join(sorted(text for _, text in _series(result).settings)) or "none",
+        "set of options": ", ".join(sorted(text for _, text in settings)) or "none",
         "input shape": " ".join(str(list(each.shape)) for each in result.inputs),
     }
     if placement:

@@ -6,8 +6,9 @@ import functools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, Union
+from typing import Any, NamedTuple, Union
 
+from packcall._data._datasets import digest_of, read_dataset
 from packcall._eval._gate import outcome_of
 from packcall._options import Limits, Proof, Scoring
 from packcall._options._declaring import changed
@@ -132,13 +133,26 @@ def _named(rows: Sweep) -> Iterator[tuple[Row, str, set[str]]]:
         yield row, ", ".join(filter(None, [*parts, name.settings_text])), words
 
 
+class _Reading(NamedTuple):
+    """A file, with all that its digest depends on. Only a labelled set has `scoring`."""
+
+    path: str
+    scoring: Scoring | None = None
+    task: str | None = None
+
+    def digest_now(self) -> str:
+        if self.scoring:
+            return digest_of(read_dataset(self.path, self.scoring, self.task))
+        return digest_of_path(self.path)
+
+
 def _stale(rows: Sweep, checks_files: bool) -> tuple[set[int], list[str]]:
     """Return the rows whose model, data or labels have changed since. Also return any warnings.
 
     A later row may show that, by being the same but for its cell's id, or by another digest.
     """
     cells: dict[Hashable, str] = {}
-    digests: dict[Hashable, str] = {}
+    digests: dict[_Reading, str] = {}
     scored, warnings = [], []
     for position, row in enumerate(rows):
         if isinstance(row, Benchmark) and row.cell and row.accuracy is not None:
@@ -151,9 +165,9 @@ def _stale(rows: Sweep, checks_files: bool) -> tuple[set[int], list[str]]:
             scored.append((position, slot, row.cell.id, own))
     for reading in digests if checks_files else ():
         try:
-            digests[reading] = _digest_now(reading)
+            digests[reading] = reading.digest_now()
         except (OSError, ValueError):  # The files may be another machine's.
-            missing = os.path.basename(reading[0])  # type: ignore[index]
+            missing = os.path.basename(reading.path)
             warnings.append(f"{missing} is no longer where it was scored, and may have changed.")
     return {
         position
@@ -162,20 +176,12 @@ def _stale(rows: Sweep, checks_files: bool) -> tuple[set[int], list[str]]:
     }, list(dict.fromkeys(warnings))
 
 
-def _reading(path: str, options: Mapping[str, Any]) -> Hashable:
-    """Return a file with all that its digest depends on."""
+def _reading(path: str, options: Mapping[str, Any]) -> _Reading:
+    """Return how a row with these options read a file."""
     if os.path.basename(path) != options.get("data"):
-        return (path,)
-    return path, options.get("limit"), options.get("label_column"), options.get("task")
-
-
-def _digest_now(reading: Any) -> str:
-    path, *how = reading
-    return (
-        digest_of_path(path, Scoring(limit=how[0], label_column=how[1]), how[2])
-        if how
-        else digest_of_path(path)
-    )
+        return _Reading(path)
+    scoring = Scoring(limit=options.get("limit"), label_column=options.get("label_column"))
+    return _Reading(path, scoring, options.get("task"))
 
 
 def _metric(row: Benchmark, limits: Limits) -> str | None:

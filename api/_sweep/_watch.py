@@ -29,10 +29,8 @@ def parts_of_file(path: Path) -> tuple[str, list[Path]]:
     return kind, [path, *(path.parent / each for each in others)]
 
 
-def digest_of_path(path: StrPath, scoring: Scoring | None = None, task: str | None = None) -> str:
-    """Return the digest of a file or, given how it is read, of a labelled set."""
-    if scoring:
-        return digest_of(read_dataset(path, scoring, task))
+def digest_of_path(path: StrPath) -> str:
+    """Return the digest of a file, with any that hold its weights."""
     return sha256_of(*parts_of_file(Path(path))[1])
 
 

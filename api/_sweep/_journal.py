@@ -134,12 +134,11 @@ class Journal:
         assert row.cell
         if not isinstance(row, Failure):
             self._failed.discard(row.cell.id)
+            self._redoing.discard(row.cell.id)
         elif self.is_done(row.cell, retry_failed=True) and not row.redone:
             return  # Files that were joined may have a failure after a result.
         else:
             self._failed.add(row.cell.id)
-        if not isinstance(row, Failure):
-            self._redoing.discard(row.cell.id)
         self._spans[row.cell.id] = self._spool.put(encode(row))
 
     def _rows(self) -> Iterator[Row]:

@@ -19,7 +19,7 @@ from packcall._places import Board, place_of
 from packcall.ffi import DeviceUnavailableError, Error
 from packcall.ffi._timing import FLUSH_CACHES, Plan
 from packcall.rpc._arguments import check_seconds
-from packcall.rpc._runner._source import OneAtATime, Source, TrackerSource
+from packcall.rpc._runner._source import Source
 from packcall.rpc._tvm._trial import Trial, library_of
 from packcall.runtime._system import usable_cores
 
@@ -100,9 +100,8 @@ class _Trials:
         self._plan = plan
         self._session_timeout = session_timeout
         self._futures: weakref.WeakSet[Future[rpc.JobResult]] = weakref.WeakSet()
-        boards = source if isinstance(source, TrackerSource) else OneAtATime(source)
-        self._runner = rpc.Runner._on(boards, _RETRIES, None)
-        self.close = weakref.finalize(self, _close, self._runner, boards)
+        self._runner = rpc.Runner._on(source, _RETRIES, None)
+        self.close = weakref.finalize(self, self._runner.close)
 
     def start(self, inputs: Sequence[RunnerInput]) -> list[RunnerFuture]:
         """Start a round. It is all linked first, as the board may share this machine's cores."""
@@ -166,11 +165,6 @@ def _plan_of(config: EvaluatorConfig | None) -> Plan:
     flush = FLUSH_CACHES if config.enable_cpu_cache_flush else ""
     plan = Plan(config.number, config.repeat, min_repeat_ms=config.min_repeat_ms, f_preproc=flush)
     return plan.checked()
-
-
-def _close(runner: rpc.Runner, boards: Source) -> None:
-    runner.close()
-    boards.close()
 
 
 def _tvm_runners() -> Any:

@@ -33,7 +33,7 @@ from packcall._data._samples import (
     class_of,
     of_files,
 )
-from packcall._data._tables import read_table
+from packcall._data._tables import names_samples, read_table
 from packcall._options import Scoring
 
 _LAYOUTS = (
@@ -165,7 +165,11 @@ def _folder(path: Path, options: Scoring, task: str | None) -> Dataset:
     listings = [x for x in files if len(_steps_from(path, x)) < 3 and _is_coco(x)]
     if len(listings) > 1:
         raise ValueError(f"{path} holds several sets. Give one, such as {listings[-1]}.")
-    return _annotations.read_coco(Path(listings[0])) if listings else _class_folders(path, files)
+    if listings:
+        return _annotations.read_coco(Path(listings[0]))
+    if "labels.csv" in inside and names_samples(inside["labels.csv"]):
+        return read_table(inside["labels.csv"], None)
+    return _class_folders(path, files)
 
 
 def _steps_from(top: Path, file: str) -> list[str]:

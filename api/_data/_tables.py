@@ -56,6 +56,13 @@ def read_table(path: Path, asked: str | None) -> Dataset:
     return of_files(path, CLASSES, samples, files=[str(path)], notes=notes)
 
 
+def names_samples(path: Path) -> bool:
+    """Return whether a table's first rows name files of samples, with their extensions."""
+    text = read_text(path)
+    heads = (_rows(path, text, separator, _MAX_TITLE_ROWS) for separator in _SEPARATORS)
+    return any(is_sample(cell) for head in heads for _, row in head for cell in row)
+
+
 def _rows_and_files(path: Path) -> tuple[list[Row], int, int]:
     """Return the rows, the position of the first sample's, and the column of files."""
     text = read_text(path)

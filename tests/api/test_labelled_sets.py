@@ -150,6 +150,14 @@ def test_a_folders_labels_csv_lists_its_samples_unless_it_has_class_folders(on, 
     assert packcall.evaluate(tiny.mean_colour(), "val", on=on).samples == 2
 
 
+def test_a_labels_csv_that_lists_samples_comes_before_the_names_of_their_folders(on):
+    for index in range(3):
+        pictures.save(f"val/camera{2 - index}/{index}.png", index)
+    write({"val/labels.csv": "camera2/0.png,0\ncamera1/1.png,1\ncamera0/2.png,2"})
+    found = packcall.evaluate(tiny.mean_colour(), "val", on=on)
+    assert (found.data, found.metrics["top1"]) == ("val/labels.csv", 1)
+
+
 def test_an_exact_name_comes_first_in_any_unicode_form(on):
     names = ["Cardigan", "cardigan", "café"]
     assert top1(on, table(*names[:2], unicodedata.normalize("NFD", names[2])), labels=names) == 1

@@ -145,12 +145,11 @@ def _folder(path: Path, options: Scoring, task: str | None) -> Dataset:
     inside = {each.name.lower(): each for each in path.iterdir()}
     for name in filter(inside.__contains__, (*_annotations.YAML_NAMES, "_classes.csv")):
         return _whole(inside[name], options, task)
+    if (table := inside.get("labels.csv")) and options.label_column is not None:
+        return read_table(table, options.label_column)
+    _refuse_column(options)
     files = list(walk(path))
     pictures = list(filter(is_picture, files))
-    # Beside folders of classes, a file of this name may only list the classes.
-    if "labels.csv" in inside and len(set(map(os.path.dirname, pictures))) == 1:
-        return _whole(inside["labels.csv"], options, task)
-    _refuse_column(options)
     described = {Path(each).stem for each in files if each.lower().endswith(".xml")}
     has_voc = bool(described) and any(Path(each).stem in described for each in pictures)
     images = next((inside[each] for each in _IMAGE_FOLDERS if each in inside), None)
@@ -167,8 +166,8 @@ def _folder(path: Path, options: Scoring, task: str | None) -> Dataset:
         raise ValueError(f"{path} holds several sets. Give one, such as {listings[-1]}.")
     if listings:
         return _annotations.read_coco(Path(listings[0]))
-    if "labels.csv" in inside and names_samples(inside["labels.csv"]):
-        return read_table(inside["labels.csv"], None)
+    if table and names_samples(table, files):  # It might instead list only the classes.
+        return read_table(table, None)
     return _class_folders(path, files)
 
 

@@ -56,11 +56,15 @@ def read_table(path: Path, asked: str | None) -> Dataset:
     return of_files(path, CLASSES, samples, files=[str(path)], notes=notes)
 
 
-def names_samples(path: Path) -> bool:
-    """Return whether a table's first rows name files of samples, with their extensions."""
-    text = read_text(path)
-    heads = (_rows(path, text, separator, _MAX_TITLE_ROWS) for separator in _SEPARATORS)
-    return any(is_sample(cell) for head in heads for _, row in head for cell in row)
+def names_samples(path: Path, files: Sequence[str]) -> bool:
+    """Return whether a table names samples, and not just classes.
+
+    A name without an extension may be a class's number by chance, so most of `files` must have one.
+    """
+    text, stems = read_text(path), [Path(each).stem for each in files if is_sample(each)]
+    cells = {cell.strip("\"' \r") for cell in re.split(r"[,;\t\n]", text)}
+    names = {re.split(r"[/\\]", cell)[-1] for cell in cells} | set(text.split())
+    return any(map(is_sample, names)) or 2 * len(names.intersection(stems)) > len(stems)
 
 
 def _rows_and_files(path: Path) -> tuple[list[Row], int, int]:

@@ -143,6 +143,8 @@ def test_tables_as_tools_export_them(on, text):
     [
         (["a.png", "b.png"], "file,label\na.png,0\nb.png,0"),
         (["0/a.png", "1/b.png"], "id,name\n0,ant\n1,bee"),
+        (["0/0.png", "1/0.png"], "id,name\n0,ant\n1,bee"),
+        (["0/a.png", "0/b.png"], "id,name\n0,ant\n1,bee"),
     ],
 )
 def test_a_folders_labels_csv_lists_its_samples_unless_it_has_class_folders(on, pictures, listing):
@@ -150,10 +152,11 @@ def test_a_folders_labels_csv_lists_its_samples_unless_it_has_class_folders(on, 
     assert packcall.evaluate(tiny.mean_colour(), "val", on=on).samples == 2
 
 
-def test_a_labels_csv_that_lists_samples_comes_before_the_names_of_their_folders(on):
+@pytest.mark.parametrize("suffix", [".png", ""])
+def test_a_labels_csv_that_lists_samples_comes_before_the_names_of_their_folders(on, suffix):
     for index in range(3):
         pictures.save(f"val/camera{2 - index}/{index}.png", index)
-    write({"val/labels.csv": "camera2/0.png,0\ncamera1/1.png,1\ncamera0/2.png,2"})
+    write({"val/labels.csv": f"camera2/0{suffix},0\ncamera1/1{suffix},1\ncamera0/2{suffix},2"})
     found = packcall.evaluate(tiny.mean_colour(), "val", on=on)
     assert (found.data, found.metrics["top1"]) == ("val/labels.csv", 1)
 

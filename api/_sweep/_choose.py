@@ -149,16 +149,22 @@ class _Reading(NamedTuple):
 def _stale(rows: Sweep, checks_files: bool) -> tuple[set[int], list[str]]:
     """Return the rows whose model, data or labels have changed since. Also return any warnings.
 
-    A later row may show that, by being the same but for its cell's id, or by another digest.
+    A later row of the same name and settings may show that, by its model or by a file's digest. Of
+    two such rows that were both scored, the cell's id shows it too.
     """
+    models: dict[Hashable, str] = {}
     cells: dict[Hashable, str] = {}
     digests: dict[_Reading, str] = {}
-    scored, warnings = [], []
+    timed, scored, warnings = [], [], []
     for position, row in enumerate(rows):
-        if isinstance(row, Benchmark) and row.cell and row.accuracy is not None:
+        if isinstance(row, Benchmark) and row.cell:
             name = RowName.of(row)
             settings = frozenset(each for each in name.settings if each[0] not in _OF_THE_DATA)
             slot = (*name[:2], row.cell.board, *name[3:5], settings)
+            models[slot] = row.model.sha256
+            timed.append((position, slot, row.model.sha256))
+            if row.accuracy is None:
+                continue
             own = {_reading(path, row.options or {}): x for path, x in row.digests.items()}
             cells[slot] = row.cell.id
             digests.update(own)
@@ -169,11 +175,13 @@ def _stale(rows: Sweep, checks_files: bool) -> tuple[set[int], list[str]]:
         except (OSError, ValueError):  # The files may be another machine's.
             missing = os.path.basename(reading.path)
             warnings.append(f"{missing} is no longer where it was scored, and may have changed.")
-    return {
+    replaced = {position for position, slot, model in timed if models[slot] != model}
+    outdated = {
         position
         for position, slot, cell, own in scored
         if cells[slot] != cell or any(digests[key] != each for key, each in own.items())
-    }, list(dict.fromkeys(warnings))
+    }
+    return replaced | outdated, list(dict.fromkeys(warnings))
 
 
 def _reading(path: str, options: Mapping[str, Any]) -> _Reading:

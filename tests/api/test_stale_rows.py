@@ -123,3 +123,13 @@ def test_a_row_is_stale_once_the_recipe_beside_its_model_changes(sweep):
     assert best_in_the_file() == 0
     Path("m.tflite.packcall.toml").write_text("bgr = true")
     assert best_in_the_file() is None
+
+
+@pytest.mark.parametrize(("tags", "is_named"), [((None, None), False), (("old", "new"), True)])
+def test_a_replaced_model_is_not_the_best_unless_a_tag_keeps_it_apart(sweep, tags, is_named):
+    for size, tag in zip((4, 400_000), tags):
+        Path("m.tflite").write_bytes(tiny.affine((1, size)))
+        sweep(tag=tag)
+    old, new = (row.latency_ms.median for row in packcall.load_results("r.jsonl"))
+    choice = packcall.sweep(results="r.jsonl", max_latency=(old + new) / 2).choice
+    assert choice.passed == is_named

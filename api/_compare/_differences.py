@@ -73,10 +73,9 @@ class Tally:
         finite = np.isfinite(a) & np.isfinite(b)
         if (a != b)[~finite].any():
             return CaseDifference(case, math.inf, fault="infinity on one side")
-        if self.may_hold_boxes and ours.ndim in (2, 3) and finite.all():
-            self._score_gap = max(
-                self._score_gap, _score_gap(a.reshape(ours.shape), b.reshape(ours.shape))
-            )
+        if self.may_hold_boxes and _holds_tables(ours) and finite.all():
+            tables = (each.reshape(-1, *ours.shape[-2:]) for each in (a, b))
+            self._score_gap = max(self._score_gap, *map(_score_gap, *tables))
         top1 = None
         if self._scores(ours) is not None:
             both = [(int(a[0] > cut), int(b[0] > cut)) for cut in self.cuts if a.size == 1]
@@ -151,9 +150,13 @@ def _share(quantised: bool) -> float:
     return _QUANTISED_SHARE if quantised else _FLOAT_SHARE
 
 
+def _holds_tables(array: NDArray[Any]) -> bool:
+    """Return whether an array is a table or a batch of them, apart from any axes of size 1."""
+    return array.ndim >= 2 and array.size > 0 and math.prod(array.shape[1:-2]) == 1
+
+
 def _score_gap(a: NDArray[Any], b: NDArray[Any]) -> float:
     """Return the largest difference in the columns that lie from 0 to 1, if others hold pixels."""
-    a, b = (x.reshape(-1, *x.shape[-2:])[0] for x in (a, b))
     a, b = (x if x.shape[0] >= x.shape[1] else x.T for x in (a, b))
     is_score = ((a >= 0) & (a <= 1)).all(axis=0)
     return float(np.abs(a - b)[:, is_score].max(initial=0)) if a.max(initial=0) > 2 else 0

@@ -275,8 +275,9 @@ class _Comparer:
         # Models find little in random values, so those are compared as they are.
         if a and b and type(a) is type(b) and (run.case.given or not a.measure or evidence.task):
             self._found = TaskTally(a, b, self.write)
+        may_take_pictures = evidence.picture or not self._workloads  # Stored outputs do not say.
         for tally in self._tallies:
-            tally.may_hold_boxes = bool(evidence.picture and not self._found)
+            tally.may_hold_boxes = bool(may_take_pictures and not self._found)
 
     def _run_layers(
         self, side: int, layers: LayerTally, session: rpc.Session, progress: Progress

@@ -120,3 +120,23 @@ def test_two_logits_agree_only_on_the_same_side_of_zero(on, head):
     options = {"min_top1": "98%", "labels": ["no", "yes"], "head": head, "on": on}
     assert packcall.compare_outputs(a, a, "set", **options)
     assert not packcall.compare_outputs(a, b, "set", **options)
+
+
+def boxes_whose_last_scores_are(score, shape):
+    tables = np.tile(np.float32([100, 100, 600, 600, 0.9, 0.9]), (*shape, 1))
+    tables[-1, ..., 4:] = score
+    return tables
+
+
+@pytest.mark.parametrize("shape", [(1, 50), (1, 1, 50), (2, 50)])
+@pytest.mark.parametrize("score", [0.895, 0.1])
+def test_large_coordinates_do_not_excuse_a_change_of_scores(on, shape, score):
+    a, b = (tiny.fixed_outputs(boxes_whose_last_scores_are(x, shape)) for x in (0.9, score))
+    assert packcall.compare_outputs(a, b, on=on).passed == (score == 0.895)
+
+
+@pytest.mark.parametrize("score", [0.895, 0.1])
+def test_nor_do_they_in_stored_outputs(score):
+    for name, each in ("a.npz", 0.9), ("b.npz", score):
+        np.savez(name, y=boxes_whose_last_scores_are(each, (3, 50)))
+    assert packcall.compare_outputs("a.npz", "b.npz").passed == (score == 0.895)

@@ -33,6 +33,7 @@ from packcall._report import save_report
 from packcall._sweep._choose import Results, load_results
 from packcall._text import and_more
 from packcall.results._comparison import CellComparison, Change, Timing, TimingComparison
+from packcall.results._document import worst_outcome
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -202,7 +203,7 @@ def _compare(
             failures += *undecided, f"{advice} To pass without one, give --allow-undecided."
     return TimingComparison(
         passed=not failures,
-        outcome=next((outcome for outcome, texts in shortfalls.items() if texts), "passed"),
+        outcome=worst_outcome([outcome for outcome, texts in shortfalls.items() if texts]),
         confidence=_alternation.CONFIDENCE if alternated else _noise.CONFIDENCE,
         rounds=sum(map(len, alternated.rows)) if alternated else None,
         **vars(limits),
